@@ -1,0 +1,76 @@
+"""The interface of an engine: say what it supports, build a segment into bytes, and load those bytes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import torch
+from torch import fx
+
+from porosx.options import PorosOptions
+
+Session = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+"""Runs a segment on the current stream, for one thread at a time.
+
+It takes tensors of any strides, writes to none, and returns new contiguous tensors that the caller owns.
+A shape outside the built range raises `OutOfProfileError`.
+"""
+
+
+class Executable(ABC):
+    """A loaded plan. It holds the weights, and any number of sessions share it."""
+
+    capturable: ClassVar[bool] = False
+    """Whether a session's work can be recorded in a CUDA graph."""
+
+    scratch_bytes: int = 0
+    """The activation memory that a session needs during a call."""
+
+    @abstractmethod
+    def session(self, scratch: torch.Tensor | None = None) -> Session:
+        """A new session. `scratch` has at least `scratch_bytes`; without it the session finds its own."""
+
+    def kernel_cache(self) -> bytes | None:
+        """Kernels compiled since loading, for `Engine.load` to reuse."""
+        return None
+
+
+class Engine(ABC):
+    """One back end, set up for one device and one set of options."""
+
+    name: ClassVar[str]
+    suffix: ClassVar[str]
+    """Of a plan written to a file of its own."""
+
+    def __init__(self, options: PorosOptions, device: torch.device) -> None:
+        self.options = options
+        self.device = device
+
+    @abstractmethod
+    def unavailable(self) -> str | None:
+        """Why this engine cannot run on this device here, with the command that installs it."""
+
+    @abstractmethod
+    def version(self) -> str:
+        """The library and hardware that a plan is tied to. Equal versions can share plans."""
+
+    @abstractmethod
+    def supports(self, node: fx.Node) -> str | None:
+        """Why an op cannot run in this engine, or None if it can.
+
+        It is asked about ops that produce tensors, never about `getitem` or arithmetic on sizes.
+        """
+
+    @abstractmethod
+    def build(self, segment: fx.GraphModule) -> bytes:
+        """The plan for a graph from tensors to distinct tensors, with no side effect. Raises `EngineError`.
+
+        Sizes are computed inside the graph, from `aten.sym_size` of its own tensors. `ir.shape_range` of each
+        placeholder gives the range to build for. A placeholder may serve for its size alone.
+        """
+
+    @abstractmethod
+    def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
+        """Raises `EngineError`."""

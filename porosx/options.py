@@ -1,0 +1,227 @@
+"""`PorosOptions`: every setting of the compiler, checked when it is passed or assigned."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from porosx.errors import OptionError
+
+ENGINES = ("auto", "tensorrt", "onnxruntime", "openvino", "inductor")
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("True or False")
+    return value
+
+
+def _integer(least: int) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+            raise ValueError(f"an integer of at least {least}")
+        return int(value)
+
+    return check
+
+
+def _choice(*choices: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        for choice in choices:
+            if isinstance(value, str) and value.lower() == choice.lower():
+                return choice
+        raise ValueError("one of " + ", ".join(map(repr, choices)))
+
+    return check
+
+
+def _optional(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def optional(value: Any) -> Any:
+        try:
+            return None if value is None else check(value)
+        except ValueError as error:
+            raise ValueError(f"None or {error}") from None
+
+    return optional
+
+
+def _preprocess_mode(value: Any) -> int:
+    if type(value) is not int or value not in (0, 1):
+        raise ValueError("0 (script) or 1 (trace)")
+    return value
+
+
+def _positive(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError("a finite number above 0")
+    return float(value)
+
+
+def _folder(value: Any) -> str | os.PathLike[str]:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("the path of a folder")
+    return value
+
+
+def _ops(value: Any) -> list[Any]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise ValueError('a list of ops, such as ["aten::relu"]')
+    for op in value:
+        parse_op(op)
+    return list(value)
+
+
+def parse_op(op: Any) -> tuple[str, str | None]:
+    """An entry of `unsupport_op_list` as its name and, if it singles one out, its overload."""
+    if isinstance(op, torch._ops.OpOverload):
+        return op._schema.name, op._schema.overload_name
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return op._qualified_op_name, None
+    pattern = r"\s*(?:torch\.ops\.)?(?:(\w+)(?:::|\.))?(\w+)(?:\.(\w+))?\s*(\(.*)?"
+    match = re.fullmatch(pattern, op, re.DOTALL) if isinstance(op, str) else None
+    if match is None:
+        raise OptionError(
+            f'unsupport_op_list: {op!r} is not an op; write "aten::relu", a schema or torch.ops.aten.relu'
+        )
+    namespace, name, overload, schema = match.groups()
+    namespace = namespace or "aten"
+    if namespace != "prim" and not hasattr(getattr(torch.ops, namespace), name):
+        known = {full.split(".")[0] for full in torch._C._dispatch_get_all_op_names()}
+        hint = _nearest(f"{namespace}::{name}", sorted(known))
+        raise OptionError(f"unsupport_op_list: there is no op {namespace}::{name}{hint}")
+    if overload is None:
+        return f"{namespace}::{name}", "" if schema else None
+    return f"{namespace}::{name}", "" if overload == "default" else overload
+
+
+def _nearest(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.3)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def default_cache_dir() -> str:
+    """`$POROSX_CACHE_DIR`, else `porosx` in the user's cache folder."""
+    if chosen := os.environ.get("POROSX_CACHE_DIR"):
+        return chosen
+    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
+    return os.path.expanduser(Path(base) / "porosx")
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "device": _optional(_choice("GPU", "CPU")),
+    "device_id": _integer(-1),
+    "debug": _flag,
+    "use_fp16": _flag,
+    "use_bf16": _flag,
+    "use_nvidia_tf32": _flag,
+    "max_workspace_size": _integer(0),
+    "is_dynamic": _flag,
+    "long_to_int": _flag,
+    "unconst_ops_thres": _integer(-1),
+    "preprocess_mode": _optional(_preprocess_mode),
+    "unsupport_op_list": _ops,
+    "engine": _choice(*ENGINES),
+    "autotune": _flag,
+    "use_cuda_graph": _flag,
+    "verify": _flag,
+    "tolerance": _optional(_positive),
+    "require_full_compilation": _flag,
+    "on_shape_miss": _choice("fallback", "error"),
+    "dump_dir": _optional(_folder),
+    "cache_dir": _optional(_folder),
+}
+FIELDS = tuple(_CHECKS)
+
+
+class PorosOptions:
+    """The compiler's settings. Pass them as keywords or assign them; docs/api.md explains each."""
+
+    device: str | None = None
+    device_id: int = -1
+    debug: bool = False
+    use_fp16: bool = False
+    use_bf16: bool = False
+    use_nvidia_tf32: bool = True
+    max_workspace_size: int = 1 << 30
+    is_dynamic: bool = False
+    long_to_int: bool = False
+    unconst_ops_thres: int = -1
+    preprocess_mode: int | None = None
+    unsupport_op_list: list[Any]
+    engine: str = "auto"
+    autotune: bool = False
+    use_cuda_graph: bool = True
+    verify: bool = True
+    tolerance: float | None = None
+    require_full_compilation: bool = False
+    on_shape_miss: str = "fallback"
+    dump_dir: str | os.PathLike[str] | None = None
+    cache_dir: str | os.PathLike[str] | None
+
+    def __init__(self, **fields: Any) -> None:
+        for name, value in {"unsupport_op_list": [], "cache_dir": default_cache_dir(), **fields}.items():
+            setattr(self, name, value)
+        self._check_together()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _CHECKS:
+            raise OptionError(f"PorosOptions has no field {name!r}{_nearest(name, list(FIELDS))}")
+        try:
+            super().__setattr__(name, _CHECKS[name](value))
+        except OptionError:
+            raise
+        except ValueError as error:
+            raise OptionError(f"{name} must be {error}, not {value!r}") from None
+
+    def set_device(self, device: str) -> None:
+        self.device = device
+
+    def set_debug(self, debug: bool = True) -> None:
+        self.debug = debug
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        """The type that float32 work is done in, if it is not float32."""
+        return torch.float16 if self.use_fp16 else torch.bfloat16 if self.use_bf16 else None
+
+    def replace(self, **changes: Any) -> PorosOptions:
+        """A checked copy with some fields changed."""
+        return PorosOptions(**{name: copy.copy(getattr(self, name)) for name in FIELDS} | changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field as JSON can hold it; `PorosOptions(**fields)` reads it back."""
+        fields = {name: getattr(self, name) for name in FIELDS}
+        fields["unsupport_op_list"] = [str(op) for op in self.unsupport_op_list]
+        return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in fields.items()}
+
+    def _check_together(self) -> None:
+        if self.use_fp16 and self.use_bf16:
+            raise OptionError("use_fp16 and use_bf16 are both set; choose one")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PorosOptions) and self.to_dict() == other.to_dict()
+
+    def __repr__(self) -> str:
+        defaults = PorosOptions().to_dict()
+        changed = [f"{name}={value!r}" for name, value in self.to_dict().items() if value != defaults[name]]
+        return f"PorosOptions({', '.join(changed)})"
+
+
+def checked_options(options: Any) -> PorosOptions:
+    """A private, checked copy of what the user passed as `options`."""
+    if options is None:
+        return PorosOptions()
+    if isinstance(options, dict):
+        return PorosOptions(**options)
+    if not isinstance(options, PorosOptions):
+        raise OptionError(f"options must be a PorosOptions, not {type(options).__name__}")
+    return options.replace()

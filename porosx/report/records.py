@@ -1,0 +1,93 @@
+"""The parts of a report, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+TORCH = "torch"
+
+
+@dataclass
+class Op:
+    """One op of the user's model."""
+
+    name: str
+    module: str = ""
+    source: str = ""
+    reason: str | None = None
+    """Why it stays in PyTorch."""
+    advice: str | None = None
+    """What to change so that it need not."""
+    flops: int = 0
+
+
+@dataclass
+class Value:
+    """A tensor at a boundary."""
+
+    name: str
+    dtype: str
+    shape: list[str]
+    """Each dimension as `224`, as `1..32`, or as `?` where it has no bound."""
+
+
+@dataclass
+class Check:
+    """The outcome of a comparison with PyTorch."""
+
+    verdict: str = "unchecked"
+    """`verified`, `inconclusive`, `mismatch` or `unchecked`."""
+    error: float | None = None
+    bound: float | None = None
+    detail: str = ""
+
+
+@dataclass
+class Segment:
+    """Ops that run together, in one engine or in PyTorch."""
+
+    engine: str
+    details: list[Op]
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    after: list[int] = field(default_factory=list)
+    """The indices, in `Report.segments`, of the segments whose results it reads."""
+    region: str = ""
+    """Which region and shape it belongs to, where there are several."""
+    check: Check = field(default_factory=Check)
+    build_seconds: float | None = None
+    cached: bool = False
+    milliseconds: float | None = None
+    """Its time in a call, once `PorosModule.profile` has measured it."""
+
+    @property
+    def ops(self) -> list[str]:
+        return [op.name for op in self.details]
+
+    @property
+    def reason(self) -> str | None:
+        """Why it stays in PyTorch, else None."""
+        if self.engine != TORCH:
+            return None
+        return "; ".join(dict.fromkeys(op.reason for op in self.details if op.reason))
+
+    @property
+    def flops(self) -> int:
+        return sum(op.flops for op in self.details)
+
+    @property
+    def error(self) -> float | None:
+        return self.check.error
+
+
+@dataclass
+class PassRecord:
+    """What one pass changed."""
+
+    name: str
+    nodes_before: int
+    nodes_after: int
+    removed: dict[str, int] = field(default_factory=dict)
+    added: dict[str, int] = field(default_factory=dict)
+    seconds: float = 0.0
+    region: str = ""

@@ -1,0 +1,178 @@
+"""Nested arguments and results as a flat list of leaves, and a structure that JSON can hold.
+
+A structure is a nested tuple, so it can be compared and hashed:
+
+    ("leaf",)                       the next flat value
+    ("value", type name, value)     a constant: None, a number, a string, a dtype, a device
+    ("tuple" | "list", children)
+    ("dict", keys, children)
+    ("object", "module:Class", kind, keys, children)    a named tuple, dataclass, mapping or sequence class
+    ("opaque", Opaque)              anything else; equal only to the same object, and never saved
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import sys
+from collections import namedtuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+Structure = tuple[Any, ...]
+LEAF: Structure = ("leaf",)
+_LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = (type(None), bool, int, str)
+_classes: dict[str, type] = {}  # Those met in this process, which may be local and so not importable.
+
+
+class Opaque:
+    """A value that porosx cannot look into."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__}>"
+
+
+def flatten(value: Any, leaf_types: tuple[type, ...] = _LEAVES) -> tuple[list[Any], Structure]:
+    """The tensors (and symbolic numbers) in `value`, in order, and everything else about it."""
+    leaves: list[Any] = []
+    return leaves, _flatten(value, leaves, leaf_types)
+
+
+def _flatten(value: Any, leaves: list[Any], leaf_types: tuple[type, ...]) -> Structure:
+    if isinstance(value, leaf_types):
+        leaves.append(value)
+        return LEAF
+    kind = type(value)
+    if kind in _PLAIN:
+        return ("value", kind.__name__, value)
+    if kind in (float, complex):  # As text, so that NaN equals itself and -0.0 is not 0.0.
+        return ("value", kind.__name__, repr(value))
+    if isinstance(value, np.number | np.bool_):
+        return _flatten(value.item(), leaves, leaf_types)
+    if isinstance(value, torch.dtype | torch.device):
+        return ("value", kind.__name__, str(value))
+
+    def children(values: Iterable[Any]) -> tuple[Structure, ...]:
+        return tuple([_flatten(child, leaves, leaf_types) for child in values])
+
+    if kind in (tuple, list):
+        return (kind.__name__, children(value))
+    if kind is dict:
+        return ("dict", tuple(value), children(value.values()))
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    _classes[name] = kind
+    if isinstance(value, Mapping):
+        return ("object", name, "mapping", tuple(value), children(value.values()))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return ("object", name, "namedtuple", tuple(value._fields), children(value))
+    if isinstance(value, tuple | list):
+        return ("object", name, "sequence", (), children(value))
+    if isinstance(value, enum.Enum):
+        return ("object", name, "enum", (value.name,), ())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        keys = tuple(field.name for field in dataclasses.fields(value))
+        return ("object", name, "dataclass", keys, children(getattr(value, key) for key in keys))
+    return ("opaque", Opaque(value))
+
+
+def unflatten(leaves: Iterable[Any], structure: Structure) -> Any:
+    """The inverse of `flatten`."""
+    return _build(iter(leaves), structure)
+
+
+def _build(leaves: Iterator[Any], structure: Structure) -> Any:
+    tag = structure[0]
+    if tag == "leaf":
+        return next(leaves)
+    if tag == "value":
+        parse = _PARSERS.get(structure[1])
+        return parse(structure[2]) if parse else structure[2]
+    if tag == "opaque":
+        return structure[1].value
+    children = [_build(leaves, child) for child in structure[-1]]
+    if tag == "object":
+        return _build_object(*structure[1:4], children)  # type: ignore[call-arg]
+    if tag == "dict":
+        return dict(zip(structure[1], children, strict=True))
+    return children if tag == "list" else tuple(children)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "float": float,
+    "complex": complex,
+    "device": torch.device,
+    "dtype": lambda text: getattr(torch, text.removeprefix("torch.")),
+}
+
+
+def _build_object(name: str, kind: str, keys: tuple[Any, ...], children: list[Any]) -> Any:
+    cls = _find_class(name)
+    if kind == "enum":
+        return cls[keys[0]] if isinstance(cls, enum.EnumMeta) else keys[0]
+    if kind == "sequence":
+        return cls(children) if cls is not None and issubclass(cls, tuple | list) else tuple(children)
+    if kind == "namedtuple":
+        if cls is None or getattr(cls, "_fields", None) != keys:
+            cls = _classes[name] = namedtuple(name.replace(":", ".").rsplit(".")[-1], keys)  # type: ignore[misc]
+        return cls(*children)
+    fields = dict(zip(keys, children, strict=True))
+    if cls is None:
+        return fields
+    if kind == "dataclass" and dataclasses.is_dataclass(cls):
+        instance = object.__new__(cls)  # `__post_init__` has already had its say on these values.
+        for key, child in fields.items():
+            object.__setattr__(instance, key, child)
+        return instance
+    if not issubclass(cls, Mapping):
+        return fields
+    make: Any = cls
+    try:
+        return make(**fields) if dataclasses.is_dataclass(cls) else make(fields)
+    except TypeError:
+        return fields
+
+
+def _find_class(name: str) -> type | None:
+    """A class that is already imported. A name from a saved file never causes an import."""
+    if name in _classes:
+        return _classes[name]
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) else None
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """`value` with `function` applied to each tensor; a tensor that occurs twice is mapped once."""
+    tensors, structure = flatten(value)
+    mapped = {key: function(tensor) for key, tensor in {id(t): t for t in tensors}.items()}
+    return unflatten([mapped[id(tensor)] for tensor in tensors], structure)
+
+
+def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]]:
+    """Every leaf, constant and opaque value, with its path, such as `["boxes"][0]`."""
+    if structure[0] in ("leaf", "value", "opaque"):
+        yield path, structure
+        return
+    keys = structure[-2] if structure[0] in ("dict", "object") else ()
+    for index, child in enumerate(structure[-1]):
+        yield from walk(child, f"{path}[{keys[index] if keys else index!r}]")
+
+
+def from_json(data: Any) -> Any:
+    """A structure as `json.loads` returns it, with its lists turned back into tuples."""
+    return tuple(map(from_json, data)) if isinstance(data, list) else data

@@ -1,0 +1,32 @@
+import os
+import tempfile
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+
+import pytest
+import torch
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU, and there is none"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    """Every test starts from the same seed and an empty engine cache."""
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("POROSX_CACHE_DIR", folder)
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
