@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import json
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
+from porosx.errors import FileError
+from porosx.report import codec, dot, page
 from porosx.report.records import TORCH, Check, PassRecord, Segment, Value
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
+    """How a model was partitioned. Print it, or `save` it."""
+
     model: str
     device: str
     engine: str
@@ -38,3 +46,62 @@ class Report:
     def error(self) -> float | None:
         """The whole model's relative error against PyTorch, if it was checked."""
         return self.check.error
+
+    @property
+    def flops(self) -> int:
+        """An estimate for the optimum shapes, summed over every segment."""
+        return sum(segment.flops for segment in self.segments)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field as strict JSON can hold it, and the derived ones for readers in other languages."""
+        data = codec.encode(self) | codec.encode({"coverage": self.coverage, "error": self.error})
+        for entry, segment in zip(data["segments"], self.segments, strict=True):
+            entry |= codec.encode(
+                {name: getattr(segment, name) for name in ("ops", "reason", "flops", "error")}
+            )
+        return data
+
+    @staticmethod
+    def from_dict(data: dict[str, Any]) -> Report:
+        """The inverse of `to_dict`."""
+        try:
+            return codec.decode(Report, data)
+        except (TypeError, ValueError) as error:
+            raise FileError(f"this is not a report as Report.to_dict() writes it: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole report as `.txt`, `.json`, `.dot` or `.html`, by the suffix."""
+        if not isinstance(path, str | os.PathLike):
+            raise FileError(
+                f'a report is saved to a path, such as "report.html", not to {type(path).__name__}'
+            )
+        file = Path(os.path.expanduser(path))
+        formats = {
+            ".txt": lambda: self._text(complete=True),
+            ".json": lambda: json.dumps(self.to_dict(), indent=1, allow_nan=False),
+            ".dot": lambda: dot.render(self),
+            ".html": lambda: page.render(self),
+        }
+        if file.suffix.lower() not in formats:
+            raise FileError(
+                f"cannot save a report as {str(file)!r}: end the name in one of {', '.join(formats)}"
+            )
+        content = formats[file.suffix.lower()]()
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(content + "\n", encoding="utf-8")
+        except (OSError, ValueError) as error:
+            raise FileError(f"cannot write the report to {str(file)!r}: {error}") from None
+
+    def _text(self, complete: bool) -> str:
+        from porosx.report import text  # Keeps rich out of `import porosx`.
+
+        return text.render(self, complete)
+
+    def __repr__(self) -> str:
+        return self._text(complete=False)
+
+    def __rich__(self) -> Any:
+        from porosx.report import text
+
+        return text.renderable(self)

@@ -1,0 +1,110 @@
+"""An estimate of each op's arithmetic, for the shares in a report. A multiply-add counts as two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+
+Arguments = list[Any]
+"""An op's arguments in the order of its schema, with each tensor replaced by its shape."""
+
+# Ops that only create or move data. Views are known by their schemas.
+_MOVES = frozenset(
+    """_to_copy _unsafe_view arange cat channel_shuffle clone concat constant_pad_nd copy dropout embedding
+    empty empty_like expand_copy fill flip full full_like gather index index_put index_select lift_fresh_copy
+    new_empty new_full new_ones new_zeros ones ones_like pad pixel_shuffle pixel_unshuffle repeat roll
+    scalar_tensor scatter select_scatter slice_scatter stack tile type_as zeros zeros_like""".split()  # noqa: SIM905
+)
+
+
+def flops(node: fx.Node) -> int:
+    """The floating-point operations of one node at the optimum sizes.
+
+    Convolutions, matrix products, attention and recurrent layers are counted by formula. Any other arithmetic
+    counts one for each element of its first input or of its result, whichever is larger.
+    """
+    if not isinstance(node.target, ir.OpOverload) or node.target.is_view or not (results := ir.tensors(node)):
+        return 0
+    namespace, _, name = ir.op_name(node).partition("::")
+    if namespace == "aten" and name in _MOVES:
+        return 0
+    arguments = list(fx.node.map_arg(list(ir.arguments(node).values()), _shape))
+    result = math.prod(_shape(node) or map(_size, results[0].shape))
+    if namespace == "aten" and name in _FORMULAS:
+        return _FORMULAS[name](arguments, result)
+    shapes = filter(None, map(_shape, node.all_input_nodes))
+    return max(result, math.prod(next(shapes, (0,))))
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    tensor = node.meta.get("val")
+    if not isinstance(tensor, torch.Tensor):
+        return ()
+    known = node.meta.get("range")
+    return tuple(known.opt if known else map(_size, tensor.shape))
+
+
+def _size(size: int | torch.SymInt) -> int:
+    """Reads the hint, since `int(size)` would add a guard. A size that depends on data has none."""
+    if isinstance(size, int):
+        return size
+    return 1 if size.node.hint is None else int(size.node.hint)
+
+
+def _convolution(arguments: Arguments, result: int) -> int:
+    return 2 * result * math.prod(arguments[1][1:])
+
+
+def _transposed_convolution(arguments: Arguments, result: int) -> int:
+    return 2 * math.prod(arguments[0]) * math.prod(arguments[1][1:])
+
+
+def _any_convolution(arguments: Arguments, result: int) -> int:
+    transposed = arguments[6]
+    return (_transposed_convolution if transposed else _convolution)(arguments, result)
+
+
+def _product(left: int) -> Callable[[Arguments, int], int]:
+    """A product that sums over the last axis of the argument at `left`."""
+    return lambda arguments, result: 2 * result * math.prod(arguments[left][-1:])
+
+
+def _attention(arguments: Arguments, result: int) -> int:
+    query, key, value = arguments[:3]
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def _recurrent(arguments: Arguments, result: int) -> int:
+    # A packed sequence has its batch sizes before the state, so the weights come one place later.
+    weights = arguments[2] if isinstance(arguments[3], bool) else arguments[3]
+    steps = math.prod(arguments[0][:-1])
+    return 2 * steps * sum(math.prod(weight) for weight in weights if len(weight) == 2)
+
+
+def _einsum(arguments: Arguments, result: int) -> int:
+    equation, operands = arguments[:2]
+    sizes: dict[str | int, int] = {}
+    for term, shape in zip(equation.replace(" ", "").split("->")[0].split(","), operands, strict=True):
+        head, _, tail = term.partition("...")
+        broadcast = range(len(shape) - len(head) - len(tail), 0, -1)
+        for label, size in zip([*head, *broadcast, *tail], shape, strict=True):
+            sizes[label] = max(size, sizes.get(label, 0))
+    return min(len(operands), 2) * math.prod(sizes.values())
+
+
+_FORMULAS: dict[str, Callable[[Arguments, int], int]] = {
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
+    **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], _transposed_convolution),
+    **dict.fromkeys(["convolution", "_convolution"], _any_convolution),
+    **dict.fromkeys(["linear", "matmul", "mm", "bmm", "mv", "dot"], _product(0)),
+    **dict.fromkeys(["addmm", "addmv", "baddbmm"], _product(1)),
+    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _recurrent),
+    "scaled_dot_product_attention": _attention,
+    "einsum": _einsum,
+}
