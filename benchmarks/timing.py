@@ -1,0 +1,55 @@
+"""Short timing loops."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from benchmarks.models import Inputs
+
+_ROUNDS = 5
+_BURST = 10
+"""Few enough calls that the driver's queue does not fill and hold the host up."""
+
+
+@dataclass
+class Timing:
+    milliseconds: float
+    """A call, in a stream of calls: the median of several rounds."""
+    host_microseconds: float
+    """Until a call returns, without waiting for the GPU."""
+
+
+def _wait() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+@torch.no_grad()
+def measure(model: Callable[..., Any], calls: Sequence[Inputs], seconds: float) -> Timing:
+    """Time a warm `model` for about `seconds`, taking `calls` in turn."""
+    arguments = itertools.cycle([((), each) if isinstance(each, dict) else (each, {}) for each in calls])
+
+    def loop(count: int) -> tuple[float, float]:
+        _wait()
+        start = time.perf_counter()
+        for args, kwargs in itertools.islice(arguments, count):
+            model(*args, **kwargs)
+        returned = time.perf_counter()
+        _wait()
+        return (returned - start) / count, (time.perf_counter() - start) / count
+
+    loop(1)
+    count = max(1, round(seconds / _ROUNDS / loop(2)[1]))
+    rounds = [loop(count) for _ in range(_ROUNDS)]
+    bursts = [loop(_BURST) for _ in range(_ROUNDS)] if count > 2 * _BURST else rounds
+    return Timing(
+        1e3 * statistics.median(total for _, total in rounds),
+        1e6 * statistics.median(host for host, _ in bursts),
+    )
