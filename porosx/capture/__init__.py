@@ -1,0 +1,7 @@
+"""From a model to straight-line graphs of ATen ops."""
+
+from porosx.capture.files import file_kind
+from porosx.capture.result import Capture, Region, Shell, ShellOp, Trace
+from porosx.capture.source import Source, model_device
+
+__all__ = ["Capture", "Region", "Shell", "ShellOp", "Source", "Trace", "file_kind", "model_device"]

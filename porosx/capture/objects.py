@@ -1,0 +1,162 @@
+"""Everything that a model can reach: submodules, attributes, closures, and the globals its code names."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import functools
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+MISSING: Any = object()
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, types.ModuleType)
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+
+
+class Slot(NamedTuple):
+    """A place that holds a value: an attribute, an item, a closure's cell or a global."""
+
+    label: str
+    value: Any
+    assign: Callable[[Any], None] | None = None
+    """None where the place cannot be assigned by itself, as in a tuple."""
+
+
+def reachable(root: Any, *, shared: bool, name: str = "self") -> Iterator[tuple[str, Any]]:
+    """Each object under `root` once, nearest first, with a path to it such as `self.blocks.0.cache`.
+
+    `shared` adds what a copy of the model has in common with the original: closures, globals and classes.
+    """
+    seen = {id(root): root}
+    queue = collections.deque([(name, root)])
+    while queue:
+        path, holder = queue.popleft()
+        yield path, holder
+        for label, value, _ in slots(holder, shared=shared):
+            if not isinstance(value, _ATOMS) and value is not MISSING and id(value) not in seen:
+                seen[id(value)] = value
+                queue.append((join(path, label), value))
+
+
+def join(path: str, label: str) -> str:
+    """A longer path, spelt as the model's code would."""
+    for table in ("._modules", "._parameters", "._buffers"):
+        if path.endswith(table) and label.startswith("['"):
+            return f"{path.removesuffix(table)}.{label[2:-2]}"
+    if path.endswith(".__dict__") and label.startswith("['"):
+        return f"{path.removesuffix('.__dict__')}.{label[2:-2]}"
+    return path + label
+
+
+def slots(holder: Any, *, shared: bool) -> Iterator[Slot]:
+    """The places directly inside an object."""
+    if isinstance(holder, torch.Tensor):
+        return
+    if isinstance(holder, torch.jit.ScriptModule):
+        yield from _script_slots(holder)
+        return
+    if isinstance(holder, dict):
+        for key, value in list(dict.items(holder)):
+            yield Slot(f"[{key!r}]", value, functools.partial(holder.__setitem__, key))
+    elif isinstance(holder, list | collections.deque):
+        for index, value in enumerate(holder):
+            yield Slot(f"[{index}]", value, functools.partial(holder.__setitem__, index))
+    elif isinstance(holder, tuple | set | frozenset):
+        yield from (Slot(f"[{index}]", value) for index, value in enumerate(holder))
+    elif isinstance(holder, types.MethodType):
+        yield from (Slot(".__self__", holder.__self__), Slot("", holder.__func__))
+    elif isinstance(holder, functools.partial):
+        yield from (Slot("", holder.func), Slot(".args", holder.args), Slot(".keywords", holder.keywords))
+    elif isinstance(holder, types.FunctionType):
+        if shared:
+            yield from _function_slots(holder)
+    elif isinstance(holder, type):
+        if shared and _is_users(getattr(sys.modules.get(holder.__module__), "__file__", None)):
+            yield from _class_slots(holder)
+    if _has_attributes(holder):
+        yield from _attribute_slots(holder)
+        if shared:
+            yield Slot(".__class__", type(holder))
+
+
+def cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def global_names(code: types.CodeType) -> set[str]:
+    """The names that a function, and the functions inside it, may look up as globals."""
+    inner = (global_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_users(file: str | None) -> bool:
+    return file is None or not file.startswith(_LIBRARIES)
+
+
+def _has_attributes(holder: Any) -> bool:
+    """Whether to look inside. Loggers, queues, graphs and the like are machinery, not the model's state."""
+    if isinstance(holder, torch.nn.Module | types.SimpleNamespace | argparse.Namespace):
+        return True
+    if isinstance(holder, type):
+        return False
+    package = str(type(holder).__module__).partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("torch", "numpy", "_pytest")
+
+
+def _attribute_slots(holder: Any) -> Iterator[Slot]:
+    if isinstance(attributes := getattr(holder, "__dict__", None), dict):
+        yield Slot(".__dict__", attributes)
+    for kind in type(holder).__mro__:
+        for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(member, types.MemberDescriptorType) and hasattr(holder, name):
+                yield Slot(f".{name}", getattr(holder, name), functools.partial(member.__set__, holder))
+
+
+def _function_slots(function: types.FunctionType) -> Iterator[Slot]:
+    users = _is_users(function.__code__.co_filename)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if users or isinstance(cell_value(cell), types.FunctionType):  # A library's decorator hides one.
+            yield Slot(f"<{name}>", cell_value(cell), functools.partial(setattr, cell, "cell_contents"))
+    if users:
+        space = function.__globals__
+        for name in sorted(global_names(function.__code__) & space.keys()):
+            yield Slot(f"<{name}>", space[name], functools.partial(space.__setitem__, name))
+        yield from (Slot(".__defaults__", function.__defaults__), Slot(".__dict__", function.__dict__))
+
+
+def _class_slots(kind: type) -> Iterator[Slot]:
+    if kind.__module__ in sys.stdlib_module_names or issubclass(kind, torch.fx.GraphModule):
+        return
+    yield from (Slot(f".__bases__[{index}]", base) for index, base in enumerate(kind.__bases__))
+    for name, value in list(vars(kind).items()):
+        if isinstance(value, staticmethod | classmethod):
+            yield Slot(f".{name}", value.__func__)
+        elif isinstance(value, property):
+            yield Slot(f".{name}", value.fget)
+        elif not name.startswith("__") or name == "__call__":
+            yield Slot(f".{name}", value, functools.partial(setattr, kind, name))
+
+
+def _script_slots(module: torch.jit.ScriptModule) -> Iterator[Slot]:
+    compiled = module._c
+    children = dict(module._modules.items())
+    yield from (Slot(f".{name}", child) for name, child in children.items())
+    for name in _script_attributes(compiled):
+        if name not in children:
+            yield Slot(f".{name}", compiled.getattr(name), functools.partial(compiled.setattr, name))
+
+
+def _script_attributes(compiled: Any) -> list[str]:
+    """The names of the attributes of a TorchScript module that Python can read."""
+    kind = torch._C.ConcreteModuleType.from_jit_type(compiled._type())
+    opaque = (torch._C.ClassType, torch._C.InterfaceType)
+    return [name for name, (held, _) in kind.get_attributes().items() if not isinstance(held, opaque)]

@@ -1,0 +1,189 @@
+"""`Source`: the private copy of a model that porosx captures, checks against and falls back to."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from porosx.capture import files
+from porosx.capture.adapters import FunctionModule, ProgramModule, parameters_of, with_defaults
+from porosx.capture.copying import Move, private_copy, retarget_script
+from porosx.capture.objects import reachable, slots
+from porosx.capture.quiet import quiet
+from porosx.capture.state import Snapshot, is_dense, storage_key
+from porosx.capture.training import leave_training_mode
+from porosx.errors import CaptureError, FileError, PorosError, summary, warn
+
+
+class Source:
+    """A model in eval mode, with gradients off, that nobody else holds."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module = module
+        self.name = name
+        self.device = model_device(module)
+        self.parameters = parameters_of(module)
+        self._twins: list[nn.Module] = []
+        self._written: dict[int, torch.Tensor] = {}
+        self._offloaded: list[tuple[Callable[[Any], None], torch.Tensor, torch.device]] = []
+
+    @staticmethod
+    def open(model: Any, device: torch.device | None = None) -> Source:
+        """Copy or load `model` onto `device`; None leaves it where it is."""
+        if device is not None and device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        name = _name(model)
+        with quiet(), torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            try:
+                module = (
+                    _load(model, device) if isinstance(model, str | os.PathLike) else _copy(model, device)
+                )
+            except (PorosError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                raise CaptureError(f"{name} cannot be copied for compiling: {summary(error)}") from error
+            if isinstance(module, torch.jit.ScriptModule) and not module._c._has_method("forward"):
+                raise CaptureError(f"{name} has no forward method, and only forward is compiled")
+            warning = leave_training_mode(module, name)
+        if warning:
+            warn(warning)
+        return Source(module, name)
+
+    def track(self, twin: nn.Module) -> None:
+        """Have `preserved` and `offload` cover another form of the model, such as its scripted one."""
+        self._twins.append(twin)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot([self.module, *self._twins], self._generator_device(), self._written)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[Snapshot]:
+        """After this block the model's state and every random generator are as they were before it."""
+        snapshot = self.snapshot()
+        try:
+            yield snapshot
+        finally:
+            self._written.update({id(tensor): tensor for tensor in snapshot.written().values()})
+            snapshot.restore()
+
+    def offload(self, keep: Iterable[torch.Tensor] = ()) -> None:
+        """Give the model host copies of its weights, except those in `keep`. No tensor is changed."""
+        kept = {storage_key(tensor) for tensor in [*keep, *self._written.values()] if is_dense(tensor)}
+        move = Move(None, torch.device("cpu"))
+        hosted: dict[int, torch.Tensor] = {}
+        with torch.inference_mode(False):
+            for assign, tensor in list(self._tensor_slots()):
+                if is_dense(tensor) and not tensor.is_cpu and storage_key(tensor) not in kept:
+                    if id(tensor) not in hosted:
+                        hosted[id(tensor)] = move.tensor(tensor)
+                    assign(hosted[id(tensor)])
+                    self._offloaded.append((assign, hosted[id(tensor)], tensor.device))
+
+    def reload(self) -> None:
+        """Undo `offload`."""
+        moves = {device: Move(None, device) for _, _, device in self._offloaded}
+        with torch.inference_mode(False):
+            unique = {id(tensor): (tensor, device) for _, tensor, device in self._offloaded}
+            back = {key: moves[device].tensor(tensor) for key, (tensor, device) in unique.items()}
+        for assign, tensor, _ in self._offloaded:
+            assign(back[id(tensor)])
+        self._offloaded = []
+
+    def _tensor_slots(self) -> Iterator[tuple[Callable[[Any], None], torch.Tensor]]:
+        for _, holder in reachable([self.module, *self._twins], shared=False):
+            for _, value, assign in slots(holder, shared=False):
+                if assign and isinstance(value, torch.Tensor):
+                    yield assign, value
+
+    def _generator_device(self) -> torch.device | None:
+        if self.device is None and torch.cuda.is_initialized():  # It will follow its inputs.
+            return torch.device("cuda", torch.cuda.current_device())
+        return self.device
+
+
+def model_device(model: Any) -> torch.device | None:
+    """Where a model's tensors are: the GPU if any is on one. None if it has none, or is a path."""
+    if isinstance(model, str | os.PathLike):
+        return None
+    devices = [tensor.device for tensor in _tensors(model)]
+    return next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
+
+
+def _tensors(model: Any) -> Iterator[torch.Tensor]:
+    if isinstance(model, ExportedProgram):
+        model = [model.state_dict, model.constants]
+    elif callable(model) and not isinstance(model, nn.Module | torch.jit.ScriptFunction):
+        model = FunctionModule(model)
+    for _, found in reachable(model, shared=False):
+        if isinstance(found, torch.Tensor):
+            yield found
+        elif isinstance(found, torch.jit.ScriptFunction):
+            yield from _code_constants(found.graph)
+        elif isinstance(found, torch.jit.ScriptModule) and found._c._has_method("forward"):
+            yield from _code_constants(found._c._get_method("forward").graph)
+
+
+def _code_constants(graph: torch.Graph) -> Iterator[torch.Tensor]:
+    """The weights of a frozen module. A number in a trace is a 0-d tensor on the CPU, whatever the device."""
+    for node in graph.findAllNodes("prim::Constant"):
+        if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").ndim:
+            yield node.t("value")
+
+
+def _name(model: Any) -> str:
+    if isinstance(model, str | os.PathLike):
+        return Path(model).name
+    if isinstance(model, torch.jit.ScriptModule):
+        return getattr(model, "original_name", type(model).__name__)
+    if isinstance(model, torch.jit.ScriptFunction):
+        return model.name
+    return (
+        type(model).__name__
+        if isinstance(model, nn.Module)
+        else getattr(model, "__name__", type(model).__name__)
+    )
+
+
+def _copy(model: Any, device: torch.device | None) -> nn.Module:
+    move = Move(model_device(model), device)
+    if move.home is not None and move.home.type == "meta":
+        raise CaptureError(f"{_name(model)} has tensors on the meta device; load its weights first")
+    if isinstance(model, torch.jit.ScriptFunction):
+        module = torch.jit.load(io.BytesIO(model.save_to_buffer()), map_location=move.target)
+        module.training = False
+        retarget_script(module, move)
+        return with_defaults(module, model.schema)
+    if isinstance(model, ExportedProgram):
+        model = ProgramModule(model)
+    elif isinstance(model, nn.Module):
+        model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
+    elif callable(model) and not isinstance(model, type):
+        model = FunctionModule(model)
+    else:
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise CaptureError(
+            "model must be an nn.Module, a ScriptModule, an fx.GraphModule, an ExportedProgram, a function, "
+            f"or the path of a .pt, .pt2 or .onnx file, not {given}"
+        )
+    return private_copy(model, move)
+
+
+def _load(path: files.Path, device: torch.device | None) -> nn.Module:
+    kind = files.file_kind(path)
+    if kind == "exported":
+        return _copy(files.load_exported(path), device)
+    if kind != "torchscript":
+        raise FileError(f"{path} is an ONNX model; this takes a PyTorch one")
+    if torch.cuda.is_available():
+        return _copy(files.load_torchscript(path, None), device)
+    module = files.load_torchscript(path, torch.device("cpu"))
+    retarget_script(module, Move(torch.device("cuda"), torch.device("cpu")))
+    return _copy(module, None)

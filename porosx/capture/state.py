@@ -1,0 +1,236 @@
+"""A record of a model's state and of the random generators, to see what a call changes and to undo it."""
+
+from __future__ import annotations
+
+import collections
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from porosx.capture.objects import MISSING, Slot, join, reachable, slots
+
+# Forward hardly ever writes a parameter, so a large model's are only watched, not backed up.
+_PARAMETER_BUDGET = 64 << 20
+
+
+class _Generator(NamedTuple):
+    path: str
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+    saved: Any
+
+
+class Snapshot:
+    """The state of `roots` now. Tensors whose id is in `written` are backed up whatever their size."""
+
+    def __init__(
+        self, roots: Sequence[Any], device: torch.device | None, written: Collection[int] = ()
+    ) -> None:
+        self._holders: list[tuple[str, Any, Any]] = []
+        self._generators = [
+            _Generator("random", random.getstate, random.setstate, random.getstate()),
+            _Generator("numpy.random", np.random.get_state, np.random.set_state, np.random.get_state()),
+        ]
+        self._device = device if device is not None and device.type == "cuda" else None
+        self._torch_rng = torch.get_rng_state()
+        self._cuda_rng = None if self._device is None else torch.cuda.get_rng_state(self._device)
+        tensors: dict[int, tuple[str, torch.Tensor]] = {}
+        for root in roots:
+            for path, found in reachable(root, shared=True):
+                if isinstance(found, torch.Tensor):
+                    tensors.setdefault(id(found), (path, found))
+                elif access := _generator_access(found):
+                    self._generators.append(_Generator(path, *access, access[0]()))
+                elif (contents := _contents(found)) is not None:
+                    self._holders.append((path, found, contents))
+        self._tensors = list(_back_up(tensors.values(), written))
+
+    def python_changes(self) -> dict[str, Any]:
+        """What has been assigned, added or drawn since, by path, with its value now."""
+        changes = {one.path: one.read() for one in self._generators if not same(one.read(), one.saved)}
+        for path, holder, saved in self._holders:
+            if not _identical(holder, saved):
+                changes.update(_differences(path, holder, saved))
+        changes.update({one.path: one.tensor for one in self._tensors if one.is_rebound()})
+        return changes
+
+    def written(self) -> dict[str, torch.Tensor]:
+        """The tensors whose contents have been written since, by path."""
+        return {one.path: one.tensor for one in self._tensors if one.is_written()}
+
+    def restore(self) -> None:
+        for tensor in self._tensors:
+            tensor.restore()
+        for _, holder, saved in reversed(self._holders):  # TorchScript copies a list when it is assigned.
+            if not _identical(holder, saved):
+                _refill(holder, saved)
+        for generator in self._generators:
+            generator.write(generator.saved)
+        torch.set_rng_state(self._torch_rng)
+        if self._device is not None and self._cuda_rng is not None:
+            torch.cuda.set_rng_state(self._cuda_rng, self._device)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two values are equal, looking into containers, arrays and tensors."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, torch.Tensor):
+        alike = (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+        return alike and bool(((a == b) | ((a != a) & (b != b))).all())
+    if isinstance(a, np.ndarray):
+        return a.shape == b.shape and a.tobytes() == b.tobytes()
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple | collections.deque):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, int | float | complex | str | bytes | set | np.generic | torch.device):
+        return bool(a == b or (a != a and b != b))
+    return False
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is nothing but a view of a storage."""
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not special
+    )
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for dense tensors that share memory."""
+    return tensor.untyped_storage()._cdata
+
+
+class _SavedTensor:
+    def __init__(self, path: str, tensor: torch.Tensor, back_up: bool) -> None:
+        self.path, self.tensor, self._alias = path, tensor, tensor.detach()
+        self._version = self._current_version()
+        self._backup = _bytes(self._alias).clone() if back_up else None
+
+    def _current_version(self) -> int:
+        return 0 if self.tensor.is_inference() else self.tensor._version
+
+    def _differs(self) -> bool:
+        return self._backup is not None and not torch.equal(_bytes(self._alias), self._backup)
+
+    def is_rebound(self) -> bool:
+        """Whether `.data = ...` or `resize_` has given it other memory."""
+        now, then = ((t.data_ptr(), t.shape, t.stride(), t.dtype) for t in (self.tensor, self._alias))
+        return now != then
+
+    def is_written(self) -> bool:
+        return self._version != self._current_version() or self._differs()  # `.data` counts no version.
+
+    def restore(self) -> None:
+        if self.is_rebound():
+            self.tensor.data = self._alias
+        if self._backup is not None and self._differs():
+            _bytes(self._alias).copy_(self._backup)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory that a tensor spans, which can be compared bit for bit and written even if it overlaps."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start, length = tensor.storage_offset(), last + 1 if tensor.numel() else 0
+    span = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return span.set_(tensor.untyped_storage(), start * tensor.itemsize, (length * tensor.itemsize,))
+
+
+def _back_up(
+    tensors: Collection[tuple[str, torch.Tensor]], written: Collection[int]
+) -> Iterator[_SavedTensor]:
+    budget = _PARAMETER_BUDGET
+    for path, tensor in sorted((one for one in tensors if is_dense(one[1])), key=lambda one: one[1].nbytes):
+        is_weight = id(tensor) not in written and (
+            isinstance(tensor, torch.nn.Parameter) or path.endswith("weight")
+        )
+        budget -= tensor.nbytes if is_weight else 0
+        yield _SavedTensor(path, tensor, back_up=not is_weight or budget >= 0)
+
+
+def _generator_access(found: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    if isinstance(found, random.Random) and not isinstance(found, random.SystemRandom):
+        return found.getstate, found.setstate
+    if isinstance(found, torch.Generator | np.random.RandomState):
+        return found.get_state, found.set_state
+    if isinstance(found, np.random.Generator):
+        bits = found.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    return None
+
+
+def _contents(holder: Any) -> Any:
+    """A shallow record of what an object holds, or None if that cannot change."""
+    if isinstance(holder, dict):
+        return dict(holder.items())
+    if isinstance(holder, list | collections.deque | set):
+        return list(holder)
+    if isinstance(holder, np.ndarray):
+        return holder.copy() if holder.flags.writeable else None
+    return _assignable(holder) or None
+
+
+def _assignable(holder: Any) -> dict[str, Slot]:
+    return {slot.label: slot for slot in slots(holder, shared=True) if slot.assign}
+
+
+def _unchanged(a: Any, b: Any, copied: bool) -> bool:
+    """`copied` says that each read gives a new container, as TorchScript's attributes do."""
+    if copied and isinstance(a, dict | list | tuple) and type(a) is type(b):
+        if isinstance(a, dict):
+            a, b = list(a.items()), list(b.items())
+        return len(a) == len(b) and all(_unchanged(x, y, copied) for x, y in zip(a, b, strict=True))
+    return a is b or (isinstance(a, int | float | str | torch.device) and same(a, b))
+
+
+def _identical(holder: Any, saved: Any) -> bool:
+    if isinstance(holder, np.ndarray):
+        return same(np.asarray(holder), np.asarray(saved))
+    if isinstance(holder, dict | list | collections.deque | set) and not holder and not saved:
+        return True
+    return not _differences("", holder, saved)
+
+
+def _differences(path: str, holder: Any, saved: Any) -> dict[str, Any]:
+    if isinstance(holder, np.ndarray):
+        return {path: holder.copy()}
+    if isinstance(holder, list | collections.deque | set):
+        now = list(holder)
+        kept = len(now) == len(saved) and all(_unchanged(*two, False) for two in zip(now, saved, strict=True))
+        return {} if kept else {path: now}
+    if isinstance(holder, dict):
+        return {
+            join(path, f"[{key!r}]"): dict.get(holder, key, MISSING)
+            for key in {**saved, **holder}
+            if not _unchanged(dict.get(holder, key, MISSING), saved.get(key, MISSING), False)
+        }
+    copied = isinstance(holder, torch.jit.ScriptModule)
+    return {
+        path + label: slot.value
+        for label, slot in _assignable(holder).items()
+        if label not in saved or not _unchanged(slot.value, saved[label].value, copied)
+    }
+
+
+def _refill(holder: Any, saved: Any) -> None:
+    if isinstance(holder, np.ndarray):
+        holder[...] = saved
+    elif isinstance(holder, dict):
+        holder.clear()
+        for key, value in saved.items():
+            holder[key] = value
+    elif isinstance(holder, set):
+        holder.clear()
+        holder.update(saved)
+    elif isinstance(holder, list | collections.deque):
+        holder.clear()
+        holder.extend(saved)
+    else:
+        for label in _differences("", holder, saved).keys() & saved.keys():
+            saved[label].assign(saved[label].value)
