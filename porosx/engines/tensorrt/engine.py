@@ -1,0 +1,100 @@
+"""The TensorRT engine."""
+
+from __future__ import annotations
+
+import contextlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.engines.base import Engine, Executable
+from porosx.engines.tensorrt import library, support
+from porosx.engines.tensorrt.network import Network
+from porosx.engines.tensorrt.translate import describe, translate
+from porosx.errors import EngineError
+
+
+class TensorRTEngine(Engine):
+    """Builds with `tensorrt` or `tensorrt_rtx`. The latter builds, but cannot run, without a GPU."""
+
+    name = "tensorrt"
+    suffix = ".plan"
+
+    def unavailable(self) -> str | None:
+        if self.device.type != "cuda":
+            return f"TensorRT runs on NVIDIA GPUs, not on {self.device}"
+        if not torch.cuda.is_available():
+            return "TensorRT needs an NVIDIA GPU, and PyTorch finds none"
+        try:
+            library.load()
+        except EngineError as error:
+            return str(error)
+        return None
+
+    def version(self) -> str:
+        trt = library.load()
+        if not self._has_gpu():
+            return f"{trt.__name__} {trt.__version__}"
+        gpu = torch.cuda.get_device_properties(self.device)
+        return f"{trt.__name__} {trt.__version__} on {gpu.name} (sm_{gpu.major}{gpu.minor})"
+
+    def supports(self, node: fx.Node) -> str | None:
+        return support.reason(node, self.options, self.device)
+
+    def build(self, segment: fx.GraphModule) -> bytes:
+        trt = library.load()
+        on_device = torch.cuda.device(self.device) if self._has_gpu() else contextlib.nullcontext()
+        with on_device, library.collect_errors() as errors:
+            try:
+                builder = trt.Builder(library.logger())
+            except TypeError as error:  # How the bindings report a constructor that failed.
+                raise EngineError(f"TensorRT cannot start: {errors[0] if errors else error}") from error
+            definition = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+            net = Network(trt, definition, self.options.long_to_int)
+            config = self._config(trt, builder, segment)
+            errors.clear()
+            translate(segment, net, errors)
+            plan = builder.build_serialized_network(definition, config)
+        if plan is None:
+            raise EngineError(_build_failure(segment, errors))
+        return bytes(plan)
+
+    def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
+        from porosx.engines.tensorrt.executor import TensorRTExecutable
+
+        return TensorRTExecutable(plan, self.device, kernel_cache)
+
+    def _has_gpu(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_available()
+
+    def _config(self, trt: ModuleType, builder: Any, segment: fx.GraphModule) -> Any:
+        config = builder.create_builder_config()
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.options.max_workspace_size)
+        if not self.options.use_nvidia_tf32:
+            config.clear_flag(trt.BuilderFlag.TF32)
+        if self._has_gpu() and hasattr(config, "set_compute_capability"):
+            # TensorRT-RTX would otherwise build for every card that it knows.
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+        inputs = enumerate(ir.placeholders(segment))
+        if dynamic := [(index, node) for index, node in inputs if not ir.is_static(node.meta["val"])]:
+            profile = builder.create_optimization_profile()
+            for index, node in dynamic:
+                shapes = ir.shape_range(node)
+                if shapes is None:
+                    raise EngineError(f"TensorRT needs a bound on the size of {node.name}, which has none")
+                profile.set_shape(f"input_{index}", *shapes)
+            config.add_optimization_profile(profile)
+        return config
+
+
+def _build_failure(segment: fx.GraphModule, errors: list[str]) -> str:
+    """TensorRT's first message, and the op that it is about: layers are named after their nodes."""
+    message = " ".join(errors[0].split()) if errors else "it gave no reason"
+    ops = [node for node in ir.calls(segment) if not ir.is_scalar(node) and not ir.is_getitem(node)]
+    named = ops if len(ops) == 1 else [node for node in ops if f"/{node.name}/" in message]
+    subject = describe(named[0]) if len(named) == 1 else f"a segment of {len(ops)} ops"
+    return f"TensorRT cannot build {subject}: {message}"

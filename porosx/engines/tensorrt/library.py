@@ -1,0 +1,117 @@
+"""The one place that imports TensorRT, in either flavour, and that hears what it logs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import logging
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from porosx.errors import EngineError, summary
+
+FLAVOURS = ("tensorrt", "tensorrt_rtx")
+INSTALL = 'install it with `pip install "porosx[tensorrt]"`, or `pip install "porosx[rtx]"` for TensorRT-RTX'
+
+_log = logging.getLogger("porosx.tensorrt")
+_lock = threading.RLock()
+_listeners: dict[object, tuple[int, list[str]]] = {}
+
+
+def load() -> ModuleType:
+    """`tensorrt` or `tensorrt_rtx`, whichever works here. Raises `EngineError` if neither does."""
+    return _loaded()[0]
+
+
+def logger() -> Any:
+    """The process's TensorRT logger. It prints nothing."""
+    return _loaded()[1]
+
+
+def is_rtx() -> bool:
+    """Whether the library in use is TensorRT-RTX. False where there is none."""
+    try:
+        return load().__name__ == "tensorrt_rtx"
+    except EngineError:
+        return False
+
+
+@contextlib.contextmanager
+def collect_errors() -> Iterator[list[str]]:
+    """A list that receives the errors that TensorRT logs during the block."""
+    key, messages = object(), list[str]()
+    _listeners[key] = (threading.get_ident(), messages)
+    try:
+        yield messages
+    finally:
+        del _listeners[key]
+
+
+def _report(message: str) -> None:
+    # TensorRT also logs from threads of its own. Whose work that was is unknown, so everyone hears it.
+    listeners = list(_listeners.copy().values())
+    own = [messages for thread, messages in listeners if thread == threading.get_ident()]
+    for messages in own or [messages for _, messages in listeners]:
+        messages.append(message)
+
+
+def _loaded() -> tuple[ModuleType, Any]:
+    with _lock:
+        found = _search()
+    if isinstance(found, str):
+        raise EngineError(found)
+    return found
+
+
+@functools.cache
+def _search() -> tuple[ModuleType, Any] | str:
+    installed = [name for name in FLAVOURS if _is_installed(name)]
+    problems = []
+    for name in installed:
+        try:
+            module = importlib.import_module(name)
+            _check(module, name)
+            found = module, _make_logger(module)
+            if name != installed[-1]:
+                _try_builder(*found)
+            return found
+        except Exception as error:
+            problems.append(f"{name} does not work here ({summary(error)})")
+    return f"{'; '.join(problems) or 'TensorRT is not installed'}; {INSTALL}"
+
+
+def _is_installed(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def _check(module: ModuleType, name: str) -> None:
+    if not hasattr(getattr(module, "INetworkDefinition", None), "add_unsqueeze"):
+        raise EngineError(f"{name} {getattr(module, '__version__', '')} is older than TensorRT 10.7")
+
+
+def _try_builder(module: ModuleType, log: Any) -> None:
+    """`tensorrt` imports on machines where it cannot build, such as those with no GPU or an old driver."""
+    if not torch.cuda.is_available():
+        raise EngineError("it needs a GPU")
+    module.Builder(log)
+
+
+def _make_logger(module: ModuleType) -> Any:
+    class Logger(module.ILogger):  # type: ignore[name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= errors:
+                _report(message)
+            if int(severity) <= warnings:
+                _log.debug("%s", message)
+
+    errors, warnings = int(module.ILogger.ERROR), int(module.ILogger.WARNING)
+    return Logger()

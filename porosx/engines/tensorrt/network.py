@@ -1,0 +1,158 @@
+"""`Network`: what a converter builds with. Broadcasting and type promotion are PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from porosx.engines.tensorrt import division
+from porosx.engines.tensorrt.shaping import Shaping
+from porosx.engines.tensorrt.value import HALVES, Operand, Value
+
+_ON_BOOLEANS = {"SUM": "OR", "MAX": "OR", "PROD": "AND", "MIN": "AND"}
+_COMPARISONS = ("EQUAL", "LESS", "GREATER")
+_ARITHMETIC = ("SUM", "SUB", "PROD", "DIV", "POW")
+
+
+class Network(Shaping):
+    """Operations are named by strings, which are the members of TensorRT's enums: `net.unary("EXP", x)`."""
+
+    def elementwise(self, operation: str, a: Operand, b: Operand) -> Value:
+        """An `ElementWiseOperation` in the operands' common type."""
+        dtype = working = self.result_type(a, b)
+        if dtype == torch.bool:
+            operation = _ON_BOOLEANS.get(operation, operation)
+            working = torch.int32 if operation in _COMPARISONS else dtype
+        elif dtype in HALVES and operation in _ARITHMETIC and not (_fits(a, dtype) and _fits(b, dtype)):
+            working = torch.float32
+        left, right = self.align(self.cast(a, working), self.cast(b, working))
+        result = self.add("elementwise", left, right, getattr(self.trt.ElementWiseOperation, operation))
+        result.is_number = _is_number(a) and _is_number(b)
+        return result if operation in _COMPARISONS else result.to(dtype)
+
+    def unary(self, operation: str, x: Value) -> Value:
+        """A `UnaryOperation`. Integers become float32 first."""
+        x = x if operation == "NOT" else x.floating()
+        kind = getattr(self.trt.UnaryOperation, operation)
+        return self._pointwise("unary", x, kind)
+
+    def activation(self, kind: str, x: Value, **parameters: float) -> Value:
+        """An `ActivationType`, with its `alpha` and `beta`. Integers become float32 first."""
+        return self._pointwise(
+            "activation", x.floating(), getattr(self.trt.ActivationType, kind), **parameters
+        )
+
+    def _pointwise(self, layer: str, x: Value, kind: Any, **parameters: float) -> Value:
+        # These layers need at least one dimension.
+        result = self.add(layer, self.with_rank(x, 1), kind, **parameters)
+        return self.like(x, result if x.ndim else self.reshape(result, []))
+
+    def where(self, condition: Value | bool, a: Operand, b: Operand) -> Value:
+        operands = self.align(self.cast(condition, torch.bool), *self.promote(a, b))
+        result = self.add("select", *operands)
+        result.is_number = all(map(_is_number, (condition, a, b)))
+        return result
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        """A number if both are, so that it serves for sizes too. NaN may be lost."""
+        return self.elementwise("MAX", a, b) if isinstance(a, Value) or isinstance(b, Value) else max(a, b)
+
+    def minimum(self, a: Any, b: Any) -> Any:
+        """A number if both are, so that it serves for sizes too. NaN may be lost."""
+        return self.elementwise("MIN", a, b) if isinstance(a, Value) or isinstance(b, Value) else min(a, b)
+
+    def clamp(self, x: Any, low: Any, high: Any) -> Any:
+        return self.minimum(self.maximum(x, low), high)
+
+    def divide(self, a: Operand, b: Operand) -> Value:
+        """True division: integers give float32."""
+        if not self.result_type(a, b).is_floating_point:
+            a, b = self.cast(a, torch.float32), self.cast(b, torch.float32)
+        return self.elementwise("DIV", a, b)
+
+    def divmod(self, a: Operand, b: Operand, floor: bool = True) -> tuple[Value, Value]:
+        """The quotient rounded down, or else towards zero, and the remainder that goes with it."""
+        return division.divmod(self, a, b, floor)
+
+    def trunc(self, x: Value) -> Value:
+        return self.where(x < 0, self.unary("CEIL", x), self.unary("FLOOR", x)) if x.is_floating_point else x
+
+    def power(self, base: Operand, exponent: Operand) -> Value:
+        """Integers need a static exponent of at least 0, and are multiplied, so they stay exact."""
+        dtype = self.result_type(base, exponent)
+        if isinstance(exponent, Value) or (dtype.is_floating_point and exponent not in (0, 1, 2, 3)):
+            return self.elementwise("POW", base, exponent)
+        x = self.cast(base, dtype)
+        if exponent == 0:
+            return self.full(x.shape, 1, dtype)
+        result = x
+        for bit in f"{int(exponent):b}"[1:]:
+            result = result * result * x if bit == "1" else result * result
+        return result
+
+    def exp(self, x: Value) -> Value:
+        return self.unary("EXP", x)
+
+    def log(self, x: Value) -> Value:
+        return self.unary("LOG", x)
+
+    def sqrt(self, x: Value) -> Value:
+        return self.unary("SQRT", x)
+
+    def rsqrt(self, x: Value) -> Value:
+        return self.unary("RECIP", self.sqrt(x))
+
+    def sigmoid(self, x: Value) -> Value:
+        return self.activation("SIGMOID", x)
+
+    def tanh(self, x: Value) -> Value:
+        return self.activation("TANH", x)
+
+    def hard_sigmoid(self, x: Value, alpha: float, beta: float) -> Value:
+        """`clamp(alpha * x + beta, 0, 1)`."""
+        return self.activation("HARD_SIGMOID", x, alpha=alpha, beta=beta)
+
+    def mask(self, x: Value, dims: Iterable[int]) -> int:
+        """Dimensions of `x` as the bit mask that layers take."""
+        return sum(1 << axis for axis in {x.axis(dim) for dim in dims})
+
+    def reduce(self, operation: str, x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
+        """A `ReduceOperation` over `dims`, in the type of `x`. With no `dims`, or 0-d, it is `x`."""
+        axes = self.mask(x, dims)
+        if not axes or not x.ndim:
+            return x
+        return self.add("reduce", x, getattr(self.trt.ReduceOperation, operation), axes, keepdim)
+
+    def softmax(self, x: Value, dim: int) -> Value:
+        result = self.add("softmax", self.with_rank(x, 1), axes=self.mask(x, [dim]))
+        return self.like(x, result) if x.ndim else self.reshape(result, [])
+
+    def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
+        """As `torch.matmul` on floating-point tensors; `transpose_b` swaps the last two dimensions of `b`."""
+        a, b = self.promote(a, b)
+        if a.ndim == 1:
+            product = self.matmul(self.unsqueeze(a, 0), b, transpose_b)
+            return self.squeeze(product, -2 if b.ndim > 1 else -1)
+        if b.ndim == 1:
+            return self.squeeze(self.matmul(a, self.unsqueeze(b, 1)), -1)
+        a, b = self.align(a, b)
+        modes = self.trt.MatrixOperation
+        return self.add("matrix_multiply", a, modes.NONE, b, modes.TRANSPOSE if transpose_b else modes.NONE)
+
+
+def _is_number(x: Operand) -> bool:
+    return not isinstance(x, Value) or x.is_number
+
+
+def _fits(x: Operand, dtype: torch.dtype) -> bool:
+    """Whether an operand keeps its magnitude in a half type. PyTorch holds numbers in float32."""
+    if isinstance(x, Value):
+        if x.dtype == dtype or x.ndim:
+            return True
+        if x.constant is None:
+            return False
+        x = x.constant.item()
+    info = torch.finfo(dtype)
+    return x in (0, float("inf"), float("-inf")) or info.tiny <= abs(x) <= info.max

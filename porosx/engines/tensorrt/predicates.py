@@ -1,0 +1,45 @@
+"""Conditions that several converters decline under, and what such conditions are written with."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from porosx import ir
+from porosx.engines.tensorrt.registry import Predicate
+
+
+def fakes(node: fx.Node) -> dict[str, Any]:
+    """A node's arguments by their names in the schema, with fake values in place of nodes."""
+    return dict(ir.value(ir.arguments(node)))
+
+
+def uses_result(node: fx.Node, index: int) -> bool:
+    """Whether one of an op's several results is used. A converter may return None for one that is not."""
+    return any(not ir.is_getitem(user) or (user.args[1] == index and user.users) for user in node.users)
+
+
+def not_floating(node: fx.Node) -> str | None:
+    if ir.tensors(node)[0].is_floating_point():
+        return None
+    return "TensorRT computes it only on floating-point tensors"
+
+
+def not_constant(*names: str) -> Predicate:
+    """Declines unless each of these arguments is a constant, or None."""
+
+    def predicate(node: fx.Node) -> str | None:
+        for name in names:
+            argument = ir.arguments(node)[name]
+            if isinstance(argument, fx.Node) and not ir.is_constant(argument):
+                return f"its argument '{name}' is not a constant"
+        return None
+
+    return predicate
+
+
+def uses_extra_results(node: fx.Node) -> str | None:
+    if any(uses_result(node, index) for index in range(1, len(node.meta["val"]))):
+        return "TensorRT computes only its first result"
+    return None
