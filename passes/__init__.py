@@ -1,0 +1,55 @@
+"""The passes, one a file, and the order that they run in."""
+
+from __future__ import annotations
+
+from porosx.passes.decompose import decompose
+from porosx.passes.fold_batch_norm import fold_batch_norm
+from porosx.passes.fold_constants import fold_constants
+from porosx.passes.fold_scales import fold_scales
+from porosx.passes.lower_precision import lower_precision
+from porosx.passes.mark_ranges import mark_ranges
+from porosx.passes.remove_dead_code import remove_dead_code
+from porosx.passes.remove_duplicates import remove_duplicates
+from porosx.passes.remove_mutation import remove_mutation
+from porosx.passes.remove_no_ops import remove_no_ops
+from porosx.passes.user_pass import UserPass
+from porosx.pipeline import Pass, PassContext, register_pass, unregister_pass, user_passes
+
+__all__ = ["BUILT_IN", "SPEED_PASSES", "default_passes", "register_pass", "unregister_pass", "user_passes"]
+
+SPEED_PASSES: list[Pass] = []
+
+BUILT_IN: list[Pass] = [
+    remove_mutation,
+    remove_dead_code,
+    remove_no_ops,
+    fold_constants,
+    remove_duplicates,
+    fold_batch_norm,
+    fold_scales,
+    decompose,
+    fold_constants,
+    remove_no_ops,
+    remove_dead_code,
+    lower_precision,
+    mark_ranges,
+]
+
+
+def default_passes(context: PassContext) -> list[Pass]:
+    """The passes for a graph, the user's among them."""
+    passes = list(BUILT_IN)
+    for registration in user_passes():
+        order = [one.__name__ for one in passes]
+        if registration.before in order:
+            index = order.index(registration.before)
+        elif registration.after in order:
+            index = order.index(registration.after) + 1
+            while index < len(passes) and isinstance(passes[index], UserPass):
+                index += 1
+        else:
+            index = passes.index(remove_dead_code)
+        passes.insert(index, UserPass(registration))
+    if passes[-1] is not mark_ranges:
+        passes.append(mark_ranges)
+    return [one for one in passes if one is not lower_precision or context.options.compute_dtype]

@@ -1,0 +1,106 @@
+"""Convolutions and linear layers with constant weights, which can absorb a scale and a shift."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.passes.editing import CONVOLUTIONS, aten, drop_constants, peak, set_arguments
+from porosx.passes.memory import Memory
+from porosx.pipeline import PassContext
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: fx.Node
+    given: dict[str, Any]
+    """The op's arguments by name."""
+
+    @staticmethod
+    def of(node: Any, memory: Memory) -> Layer | None:
+        """The layer that a node is, if a pass may change its weights."""
+        if not isinstance(node, fx.Node) or node.meta.get("keep"):
+            return None
+        if node.target is not aten.linear.default and ir.op_name(node) not in CONVOLUTIONS:
+            return None
+        given = ir.arguments(node)
+        held = [given["weight"], *([] if given["bias"] is None else [given["bias"]])]
+        if not all(ir.is_constant(one) and memory.is_plain(one) for one in held) or not memory.is_plain(node):
+            return None
+        layer = Layer(node, given)
+        usable = layer.weight.is_floating_point() and layer.weight.layout == torch.strided
+        usable = usable and layer.weight.ndim >= 2 and layer.weight.dtype == node.meta["val"].dtype
+        return layer if usable and (layer.bias is None or layer.bias.shape == (layer.channels,)) else None
+
+    @property
+    def input(self) -> fx.Node:
+        return self.given["input"]
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return ir.attribute(self.given["weight"])
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        return None if self.given["bias"] is None else ir.attribute(self.given["bias"])
+
+    @property
+    def is_linear(self) -> bool:
+        return self.node.target is aten.linear.default
+
+    @property
+    def is_transposed(self) -> bool:
+        return bool(self.given.get("transposed")) or "transpose" in ir.op_name(self.node)
+
+    @property
+    def groups(self) -> int:
+        return self.given.get("groups", 1)
+
+    @property
+    def axis(self) -> int:
+        """The channel axis of the input and of the result, counted from the end."""
+        return 1 - self.weight.ndim
+
+    @property
+    def channels(self) -> int:
+        """How many the result has."""
+        return self.weight.shape[1] * self.groups if self.is_transposed else self.weight.shape[0]
+
+    def absorb(self, scale: torch.Tensor, shift: torch.Tensor, context: PassContext) -> bool:
+        """Make the layer compute `result * scale + shift`, for float64 vectors over its channels.
+
+        Returns False, and changes nothing, if the new weights would not fit their type.
+        """
+        weight = self.weight
+        factor = scale.to(torch.promote_types(weight.dtype, torch.float32))
+        ones = [1] * (weight.ndim - 2)
+        if self.is_transposed:  # its weight is [input channels, output channels of one group, ...]
+            grouped = weight.unflatten(0, (self.groups, -1)) * factor.reshape(self.groups, 1, -1, *ones)
+            weight = grouped.flatten(0, 1)
+        else:
+            weight = weight * factor.reshape(-1, 1, *ones)
+        bias = shift if self.bias is None else self.bias * scale + shift
+        if not bool(factor.isfinite().all() & bias.isfinite().all()) or not self.fits(weight, bias, context):
+            return False
+        self.set(weight, bias if self.bias is not None or bool(bias.any()) else None)
+        return True
+
+    def fits(self, weight: torch.Tensor, bias: torch.Tensor, context: PassContext) -> bool:
+        """Whether new weights neither overflow nor vanish in the type that the layer will run in."""
+        dtype = self.weight.dtype
+        limits = torch.finfo((context.options.compute_dtype or dtype) if dtype == torch.float32 else dtype)
+        largest = peak(weight)
+        return max(largest, peak(bias)) < limits.max and not 0 < largest < 16 * limits.tiny
+
+    def set(self, weight: torch.Tensor, bias: torch.Tensor | None, **changes: Any) -> None:
+        """Give the layer new constants. The old ones, which others may share, are not written."""
+        graph, dtype, old = self.node.graph.owning_module, self.weight.dtype, self.node.all_input_nodes
+        with graph.graph.inserting_before(self.node):
+            changes["weight"] = ir.add_constant(graph, weight.to(dtype))
+            changes["bias"] = None if bias is None else ir.add_constant(graph, bias.to(dtype))
+        set_arguments(self.node, **changes)
+        drop_constants(graph, old)

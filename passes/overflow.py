@@ -1,0 +1,64 @@
+"""How large the float32 values of a graph get on real inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from porosx import aliasing, ir
+from porosx.passes.editing import magnitude
+from porosx.passes.precision_rules import ATTENTION
+from porosx.pipeline import plain_arithmetic
+
+
+def measure(graph: fx.GraphModule, samples: Sequence[Sequence[torch.Tensor]]) -> dict[fx.Node, float]:
+    """The largest finite magnitude that each input and op reaches. Samples, state and RNG stay intact."""
+    peaks: dict[fx.Node, float] = {}
+    devices = {t.device for node in graph.graph.nodes for t in ir.tensors(node) if t.device.type == "cuda"}
+    for sample in samples:
+        with torch.random.fork_rng(list(devices), device_type="cuda"), plain_arithmetic():
+            for node, found in _run(graph, sample):
+                peaks[node] = max(peaks.get(node, 0.0), float(found))
+    return peaks
+
+
+def _run(graph: fx.GraphModule, sample: Sequence[torch.Tensor]) -> list[tuple[fx.Node, torch.Tensor]]:
+    found: list[tuple[fx.Node, torch.Tensor]] = []
+    state = [node for node in graph.graph.find_nodes(op="get_attr") if not ir.is_constant(node)]
+    copies = {id(ir.attribute(node)): ir.attribute(node).clone() for node in state}
+
+    def record(node: fx.Node, result: Any) -> None:
+        for leaf in tree_leaves(result):
+            if (
+                isinstance(leaf, torch.Tensor)
+                and leaf.dtype == torch.float32
+                and leaf.layout == torch.strided
+            ):
+                found.append((node, magnitude(leaf)))
+
+    def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node.meta["val"] is None and not aliasing.written(node):
+            return None  # it only prints or asserts
+        if copies:
+            args, kwargs = fx.node.map_aggregate((args, kwargs), lambda one: copies.get(id(one), one))
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
+        record(node, result)
+        if ir.op_name(node) == ATTENTION and result.dtype == torch.float32:
+            # No score exceeds this. A sixteenth of it, since queries and keys are seldom aligned.
+            query, key = (magnitude(one.norm(dim=-1)) for one in args[:2])
+            found.append((node, query * key / 16))
+        return result
+
+    for node, tensor in (
+        *zip(ir.placeholders(graph), sample, strict=True),
+        *((n, ir.attribute(n)) for n in state),
+    ):
+        record(node, tensor)
+    ir.execute(
+        graph, [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in sample], step
+    )
+    return found
