@@ -30,8 +30,8 @@ def relative_error(actual: Any, expected: Any) -> float:
     for got, wanted in zip(tensors(actual), tensors(expected), strict=True):
         if got.shape != wanted.shape:
             return math.inf
-        difference = got.to(wanted.device).double() - wanted.double()
-        errors.append((difference.norm() / wanted.double().norm()).nan_to_num(math.inf, math.inf).item())
+        exact = wanted.to(got.device).double()
+        errors.append(((got - exact).norm() / exact.norm()).nan_to_num(math.inf, math.inf).item())
     return max(errors)
 
 

@@ -1,0 +1,197 @@
+"""The cases of the speed benchmark, and how each variant is measured on one."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+import porosx
+from benchmarks import accuracy, peers, timing
+from benchmarks.models import MODELS, Inputs
+from benchmarks.peers import Arguments, Function
+from benchmarks.pool import Worker
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    batch: int
+    fp16: bool = True
+    device: str = "cuda"
+
+
+MAIN_CASES = {
+    f"{model}-b{batch}": Case(model, batch)
+    for model in (
+        "resnet50",
+        "squeezenet1_1",
+        "mobilenet_v2",
+        "efficientnet_b0",
+        "vit_b_16",
+        "swin_t",
+        "bert",
+    )
+    for batch in (1, 32)
+}
+GPU_CASES = MAIN_CASES | {
+    "resnet50-fp32-b1": Case("resnet50", 1, fp16=False),
+    "grasp_network-b1": Case("grasp_network", 1),
+    "mobilenet_v2_3d-b1": Case("mobilenet_v2_3d", 1),
+    "deformable_resnet-b1": Case("deformable_resnet", 1),
+    "resnet50_dynamic-b8": Case("resnet50_dynamic", 8),
+    "bert_dynamic-b1": Case("bert_dynamic", 1),
+}
+CPU_CASES = {
+    f"{model}-cpu": Case(model, 1, fp16=False, device="cpu")
+    for model in ("resnet50", "squeezenet1_1", "mobilenet_v2")
+}
+CASES = GPU_CASES | CPU_CASES
+_SECONDS = {"cuda": 0.1, "cpu": 3.0}
+
+
+def _positional(inputs: Inputs) -> Arguments:
+    return tuple(inputs.values()) if isinstance(inputs, dict) else inputs
+
+
+def _process_megabytes() -> float | None:
+    """This process's GPU memory as the driver counts it, so TensorRT's own allocations included."""
+    if not torch.cuda.is_initialized():
+        return None
+    import pynvml
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    pynvml.nvmlInit()
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        for process in pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(index)):
+            if process.pid == os.getpid() and process.usedGpuMemory:
+                return process.usedGpuMemory / 2**20
+    return None
+
+
+class Trial:
+    """One case, in the process of one job."""
+
+    def __init__(self, case: Case, worker: Worker) -> None:
+        self.case, self.worker, self.spec = case, worker, MODELS[case.model]
+        self.model = self.spec.build(case.device)
+        self.examples = [_positional(each) for each in self.spec.examples(case.device, batch=case.batch)]
+        calls = [_positional(self.spec.inputs(case.device, seed, batch=case.batch)) for seed in (1, 2)]
+        self.reference = accuracy.Reference(self.model, calls)
+        self.reference.answers = [[x.cpu() for x in accuracy.tensors(a)] for a in self.reference.answers]
+        # What loading CUDA's libraries costs is the same for every variant, and is left out.
+        used = _process_megabytes()
+        self.libraries_megabytes = used and used - torch.cuda.memory_reserved() / 2**20
+        self.start = worker.clock()
+
+    def adapt_for_peer(self, channels_last: bool = False) -> None:
+        """Convert the model and all inputs beforehand, so that a peer never pays for it."""
+
+        def convert(value: torch.Tensor) -> torch.Tensor:
+            value = value.half() if self.case.fp16 and value.is_floating_point() else value
+            return peers.channels_last(value) if channels_last else value
+
+        for value in [*self.model.parameters(), *self.model.buffers()]:
+            value.data = convert(value.data)
+        inputs = tree_map_only(torch.Tensor, convert, (self.examples, self.reference.calls))
+        self.examples, self.reference.calls = inputs
+        torch.backends.cuda.matmul.allow_tf32 = True
+        self.start = self.worker.clock()
+
+    def release_model(self) -> None:
+        """Let go of the original, so that only what the variant keeps counts as its memory."""
+        self.model, self.examples = nn.Identity(), []
+
+    def measure(self, variant: str, function: Function, compile_seconds: float | None = None) -> float:
+        """Record a variant's figures. Unless given, compile time runs up to the end of its first call."""
+        function(*self.reference.calls[0])
+        if compile_seconds is None:
+            compile_seconds = self.worker.clock() - self.start
+        for arguments in self.reference.calls * 2:
+            function(*arguments)
+        error, used = self.reference.error(function), _process_megabytes()
+        with self.worker.alone():
+            timed = timing.measure(function, self.reference.calls, _SECONDS[self.case.device])
+        megabytes = used - self.libraries_megabytes if used and self.libraries_megabytes else None
+        figures = {"error": error, "compile_seconds": compile_seconds, "megabytes": megabytes}
+        self.worker.record(**{variant: asdict(timed) | figures})
+        return compile_seconds
+
+
+def _porosx(trial: Trial, autotune: bool = False) -> None:
+    options = porosx.PorosOptions(
+        use_fp16=trial.case.fp16, is_dynamic=bool(trial.spec.span), autotune=autotune
+    )
+    compiled = porosx.compile(trial.spec.source(trial.model, trial.examples[-1]), trial.examples, options)
+    trial.release_model()
+    trial.measure("porosx autotune" if autotune else "porosx", compiled)
+    print(compiled.report, compiled.stats, sep="\n")
+
+
+def _eager(trial: Trial) -> None:
+    trial.measure("eager fp32", trial.model, compile_seconds=0.0)
+
+
+def _eager_graph(trial: Trial) -> None:
+    trial.adapt_for_peer(channels_last=True)
+    trial.measure("eager, graph", peers.Graphed(trial.model, trial.examples[-1]))
+
+
+def _torch_tensorrt(trial: Trial) -> None:
+    importlib.import_module("torch_tensorrt")
+    trial.adapt_for_peer()
+    compiled = peers.torch_tensorrt(trial.model, trial.examples)
+    trial.release_model()
+    seconds = trial.measure("Torch-TensorRT", compiled)
+    with peers.torch_tensorrt_graphs(compiled) as graphed:
+        trial.measure("Torch-TensorRT, graph", graphed, seconds)
+
+
+def _onnx_parser(trial: Trial) -> None:
+    trial.adapt_for_peer()
+    graphed = peers.Graphed(peers.ParsedEngine(trial.model, trial.examples), trial.examples[-1])
+    trial.release_model()
+    trial.measure("ONNX parser, graph", graphed)
+
+
+def _inductor(trial: Trial) -> None:
+    trial.adapt_for_peer(channels_last=True)
+    trial.measure("Inductor, graph", peers.inductor(trial.model, trial.examples))
+
+
+def _onnx_runtime(trial: Trial) -> None:
+    trial.measure("ONNX Runtime by hand", peers.onnx_runtime(trial.model, trial.examples[-1]))
+
+
+@dataclass(frozen=True)
+class Variant:
+    run: Callable[[Trial], None]
+    labels: tuple[str, ...]
+    """What it records; one compilation may be measured in several modes."""
+    devices: tuple[str, ...] = ("cuda",)
+
+
+# The slowest to compile come first, so that the last jobs of a run are short.
+VARIANTS = {
+    "autotune": Variant(partial(_porosx, autotune=True), ("porosx autotune",)),
+    "inductor": Variant(_inductor, ("Inductor, graph",)),
+    "onnx-parser": Variant(_onnx_parser, ("ONNX parser, graph",)),
+    "torch-tensorrt": Variant(_torch_tensorrt, ("Torch-TensorRT", "Torch-TensorRT, graph")),
+    "onnxruntime": Variant(_onnx_runtime, ("ONNX Runtime by hand",), ("cpu",)),
+    "porosx": Variant(_porosx, ("porosx",), ("cuda", "cpu")),
+    "eager-graph": Variant(_eager_graph, ("eager, graph",)),
+    "eager": Variant(_eager, ("eager fp32",), ("cuda", "cpu")),
+}
+
+
+def run(case: str, variant: str, worker: Worker) -> None:
+    with torch.no_grad():
+        VARIANTS[variant].run(Trial(CASES[case], worker))

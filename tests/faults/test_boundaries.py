@@ -1,0 +1,51 @@
+"""Values keep their strides, types and sizes between an engine and PyTorch."""
+
+import torch
+
+from tests.support.programs import assert_like_eager, assert_ran_in_engine, kept_ops, module
+
+
+@torch.library.custom_op("porosx_faults::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halve.register_fake(torch.empty_like)
+
+
+def test_a_kept_view_gets_the_strides_it_needs(target):
+    @module
+    def model(self, x):
+        return x.sin().mT.contiguous().view(-1).cos()
+
+    compiled = target.compile(model, (target.randn(3, 4),), unsupport_op_list=["aten::view"])
+    assert_like_eager(compiled, model, target.randn(3, 4))
+    assert_like_eager(compiled, model, target.randn(4, 3).t())
+    assert_ran_in_engine(compiled, "aten::sin", "aten::cos")
+    assert "aten::view" in kept_ops(compiled)
+
+
+def test_indices_reach_pytorch_as_int64(target):
+    @module
+    def model(self, x):
+        best = x.argmax(1, True)
+        return x.gather(1, best), best
+
+    for long_to_int in (False, True):
+        options = {"unsupport_op_list": ["aten::gather"], "long_to_int": long_to_int}
+        compiled = target.compile(model, (target.randn(3, 4),), **options)
+        assert_like_eager(compiled, model, target.randn(3, 4))
+        assert_ran_in_engine(compiled, "aten::argmax")
+        assert kept_ops(compiled) == {"aten::gather"}
+
+
+def test_a_dynamic_size_crosses_a_fallback(target):
+    @module
+    def model(self, x):
+        return torch.ops.porosx_faults.halve(x.relu()).reshape(x.size(0), -1).cos()
+
+    compiled = target.compile(model, *[(target.randn(n, 3, 4),) for n in (8, 1, 4)], is_dynamic=True)
+    for batch in (1, 3, 8, 3):
+        assert_like_eager(compiled, model, target.randn(batch, 3, 4))
+    assert_ran_in_engine(compiled, "aten::relu", "aten::reshape", "aten::cos")
+    assert kept_ops(compiled) == {"porosx_faults::halve"}
