@@ -15,7 +15,7 @@ import torch
 def digest(thing: Any) -> str:
     """Covers a function's code and defaults, and the variables and functions that it refers to.
 
-    An object that cannot be looked into counts by its address, so it misses the cache rather than hit wrongly.
+    Other objects count by their `repr`, which by default holds an address, and so misses the cache.
     """
     hasher = hashlib.sha256()
     for part in _parts(thing, set()):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from porosx.engines.tensorrt.shaping import Shaping
 from porosx.engines.tensorrt.value import HALVES, Operand, Value
 
 _ON_BOOLEANS = {"SUM": "OR", "MAX": "OR", "PROD": "AND", "MIN": "AND"}
+_NEUTRAL = (("SUM", 0), ("SUB", 0), ("PROD", 1), ("DIV", 1))
 _COMPARISONS = ("EQUAL", "LESS", "GREATER")
 _ARITHMETIC = ("SUM", "SUB", "PROD", "DIV", "POW")
 
@@ -22,6 +24,8 @@ class Network(Shaping):
     def elementwise(self, operation: str, a: Operand, b: Operand) -> Value:
         """An `ElementWiseOperation` in the operands' common type."""
         dtype = working = self.result_type(a, b)
+        if isinstance(a, Value) and dtype != torch.bool and (operation, b) in _NEUTRAL:
+            return a.to(dtype)
         if dtype == torch.bool:
             operation = _ON_BOOLEANS.get(operation, operation)
             working = torch.int32 if operation in _COMPARISONS else dtype
@@ -82,7 +86,7 @@ class Network(Shaping):
     def power(self, base: Operand, exponent: Operand) -> Value:
         """Integers need a static exponent of at least 0, and are multiplied, so they stay exact."""
         dtype = self.result_type(base, exponent)
-        if isinstance(exponent, Value) or (dtype.is_floating_point and exponent not in (0, 1, 2, 3)):
+        if isinstance(exponent, Value) or (dtype.is_floating_point and exponent not in range(9)):
             return self.elementwise("POW", base, exponent)
         x = self.cast(base, dtype)
         if exponent == 0:
@@ -97,6 +101,16 @@ class Network(Shaping):
 
     def log(self, x: Value) -> Value:
         return self.unary("LOG", x)
+
+    def log1p(self, x: Value) -> Value:
+        """`log(1 + x)` for float32, by its series where the sum would lose the digits of `x`."""
+        series = x * polynomial(-x, [1 / n for n in range(1, 8)])
+        return self.where(abs(x) < 0.1, series, self.log(x + 1))
+
+    def expm1(self, x: Value) -> Value:
+        """`exp(x) - 1` for float32, by its series where the difference would lose digits."""
+        series = x * polynomial(x, [1 / math.factorial(n) for n in range(1, 7)])
+        return self.where(abs(x) < 0.2, series, self.exp(x) - 1)
 
     def sqrt(self, x: Value) -> Value:
         return self.unary("SQRT", x)
@@ -140,6 +154,14 @@ class Network(Shaping):
         a, b = self.align(a, b)
         modes = self.trt.MatrixOperation
         return self.add("matrix_multiply", a, modes.NONE, b, modes.TRANSPOSE if transpose_b else modes.NONE)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """With at least two coefficients, from the constant term up."""
+    result = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        result = result * x + coefficient
+    return result
 
 
 def _is_number(x: Operand) -> bool:

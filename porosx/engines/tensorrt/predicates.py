@@ -8,6 +8,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.tensorrt.registry import Predicate
+from porosx.engines.tensorrt.sizes import static_number
 
 
 def fakes(node: fx.Node) -> dict[str, Any]:
@@ -43,3 +44,14 @@ def uses_extra_results(node: fx.Node) -> str | None:
     if any(uses_result(node, index) for index in range(1, len(node.meta["val"]))):
         return "TensorRT computes only its first result"
     return None
+
+
+def size_bounds(node: Any, dim: int) -> tuple[int, int] | None:
+    """The least and the greatest size of a tensor along `dim`, where they are known."""
+    shapes = ir.shape_range(node)
+    return None if shapes is None else (shapes.min[dim], shapes.max[dim])
+
+
+def is_dynamic(size: Any) -> bool:
+    """Whether a size of a fake tensor differs between calls."""
+    return static_number(size) is None

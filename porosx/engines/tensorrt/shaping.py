@@ -128,6 +128,17 @@ class Shaping(Layers):
         start = x.size(dim) + index if isinstance(index, int) and index < 0 else index
         return self.squeeze(self.narrow(x, dim, start, 1), dim)
 
+    def pad(
+        self, x: Value, widths: Sequence[tuple[Size, Size]], mode: str = "FILL", fill: Operand = 0
+    ) -> Value:
+        """`widths` are (before, after) for each of the last dimensions; negative ones crop."""
+        widths = [(0, 0)] * (x.ndim - len(widths)) + list(widths)
+        if all(pair == (0, 0) for pair in widths):
+            return x
+        shape = [size + (before + after) for size, (before, after) in zip(x.shape, widths, strict=True)]
+        start = [-before for before, _ in widths]
+        return self.slice(x, start, shape, mode=mode, fill=fill if mode == "FILL" else None)
+
     def expand(self, x: Value, shape: Sequence[Size]) -> Value:
         """Broadcast to `shape`, where -1 keeps a size."""
         x = self.with_rank(x, len(shape))

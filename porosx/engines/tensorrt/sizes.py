@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any
 
 import torch
+from torch import fx
 
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.shaping import product
-from porosx.engines.tensorrt.value import Operand, Value
+from porosx.engines.tensorrt.value import Operand, Size, Value
+from porosx.errors import EngineError
 
 aten = torch.ops.aten
 
@@ -61,6 +64,53 @@ RULES: dict[Any, Callable[..., Any]] = {
     torch._sym_sqrt: Network.sqrt,  # type: ignore[attr-defined]
 }
 """How each target is computed from its arguments, at least one of which is a `Value`."""
+
+
+def compute(net: Network, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    """The number that a node produces: a `Value`, or a Python number if it is the same in every call."""
+    if (static := static_number(node.meta["val"])) is not None:
+        return static
+    if node.target not in RULES:
+        raise EngineError("it cannot be computed from sizes inside an engine")
+    if node.target in (math.floor, math.ceil, math.trunc, torch.sym_int) and (
+        found := _factors(node.args[0])
+    ):
+        return scaled(net, values[found[0]], found[1], up=node.target is math.ceil)
+    return RULES[node.target](net, *fx.node.map_arg(node.args, values.__getitem__))
+
+
+def _factors(node: Any) -> tuple[fx.Node, float] | None:
+    """The size and the scale, if `node` multiplies a size by a positive Python float."""
+    if node.target is not operator.mul:
+        return None
+    size, scale = reversed(node.args) if isinstance(node.args[0], float) else node.args
+    if not isinstance(scale, float) or not 0 < scale < math.inf:
+        return None
+    size = size.args[0] if size.target is torch.sym_float else size
+    fake = size.meta["val"]
+    return (size, scale) if isinstance(fake, torch.SymInt) and fake.node.expr.is_nonnegative else None
+
+
+def scaled(net: Network, size: Size, scale: float, up: bool = False) -> Size:
+    """`floor(size * scale)`, or `ceil` if `up`, as float64 gives it. Engines have only float32."""
+    if isinstance(size, int):
+        return math.ceil(size * scale) if up else math.floor(size * scale)
+    ratio = Fraction(scale).limit_denominator(2**14 if net.long_to_int else 2**20)
+    whole, rest = net.divmod(size * ratio.numerator, ratio.denominator)
+    result = whole + (rest > 0).to(torch.int64) if up and ratio.denominator > 1 else whole
+    # Where size * ratio is whole, the float64 product may just miss it: 100 * 0.29 is 28.999999999999996.
+    # It does so once the scale's own error has grown to half of the gap between floats, which is
+    # in the upper part of each span between two powers of two.
+    error = (Fraction(scale) - ratio) / Fraction(scale) * (1 if up else -1)
+    if error <= Fraction(1, 2**54):
+        return result
+    powers = [2**bits for bits in range(-1, 24)]
+    lows = [max(math.floor(power / (error * 2**53)), int(power) - up) for power in powers]
+    highs = [int(2 * power) - up for power in powers]
+    inside = (whole > net.constant(lows)) & (whole <= net.constant(highs)) & rest.eq(0)
+    misses = net.reduce("SUM", inside.to(torch.int64), [0])
+    misses.is_number = True
+    return result + misses if up else result - misses
 
 
 def static_number(fake: Any) -> bool | int | float | None:

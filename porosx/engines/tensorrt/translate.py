@@ -46,7 +46,7 @@ def _translate(net: Network, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     if ir.is_getitem(node):
         return args[0][args[1]]
     if ir.is_scalar(node):
-        return _number(net, node, args)
+        return sizes.compute(net, node, values)
     if all(0 in _static_sizes(tensor) and ir.is_static(tensor) for tensor in ir.tensors(node)):
         return _empty(net, net.result)
     converter = registry.find(node.target)
@@ -90,14 +90,6 @@ def _outputs(net: Network, values: Sequence[Value], fakes: Sequence[torch.Tensor
             tensor = net.layer("cast", value, net.trt_type(fake.dtype)).get_output(0)
         tensor.name = f"output_{index}"
         net.definition.mark_output(tensor)
-
-
-def _number(net: Network, node: fx.Node, args: Sequence[Any]) -> Any:
-    if (static := sizes.static_number(net.result)) is not None:
-        return static
-    if node.target not in sizes.RULES:
-        raise EngineError("it cannot be computed from sizes inside an engine")
-    return sizes.RULES[node.target](net, *args)
 
 
 def _empty(net: Network, fake: Any) -> Any:

@@ -94,7 +94,7 @@ def elu(net: Network, x: Value, alpha: float, scale: float = 1, input_scale: flo
     if scale == input_scale == 1:
         return net.activation("ELU", x, alpha=alpha)
     wide = x.widened()
-    return (net.where(wide > 0, wide, (net.exp(wide * input_scale) - 1) * alpha) * scale).to(x.dtype)
+    return (net.where(wide > 0, wide, net.expm1(wide * input_scale) * alpha) * scale).to(x.dtype)
 
 
 @converter(aten.selu)
@@ -107,16 +107,9 @@ def celu(net: Network, x: Value, alpha: float) -> Value:
     return elu(net, x, alpha, 1, 1 / alpha)
 
 
-def log1p(net: Network, x: Value) -> Value:
-    """`log(1 + x)` in float32, with the rounding error of the sum divided out."""
-    total = x + 1
-    small = abs(x) < 1e-2
-    return net.where(small, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), net.log(total))
-
-
 def _softplus(net: Network, x: Value) -> Value:
     """`log(1 + exp(x))`, in a form that cannot overflow."""
-    return net.maximum(x, 0) + log1p(net, net.exp(-abs(x)))
+    return net.maximum(x, 0) + net.log1p(net.exp(-abs(x)))
 
 
 @converter(aten.softplus)
