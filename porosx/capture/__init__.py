@@ -2,6 +2,17 @@
 
 from porosx.capture.files import file_kind
 from porosx.capture.result import Capture, Region, Shell, ShellOp, Trace
+from porosx.capture.routes import captures
 from porosx.capture.source import Source, model_device
 
-__all__ = ["Capture", "Region", "Shell", "ShellOp", "Source", "Trace", "file_kind", "model_device"]
+__all__ = [
+    "Capture",
+    "Region",
+    "Shell",
+    "ShellOp",
+    "Source",
+    "Trace",
+    "captures",
+    "file_kind",
+    "model_device",
+]

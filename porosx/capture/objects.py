@@ -76,9 +76,8 @@ def slots(holder: Any, *, shared: bool) -> Iterator[Slot]:
     elif isinstance(holder, types.FunctionType):
         if shared:
             yield from _function_slots(holder)
-    elif isinstance(holder, type):
-        if shared and _is_users(getattr(sys.modules.get(holder.__module__), "__file__", None)):
-            yield from _class_slots(holder)
+    elif isinstance(holder, type) and shared:
+        yield from _class_slots(holder)
     if _has_attributes(holder):
         yield from _attribute_slots(holder)
         if shared:
@@ -134,7 +133,8 @@ def _function_slots(function: types.FunctionType) -> Iterator[Slot]:
 
 
 def _class_slots(kind: type) -> Iterator[Slot]:
-    if kind.__module__ in sys.stdlib_module_names or issubclass(kind, torch.fx.GraphModule):
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if kind.__module__ in sys.stdlib_module_names or not _is_users(file):
         return
     yield from (Slot(f".__bases__[{index}]", base) for index, base in enumerate(kind.__bases__))
     for name, value in list(vars(kind).items()):

@@ -57,17 +57,24 @@ class Source:
             warn(warning)
         return Source(module, name)
 
+    @property
+    def is_graph(self) -> bool:
+        """Whether the model is a graph already, so that there is nothing to script."""
+        return isinstance(self.module, ProgramModule | torch.fx.GraphModule)
+
     def track(self, twin: nn.Module) -> None:
         """Have `preserved` and `offload` cover another form of the model, such as its scripted one."""
         self._twins.append(twin)
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot([self.module, *self._twins], self._generator_device(), self._written)
+    def snapshot(self, part: nn.Module | None = None) -> Snapshot:
+        """The state now, of the whole model or of one submodule."""
+        roots = [self.module, *self._twins] if part is None else [part]
+        return Snapshot(roots, self._generator_device(), self._written)
 
     @contextlib.contextmanager
-    def preserved(self) -> Iterator[Snapshot]:
-        """After this block the model's state and every random generator are as they were before it."""
-        snapshot = self.snapshot()
+    def preserved(self, part: nn.Module | None = None) -> Iterator[Snapshot]:
+        """After this block the state, of the model or one part, and every random generator are as before."""
+        snapshot = self.snapshot(part)
         try:
             yield snapshot
         finally:

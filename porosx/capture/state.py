@@ -62,13 +62,17 @@ class Snapshot:
         return {one.path: one.tensor for one in self._tensors if one.is_written()}
 
     def restore(self) -> None:
-        for tensor in self._tensors:
-            tensor.restore()
+        self.restore_torch()
         for _, holder, saved in reversed(self._holders):  # TorchScript copies a list when it is assigned.
             if not _identical(holder, saved):
                 _refill(holder, saved)
         for generator in self._generators:
             generator.write(generator.saved)
+
+    def restore_torch(self) -> None:
+        """Restore only what a graph can change: the tensors' contents and torch's global generators."""
+        for tensor in self._tensors:
+            tensor.restore()
         torch.set_rng_state(self._torch_rng)
         if self._device is not None and self._cuda_rng is not None:
             torch.cuda.set_rng_state(self._cuda_rng, self._device)

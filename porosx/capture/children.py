@@ -1,0 +1,258 @@
+"""The last route: the parent stays in Python, and each child that can be captured is."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from porosx import ir
+from porosx.capture.adapters import parameters_of
+from porosx.capture.effects import Effects, describe, find_effects, lasting_changes
+from porosx.capture.exporting import capture_export
+from porosx.capture.location import Locator
+from porosx.capture.objects import reachable
+from porosx.capture.python_shell import PythonShell, in_plain_inference, make_divertible, run_diverted
+from porosx.capture.result import Capture, ShellOp
+from porosx.capture.scripting import capture_scripted, script
+from porosx.capture.source import Source
+from porosx.capture.tracing import storage_id
+from porosx.errors import CaptureError, summary
+from porosx.options import PorosOptions
+from porosx.signature import Call, Examples, Signature
+from porosx.structure import walk
+
+_SIGNATURES_FOR_ONE_CHILD = 8
+
+
+def capture_children(
+    source: Source, groups: Sequence[Examples], effects: Effects, options: PorosOptions
+) -> Capture:
+    """Raises `CaptureError` if no child can be captured."""
+    search = _Search(source, groups, effects, options)
+    search.descend(source.module, groups)
+    if not search.captured:
+        reasons = [f"{path}: {why}" for path, why in search.reasons.items() if path]
+        raise CaptureError(
+            f"no child can be captured ({'; '.join(reasons[:3])})" if reasons else "it calls no child module"
+        )
+    regions = [region for capture in search.captured.values() for region in capture.regions]
+    notes = [f"{path} stays in Python: {why}" for path, why in search.reasons.items() if path]
+    notes += [
+        f"{search.paths[child]}: {note}" for child, one in search.captured.items() for note in one.notes
+    ]
+    ops = search.shell_ops()
+    shell = PythonShell(source.module, list(search.captured.items()), ops)
+    return Capture("children", regions, source.module, shell, notes)
+
+
+class _Search:
+    def __init__(
+        self, source: Source, groups: Sequence[Examples], effects: Effects, options: PorosOptions
+    ) -> None:
+        self.source, self.effects, self.options = source, effects, options
+        self.calls = [call for group in groups for call in group.calls]
+        self.paths = {module: path for path, module in source.module.named_modules()}
+        self.captured: dict[nn.Module, Capture] = {}
+        self.reasons = {"": effects.python or "it can be neither exported nor scripted"}
+
+    def descend(self, parent: nn.Module, groups: Sequence[Examples]) -> None:
+        for child, examples in _child_examples(self.source, parent, groups).items():
+            if child in self.captured or self.paths[child] in self.reasons:
+                continue
+            try:
+                capture = self._capture(child, examples)
+            except CaptureError as error:
+                self.reasons[self.paths[child]] = str(error)
+                if not isinstance(child, torch.jit.ScriptModule):
+                    self.descend(child, examples)
+            else:
+                if capture.shell is not None or _computes(capture):
+                    self.captured[child] = capture
+
+    def _capture(self, child: nn.Module, groups: list[Examples]) -> Capture:
+        from porosx.capture.torchscript import capture_script
+
+        source, path = self.source, self.paths[child]
+        for group in groups:
+            for _, part in walk(group.signature.structure):
+                if part[0] == "opaque":
+                    raise CaptureError(f"it is passed a {type(part[1].value).__name__}")
+        if isinstance(child, torch.jit.ScriptModule):
+            with source.preserved(child):
+                return _within(path, capture_script(child, groups, self.options, "torchscript"))
+        if self.effects.python and (changed := self._changed_by_parent(child)):
+            raise CaptureError(describe([one.replace("self", path, 1) for one in changed]))
+        try:
+            effects = find_effects(source, child, [group.calls[-1] for group in groups])
+        except Exception as error:
+            raise CaptureError(f"it cannot run apart from its parent: {summary(error)}") from error
+        # What the parent or a sibling writes is state too, although this child may only read it.
+        shared = set(map(storage_id, self.effects.written))
+        held = [one for _, one in reachable(child, shared=True) if isinstance(one, torch.Tensor)]
+        state = [tensor for tensor in held if storage_id(tensor) in shared]
+        try:
+            return capture_export(source, child, groups, effects, "export", path, state)
+        except CaptureError as error:
+            if effects.python or len(set(map(storage_id, state))) > len(
+                set(map(storage_id, effects.written))
+            ):
+                raise
+            try:
+                twin = script(child)
+                if twin.inlined_graph.findAllNodes("prim::SetAttr"):  # The parent would not see that.
+                    raise CaptureError("it assigns an attribute")
+                return _within(path, capture_scripted(source, child, twin, groups, effects, self.options))
+            except CaptureError:
+                raise error from None
+
+    def _changed_by_parent(self, child: nn.Module) -> list[str]:
+        with torch.no_grad():
+            return lasting_changes(self.source, self.source.module, child, self.calls[-1])
+
+    def shell_ops(self) -> list[ShellOp]:
+        """The ops that the examples run outside the captured children."""
+        starts, count, ops = {}, 0, []
+        for child, capture in self.captured.items():
+            starts[child] = count
+            inner = capture.shell.ops if capture.shell else []
+            ops += [dataclasses.replace(op, before=op.before + count) for op in inner]
+            count += len(capture.regions)
+        watcher = _OpWatcher(self.source.module, self.reasons)
+
+        def skip(child: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            watcher.before = starts[child] + len(self.captured[child].regions)
+            with torch.utils._python_dispatch._disable_current_modes():
+                return plain(*args, **kwargs)
+
+        for call in self.calls:
+            watcher.before, given = 0, call.clone()
+            # In inference mode ops arrive as the model spells them, such as `linear`, not `addmm`.
+            with self.source.preserved(), torch.inference_mode():
+                _run_watching(self.source.module, given, list(self.captured), skip, watcher)
+        found = list(watcher.ops.values()) or [ShellOp("prim::PythonOp", watcher.reason(""))]
+        return sorted([*found, *ops], key=lambda op: op.before)
+
+
+class _OpWatcher(TorchDispatchMode):
+    def __init__(self, root: nn.Module, reasons: dict[str, str]) -> None:
+        super().__init__()
+        self.ops: dict[tuple[str, str, str], ShellOp] = {}
+        self.before = 0
+        self._locator, self._reasons = Locator(root), reasons
+
+    def reason(self, path: str) -> str:
+        while path not in self._reasons:
+            path = path.rpartition(".")[0]
+        return f"{path or 'the model'} runs in Python: {self._reasons[path]}"
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, (path, line) = ir.out_of_place(op._schema.name), self._locator.here()
+        self.ops.setdefault((name, path, line), ShellOp(name, self.reason(path), path, line, self.before))
+        return op(*args, **(kwargs or {}))
+
+
+def _run_watching(
+    parent: nn.Module, call: Call, children: Sequence[nn.Module], watch: Callable[..., Any], mode: Any
+) -> None:
+    """Run `parent` with `watch(child, plain, args, kwargs)` in place of each outermost call to a child."""
+    tables = [dict(vars(child)) for child in children]
+    try:
+        for child in children:
+            make_divertible(child)
+        with mode:
+            diversions = {child: functools.partial(watch, child) for child in children}
+            run_diverted(parent, diversions, *call.args, **call.kwargs)
+    finally:
+        for child, table in zip(children, tables, strict=True):
+            vars(child).clear()
+            vars(child).update(table)
+
+
+def _child_examples(
+    source: Source, parent: nn.Module, groups: Sequence[Examples]
+) -> dict[nn.Module, list[Examples]]:
+    """The calls that the parent's own code makes to modules below it, in the order first met."""
+    children = [module for module in parent.modules() if module is not parent and _has_forward(module)]
+    found: dict[nn.Module, list[Examples]] = {}
+    for group in groups:
+        log = _CallLog(dynamic=bool(group.signature.symbols))
+        for call in group.calls:
+            log.next_example()
+            with source.preserved(parent):
+                _run_watching(parent, call.clone(), children, log.watch, torch.no_grad())
+        for (child, *_), calls in log.sites.items():
+            examples = found.setdefault(child, [])
+            signature = Signature.of(calls, list(parameters_of(child).parameters))
+            is_new = all(signature != other.signature for other in examples)
+            if is_new and len(examples) < _SIGNATURES_FOR_ONE_CHILD:
+                examples.append(Examples(signature, calls))
+    return found
+
+
+class _CallLog:
+    """Children's calls, by site. Over a range of sizes, a site is the n-th call to a child in each example."""
+
+    def __init__(self, dynamic: bool) -> None:
+        self.sites: dict[tuple[Any, ...], list[Call]] = {}
+        self._dynamic = dynamic
+        self._counts: Counter[Any] = Counter()
+
+    def next_example(self) -> None:
+        self._counts.clear()
+
+    def watch(self, child: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = Call(args, kwargs)
+        tensors, structure = call.flatten()
+        if in_plain_inference() and all(t.layout == torch.strided and not t.is_nested for t in tensors):
+            kind = (child, structure, *((t.dtype, t.device, t.ndim) for t in tensors))
+            shapes = tuple(tensor.shape for tensor in tensors)
+            self._counts[kind, shapes] += 1
+            if self._counts[kind, shapes] == 1:
+                self._counts[kind] += 1
+                calls = self.sites.setdefault((*kind, self._counts[kind] if self._dynamic else shapes), [])
+                calls.append(call.clone())
+        return plain(*args, **kwargs)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return bool(module._c._has_method("forward"))
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def _computes(capture: Capture) -> bool:
+    """False where every result is a view of an input: the parent may write through it, and it costs nothing."""
+    for trace in capture.regions[0].traces:
+        given = {
+            storage_id(t)
+            for node in trace.graph.graph.nodes
+            if node.op in ("placeholder", "get_attr")
+            for t in ir.tensors(node)
+        }
+        results = [t for node in trace.graph.graph.output_node().all_input_nodes for t in ir.tensors(node)]
+        if all(storage_id(tensor) in given for tensor in results):
+            return False
+    return True
+
+
+def _within(path: str, capture: Capture) -> Capture:
+    """A child's TorchScript capture, with its names and module paths seen from the root."""
+
+    def full(inner: str) -> str:
+        return f"{path}.{inner}" if inner else path
+
+    for region in capture.regions:
+        region.name = f"{path} {region.name}" if capture.shell else path
+        origins = functools.cache(lambda origin: dataclasses.replace(origin, module=full(origin.module)))
+        for node in (node for trace in region.traces for node in ir.calls(trace.graph) if ir.origin(node)):
+            node.meta["origin"] = origins(ir.origin(node))
+    if capture.shell is not None:
+        capture.shell.ops = [dataclasses.replace(op, module=full(op.module)) for op in capture.shell.ops]
+    return capture

@@ -1,0 +1,121 @@
+"""The export route: a module's Python runs once on fake tensors, as in `torch.export`'s non-strict mode.
+
+It runs under torch.export's own switches, so `torch.compiler.is_exporting()` is true, but on porosx's tracer.
+That keeps recurrent layers whole, leaves state in the model's own tensors, and keeps only the guards that matter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
+from torch._export.utils import _compiling_state_context
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from porosx import ir
+from porosx.capture.attention import traceable_transformers
+from porosx.capture.effects import Effects
+from porosx.capture.location import raised_at
+from porosx.capture.recording import Recording
+from porosx.capture.result import Capture, Region, Trace
+from porosx.capture.source import Source
+from porosx.capture.tracing import Tracer, storage_id, trace
+from porosx.errors import CaptureError, summary
+from porosx.signature import Call, Examples
+from porosx.structure import walk
+
+_TRACES_FOR_ONE_RANGE = 4
+
+
+def capture_export(
+    source: Source,
+    module: nn.Module,
+    groups: Sequence[Examples],
+    effects: Effects,
+    route: str,
+    path: str = "",
+    state: Sequence[torch.Tensor] = (),
+) -> Capture:
+    """`module` as one region. `path` is where it sits in the model, and `state` what others write in it."""
+    _check_exportable(module, effects)
+    state = [*effects.written, *state]
+
+    def forward(tracer: Tracer, call: Call) -> Any:
+        with (
+            _compiling_state_context(),
+            _override_builtin_ops(),
+            torch.jit.optimized_execution(False),
+            traceable_transformers(module),
+            _NonStrictTorchFunctionHandler(),
+            Recording(tracer, module, state, path).active(),
+        ):
+            return call.run(module)
+
+    def trace_once(examples: Examples) -> tuple[Trace, list[str]]:
+        try:
+            with source.preserved(module):
+                return trace(forward, examples, state)
+        except Exception as error:
+            raise CaptureError(_explain(error)) from error
+
+    traces, notes = [], []
+    for group in groups:
+        first, narrowed = trace_once(group)
+        found = [first]
+        # The model may branch on a size. Examples on the other side of the branch get a graph of their own.
+        while len(found) < _TRACES_FOR_ONE_RANGE and (left := _not_covered(group.calls, found)):
+            try:
+                found.append(trace_once(Examples(group.signature, left))[0])
+            except CaptureError:
+                break
+        traces += found
+        notes += narrowed if len(found) == 1 else [_describe_split(found)]
+    _check_writes(traces, effects)
+    return Capture(route, [Region(path or "forward", traces, module)], module, notes=notes)
+
+
+def _check_exportable(module: nn.Module, effects: Effects) -> None:
+    if effects.python:
+        raise CaptureError(f"{effects.python}, which a graph would freeze")
+    for structure in effects.outputs:
+        for path, part in walk(structure, "result"):
+            if part[0] == "opaque":
+                raise CaptureError(
+                    f"its {path} is a {type(part[1].value).__name__}, which a graph cannot return"
+                )
+    for path, child in module.named_modules():
+        if isinstance(child, torch.jit.ScriptModule):
+            raise CaptureError(f"its child {path} is TorchScript")
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
+        cause = "it has a data-dependent branch or loop"
+    else:
+        cause = summary(error)
+    place = raised_at(error)
+    return f"{cause} (at {place})" if place else cause
+
+
+def _not_covered(calls: Sequence[Call], traces: Sequence[Trace]) -> list[Call]:
+    return [call for call in calls if all(one.signature.mismatch(*call.flatten()) for one in traces)]
+
+
+def _describe_split(traces: Sequence[Trace]) -> str:
+    def describe(one: Trace) -> str:
+        shapes = ", ".join(map(one.signature.describe, one.signature.tensors))
+        return " where ".join(filter(None, [shapes, " and ".join(one.signature.conditions)]))
+
+    return f"the model's graph depends on the sizes, so it has one for each of: {'; '.join(map(describe, traces))}"
+
+
+def _check_writes(traces: Sequence[Trace], effects: Effects) -> None:
+    """A write through NumPy or a raw pointer changes the state in eager, and leaves no trace."""
+    nodes = (node for one in traces for node in one.graph.graph.find_nodes(op="get_attr"))
+    state = {storage_id(ir.attribute(node)) for node in nodes if node.meta.get("state")}
+    if any(storage_id(tensor) not in state for tensor in effects.written):
+        raise CaptureError("it writes to one of its tensors by other means than an operator")

@@ -1,0 +1,118 @@
+"""A shell in Python: the model's own code runs, and calls to some of its children are diverted."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from porosx.capture.result import Capture, ShellOp
+
+Diversion = Callable[..., Any]
+# A context variable, so that bindings and threads can share one module, and with it all its state.
+_diversions: contextvars.ContextVar[Mapping[nn.Module, Diversion] | None] = contextvars.ContextVar(
+    "porosx_diversions", default=None
+)
+
+
+def make_divertible(child: nn.Module) -> None:
+    """Let `run_diverted` replace calls to `child`. Outside it, the child behaves as before."""
+    if child._forward_hooks or child._forward_pre_hooks:  # They are part of the call that is replaced.
+        vars(child)["_compiled_call_impl"] = functools.partial(_dispatch, child, child._call_impl)
+    else:
+        vars(child)["forward"] = functools.partial(_dispatch, child, child.forward)
+
+
+def run_diverted(
+    function: Callable[..., Any],
+    diversions: Mapping[nn.Module, Diversion] | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    token = _diversions.set(diversions)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _diversions.reset(token)
+
+
+def _dispatch(child: nn.Module, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    diversion = (_diversions.get() or {}).get(child)
+    if diversion is None:
+        return plain(*args, **kwargs)
+    return run_diverted(diversion, None, plain, args, kwargs)
+
+
+def in_plain_inference() -> bool:
+    """Whether the parent has switched on neither gradients nor autocast, which a region knows nothing of."""
+    return not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()
+
+
+class Attributes:
+    """A child's attributes as its graphs saw them. The parent may assign one on a path that no example took."""
+
+    def __init__(self, child: nn.Module) -> None:
+        self._tables = [
+            table
+            for part in child.modules()
+            if not isinstance(part, torch.jit.ScriptModule)
+            for table in (vars(part), part._parameters, part._buffers, part._modules)
+        ]
+        self.accept()
+
+    def accept(self) -> None:
+        self._seen = [dict(table) for table in self._tables]
+
+    def unchanged(self) -> bool:
+        try:
+            return self._tables == self._seen  # Identical values are never compared, so this is quick.
+        except (RuntimeError, ValueError):  # A tensor or array has been replaced.
+            return False
+
+
+class Child:
+    """A captured child, which stays safe to run when it is called otherwise than in the examples."""
+
+    def __init__(self, module: nn.Module, capture: Capture) -> None:
+        self.module, self.capture = module, capture
+        self._attributes = Attributes(module)
+        for region in capture.regions:
+            if region.original is module:
+                region.original = self._run_original
+
+    def _run_original(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.module(*args, **kwargs)
+        self._attributes.accept()  # What it has assigned itself is a cache.
+        return result
+
+    def bind(self, regions: Sequence[Callable[..., Any]]) -> Diversion:
+        forward = regions[0] if self.capture.shell is None else self.capture.shell.bind(regions)
+
+        def diversion(plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            usable = in_plain_inference() and self._attributes.unchanged()
+            return (forward if usable else plain)(*args, **kwargs)
+
+        return diversion
+
+
+class PythonShell:
+    def __init__(
+        self, root: nn.Module, children: Sequence[tuple[nn.Module, Capture]], ops: list[ShellOp]
+    ) -> None:
+        self.root, self.ops = root, ops
+        for module, _ in children:
+            make_divertible(module)
+        self._children = [Child(module, capture) for module, capture in children]
+
+    def bind(self, regions: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+        remaining = iter(regions)
+        diversions = {
+            child.module: child.bind([next(remaining) for _ in child.capture.regions])
+            for child in self._children
+        }
+        return torch.no_grad()(functools.partial(run_diverted, self.root, diversions))

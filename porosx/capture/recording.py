@@ -1,0 +1,178 @@
+"""What stands between a model's Python and the tracer, so that the recorded graph obeys `porosx.ir`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.amp import autocast_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from porosx import ir
+from porosx.capture.location import Locator
+from porosx.capture.tracing import Tracer, storage_id
+from porosx.errors import CaptureError
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+
+_RECURRENT = {
+    torch.lstm: aten.lstm.input,
+    torch.gru: aten.gru.input,
+    torch.rnn_tanh: aten.rnn_tanh.input,
+    torch.rnn_relu: aten.rnn_relu.input,
+    **{op: op for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)},
+}
+_READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
+# These leave no node: gradients are never needed, and casts take the place of autocast.
+_SWITCHES = {torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast}
+_NOISE = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "profiler::")
+
+
+class Recording(TorchFunctionMode):
+    """Lifts the model's own tensors, notes where each op comes from, and inlines autocast."""
+
+    def __init__(self, tracer: Tracer, root: nn.Module, state: Collection[Tensor], prefix: str) -> None:
+        super().__init__()
+        self._tracer = tracer
+        self._graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        self._locator = Locator(root, prefix)
+        self._state = set(map(storage_id, state))
+        self._in_python = True
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Record, and hold the graph to every decision that the model's Python takes on a size."""
+        env, sizes = self._tracer.sizes.env, self._tracer.sizes
+        evaluate = env.evaluate_sym_node
+        decisions: list[tuple[SymNode, Any]] = []
+
+        def decide(node: SymNode, *args: Any, **kwargs: Any) -> Any:
+            result = evaluate(node, *args, **kwargs)
+            if self._in_python and node.expr.free_symbols <= sizes.ranges.keys():
+                decisions.append((node, result))
+            return result
+
+        env.evaluate_sym_node = decide  # type: ignore[method-assign, assignment]
+        try:
+            with self:
+                yield
+        finally:
+            del env.evaluate_sym_node
+        with self._tracer.suspended():
+            for node, result in decisions:
+                if node.is_bool():
+                    sizes.require(torch.SymBool(node if result else node.sym_not()))
+                else:
+                    sizes.require(
+                        (torch.SymInt if node.is_int() else torch.SymFloat)(node) == type(node.hint)(result)
+                    )
+        self._drop_noise()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _SWITCHES:
+            return None
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return self._inline(func, args, kwargs)
+        if func is aten._assert_scalar.default:
+            return torch._check(args[0])
+        if func in _READS and self._is_constant(args[0]):
+            with self._tracer.suspended():
+                return func(*args)
+        last = next(iter(reversed(self._graph.nodes)), None)
+        self._in_python = False
+        try:
+            result = self._call(func, *tree_map_only(Tensor, self._tracer.constant, (args, kwargs)))
+            self._annotate(last)
+        finally:
+            self._in_python = True
+        return result
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        with self._tracer.suspended():
+            is_fake = isinstance(tensor, torch._subclasses.FakeTensor)
+            return not is_fake and storage_id(tensor) not in self._state
+
+    def _call(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        if func in _RECURRENT and isinstance(args[3], bool):  # Otherwise it is a packed sequence.
+            op = _RECURRENT[func]
+            return self._tracer.call(op, [list(a) if isinstance(a, tuple) else a for a in args], kwargs)
+        if getattr(func, "__self__", None) is Tensor.data:
+            if func.__name__ != "__get__":
+                raise CaptureError("it assigns to a tensor's .data")
+            return args[0].detach()
+        return func(*args, **kwargs)
+
+    def _inline(self, op: torch._ops.HigherOrderOperator, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        with self:
+            if op.name() == "wrap_with_set_grad_enabled":
+                return args[1](*args[2:], **kwargs)
+            if op.name() == "wrap_with_autocast":
+                with torch.autocast(*args[:4]):
+                    return args[4](*args[5:], **kwargs)
+        raise CaptureError(f"it uses {op.name()}, which no straight-line graph can hold")
+
+    def _annotate(self, last: fx.Node | None) -> None:
+        """Give an origin to each op recorded since `last`."""
+        ops = []
+        for node in reversed(self._graph.nodes):
+            if node is last:
+                break
+            if isinstance(node.target, ir.OpOverload) and not ir.is_scalar(node):
+                ops.append(node)
+        place = self._locator.here() if ops else ("", "")
+        for node in ops:
+            node.meta["origin"] = ir.Origin(ir.op_name(node), *place)
+            if torch._C._is_any_autocast_enabled():
+                self._cast_arguments(node)
+
+    def _cast_arguments(self, node: fx.Node) -> None:
+        """Autocast works below the level that is recorded. Its casts show in the op's result."""
+        results = [tensor for tensor in ir.tensors(node) if tensor.is_floating_point()]
+        if not results or not torch.is_autocast_enabled(results[0].device.type):
+            return
+        dtype = results[0].dtype
+
+        def cast(arg: fx.Node) -> fx.Node:
+            tensor = arg.meta.get("val")
+            eligible = isinstance(tensor, Tensor) and tensor.is_floating_point()
+            if not eligible or tensor.dtype in (dtype, torch.float64):
+                return arg
+            added = self._graph.call_function(aten.to.dtype, (arg, dtype))
+            added.meta.update(val=tensor.to(dtype), origin=node.meta["origin"])
+            return added
+
+        with self._tracer.suspended(), self._tracer.mode, torch._C._DisableAutocast():
+            if _is_autocast(node, results[0]):
+                with self._graph.inserting_before(node):
+                    node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), cast)
+
+    def _drop_noise(self) -> None:
+        for node in reversed(self._graph.nodes):
+            if node.op != "call_function":
+                continue
+            if isinstance(node.target, ir.OpOverload):
+                if ir.op_name(node).startswith(_NOISE):
+                    self._graph.erase_node(node)
+            elif not ir.is_getitem(node) and not ir.is_scalar(node):
+                raise CaptureError(f"it uses {ir.op_name(node)}, which is not an operator")
+
+
+def _is_autocast(node: fx.Node, result: Tensor) -> bool:
+    """Whether autocast has a rule for the op, or for one that it is made of."""
+    assert isinstance(node.target, ir.OpOverload)
+    key = f"Autocast{result.device.type.upper()}"
+    if torch._C._dispatch_has_kernel_for_dispatch_key(node.target.name(), key):
+        return True
+    try:
+        plain = node.target(*ir.value(node.args), **ir.value(node.kwargs))
+    except RuntimeError:
+        return True
+    return (plain if isinstance(plain, Tensor) else plain[0]).dtype != result.dtype
