@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from porosx.engines.tensorrt import library, support
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.translate import describe, translate
 from porosx.errors import EngineError
+from porosx.signature import ShapeRange
 
 
 class TensorRTEngine(Engine):
@@ -45,6 +47,25 @@ class TensorRTEngine(Engine):
         return support.reason(node, self.options, self.device)
 
     def build(self, segment: fx.GraphModule) -> bytes:
+        net = None
+
+        def fill(definition: Any, errors: list[str]) -> dict[str, ShapeRange]:
+            nonlocal net  # It owns the weights, which must outlive the build.
+            net = Network(library.load(), definition, self.options.long_to_int)
+            ranges = _ranges(segment)
+            translate(segment, net, errors)
+            return ranges
+
+        return self.build_network(fill, lambda errors: _build_failure(segment, errors))
+
+    def build_network(
+        self, fill: Callable[[Any, list[str]], dict[str, ShapeRange]], explain: Callable[[list[str]], str]
+    ) -> bytes:
+        """The plan of any network, with this engine's options.
+
+        `fill(definition, errors)` adds the layers, and returns the range of each dynamic input by its name.
+        `explain(errors)` words a failure from TensorRT's messages.
+        """
         trt = library.load()
         on_device = torch.cuda.device(self.device) if self._has_gpu() else contextlib.nullcontext()
         with on_device, library.collect_errors() as errors:
@@ -53,13 +74,16 @@ class TensorRTEngine(Engine):
             except TypeError as error:  # How the bindings report a constructor that failed.
                 raise EngineError(f"TensorRT cannot start: {errors[0] if errors else error}") from error
             definition = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-            net = Network(trt, definition, self.options.long_to_int)
-            config = self._config(trt, builder, segment)
+            config = self._config(trt, builder)
             errors.clear()
-            translate(segment, net, errors)
+            if ranges := fill(definition, errors):
+                profile = builder.create_optimization_profile()
+                for name, shapes in ranges.items():
+                    profile.set_shape(name, *shapes)
+                config.add_optimization_profile(profile)
             plan = builder.build_serialized_network(definition, config)
         if plan is None:
-            raise EngineError(_build_failure(segment, errors))
+            raise EngineError(explain(errors))
         return bytes(plan)
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
@@ -70,7 +94,7 @@ class TensorRTEngine(Engine):
     def _has_gpu(self) -> bool:
         return self.device.type == "cuda" and torch.cuda.is_available()
 
-    def _config(self, trt: ModuleType, builder: Any, segment: fx.GraphModule) -> Any:
+    def _config(self, trt: ModuleType, builder: Any) -> Any:
         config = builder.create_builder_config()
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.options.max_workspace_size)
         if not self.options.use_nvidia_tf32:
@@ -79,16 +103,18 @@ class TensorRTEngine(Engine):
             # TensorRT-RTX would otherwise build for every card that it knows.
             config.num_compute_capabilities = 1
             config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
-        inputs = enumerate(ir.placeholders(segment))
-        if dynamic := [(index, node) for index, node in inputs if not ir.is_static(node.meta["val"])]:
-            profile = builder.create_optimization_profile()
-            for index, node in dynamic:
-                shapes = ir.shape_range(node)
-                if shapes is None:
-                    raise EngineError(f"TensorRT needs a bound on the size of {node.name}, which has none")
-                profile.set_shape(f"input_{index}", *shapes)
-            config.add_optimization_profile(profile)
         return config
+
+
+def _ranges(segment: fx.GraphModule) -> dict[str, ShapeRange]:
+    ranges = {}
+    for index, node in enumerate(ir.placeholders(segment)):
+        shapes = ir.shape_range(node)
+        if shapes is None:
+            raise EngineError(f"TensorRT needs a bound on the size of {node.name}, which has none")
+        if not ir.is_static(node.meta["val"]):
+            ranges[f"input_{index}"] = shapes
+    return ranges
 
 
 def _build_failure(segment: fx.GraphModule, errors: list[str]) -> str:

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 
 def _axes(net: Network, x: Value, size: list[Size] | None, scales: Sequence[Any]) -> list[Axis]:
-    """`scales` is one optional list in the `vec` overloads, and an optional float for each axis in the others."""
+    """`scales` is one optional list in the `vec` overloads, else an optional float for each axis."""
     rank = x.ndim - 2
     factors = per_axis(scales[0] if len(scales) == 1 else scales, rank)
     if size is None:
