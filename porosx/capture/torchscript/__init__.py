@@ -1,0 +1,6 @@
+"""Capture of ScriptModules: straight-line stretches become graphs, and the rest stays in TorchScript."""
+
+from porosx.capture.torchscript.building import module_of
+from porosx.capture.torchscript.capture import capture_script
+
+__all__ = ["capture_script", "module_of"]

@@ -1,0 +1,123 @@
+"""The fake tensors whose values are known while compiling, so that reading one does not end a region."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from porosx import ir
+from porosx.capture.torchscript import nodes
+from porosx.capture.tracing import Fakes, storage_id
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "aten::add": lambda a, b, alpha=1: a + b * alpha,
+    "aten::sub": lambda a, b, alpha=1: a - b * alpha,
+    "aten::rsub": lambda a, b, alpha=1: b - a * alpha,
+    "aten::mul": operator.mul,
+    "aten::neg": operator.neg,
+    "aten::floor_divide": operator.floordiv,
+    "aten::remainder": operator.mod,
+    "aten::maximum": torch.sym_max,
+    "aten::minimum": torch.sym_min,
+    "aten::detach": lambda a: a,
+    "aten::clone": lambda a, memory_format=None: a,
+}
+
+
+class Known:
+    """Keeps a recipe for each tensor made from constants alone, and the number in each tensor that is a size.
+
+    A trace does its arithmetic on sizes with 0-d tensors, which must become symbolic numbers again.
+    """
+
+    def __init__(self) -> None:
+        # By storage first, since a write through any view changes them all.
+        self._recipes: dict[int, dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]]] = {}
+        self._numbers: dict[int, tuple[torch.Tensor, Any]] = {}
+
+    def add(self, fake: torch.Tensor, recipe: Callable[[], torch.Tensor]) -> None:
+        self._recipes.setdefault(storage_id(fake), {})[id(fake)] = fake, recipe
+
+    def add_number(self, fake: torch.Tensor, number: Any) -> None:
+        self._numbers[storage_id(fake)] = fake, number
+
+    def forget(self, written: Iterable[torch.Tensor]) -> None:
+        for tensor in written:
+            self._recipes.pop(storage_id(tensor), None)
+            self._numbers.pop(storage_id(tensor), None)
+
+    def derive(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+        """Note how to compute `result`, if all that went into it is known."""
+        name = op._schema.name
+        repeatable = torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in name
+        if not name.startswith("aten::") or op._schema.is_mutable or not repeatable:
+            return
+        if (arguments := self.recipe((args, kwargs))) is None:
+            return
+
+        @functools.cache
+        def outputs() -> list[Any]:
+            real_args, real_kwargs = arguments()
+            return tree_leaves(op(*real_args, **real_kwargs))
+
+        for index, leaf in enumerate(tree_leaves(result)):
+            if isinstance(leaf, torch.Tensor):
+                self.add(leaf, lambda index=index: outputs()[index])  # type: ignore[misc]
+
+    def recipe(self, value: Any) -> Callable[[], Any] | None:
+        """A function that gives `value` with real tensors, or None if any part of it is unknown."""
+        leaves, structure = torch.utils._pytree.tree_flatten(value)
+        parts = []
+        for leaf in leaves:
+            if isinstance(leaf, ir.SYMBOLIC):
+                return None
+            if not isinstance(leaf, torch.Tensor):
+                parts.append(lambda leaf=leaf: leaf)
+            elif entry := self._recipes.get(storage_id(leaf), {}).get(id(leaf)):
+                parts.append(entry[1])
+            else:
+                return None
+        return lambda: structure.unflatten([part() for part in parts])
+
+    def number(self, value: Any) -> Any:
+        """The number that `value` is, or that it holds as a 0-d tensor on the CPU; else None."""
+        if not isinstance(value, torch.Tensor):
+            return value if isinstance(value, (int, float, *ir.SYMBOLIC)) else None
+        if value.ndim or value.device.type != "cpu":
+            return None
+        if storage_id(value) in self._numbers:
+            return self._numbers[storage_id(value)][1]
+        recipe = self.recipe(value)
+        with Fakes.suspended():
+            return recipe().item() if recipe else None
+
+    def arithmetic(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The result of integer arithmetic on tensors that are sizes, or None if this is something else."""
+        name = ir.out_of_place(op._schema.name)
+        if name not in (*_ARITHMETIC, "aten::div", "aten::to") or not self._is_size(args):
+            return None
+        if name == "aten::to":
+            same = op is torch.ops.aten.to.dtype and args[1] == nodes.dtype_code(torch.int64)
+            return self.number(args[0]) if same else None
+        operands = [self.number(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        if not all(
+            isinstance(operand, int | torch.SymInt) for operand in [*operands, kwargs.get("alpha", 1)]
+        ):
+            return None
+        if name != "aten::div":
+            return _ARITHMETIC[name](*operands, **kwargs)
+        a, b = operands
+        mode = kwargs.get("rounding_mode")
+        exact = mode == "floor" or (mode == "trunc" and statically_known_true((a >= 0) & (b > 0)))
+        return a // b if exact else None
+
+    def _is_size(self, args: Sequence[Any]) -> bool:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        sizes = [tensor for tensor in tensors if storage_id(tensor) in self._numbers]
+        return bool(sizes) and all(t.ndim == 0 and t.dtype == torch.int64 for t in tensors)

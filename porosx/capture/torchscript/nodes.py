@@ -1,0 +1,118 @@
+"""Reading TorchScript's graph: its nodes, their schemas, and where they come from."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from porosx import ir
+
+# PyTorch's stubs for these classes leave out most of their methods.
+Graph = Any
+Block = Any
+Node = Any
+Value = Any
+Type = Any
+
+_LOCATION = re.compile(r'File "(.+?)", line (\d+)|^(\S.*?)\((\d+)\): ', re.MULTILINE)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class Stuck(Exception):
+    """A node cannot be part of a straight-line graph. The message is the reason that the report shows."""
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes and all that their blocks hold, in program order."""
+    for node in nodes:
+        yield node
+        for block in node.blocks():
+            yield from walk(block.nodes())
+
+
+def reads(node: Node) -> list[Value]:
+    """Every value that a node or its blocks use."""
+    found = list(node.inputs())
+    for block in node.blocks():
+        for inner in [*block.nodes(), block.returnNode()]:
+            found += reads(inner)
+    return found
+
+
+def defines(nodes: Iterable[Node]) -> set[Value]:
+    """Every value that the nodes or their blocks make."""
+    found: set[Value] = set()
+    for node in walk(nodes):
+        found.update(node.outputs(), *(block.inputs() for block in node.blocks()))
+    return found
+
+
+def schema(node: Node) -> torch.FunctionSchema | None:
+    return _parse(node.schema())
+
+
+@functools.cache
+def _parse(text: str) -> torch.FunctionSchema | None:
+    return None if text == "(no schema)" else torch._C.parse_schema(text)
+
+
+def operator(node: Node) -> ir.OpOverload | None:
+    """The overload that a node calls, whether the dispatcher has it or only TorchScript."""
+    found = schema(node)
+    if found is None:
+        return None
+    namespace, name = found.name.split("::")
+    return getattr(getattr(getattr(torch.ops, namespace), name, None), found.overload_name or "default", None)
+
+
+def kinds(of: Type) -> set[str]:
+    """The kinds of type that a type is made of, such as `ListType` and `TensorType`."""
+    if of.kind() in ("ClassType", "InterfaceType"):
+        return {of.kind()}
+    return {of.kind()}.union(*map(kinds, of.containedTypes()))
+
+
+def is_tensor(value: Value) -> bool:
+    return value.type().kind() == "TensorType"
+
+
+def origin(node: Node) -> ir.Origin:
+    steps = [step.partition("(")[0] for step in node.getModuleHierarchy().split(".")]
+    path = ".".join(step for step in steps if step not in ("", "SELF", "TOP", "UNKNOWN_INSTANCE"))
+    places = [f"{a or c}:{b or d}" for a, b, c, d in _LOCATION.findall(node.sourceRange())]
+    # A trace records the whole Python stack, and the user's own line says more than PyTorch's.
+    own = [place for place in places if not place.startswith((_TORCH, "code/"))]
+    return ir.Origin(ir.out_of_place(node.kind()), path, next(iter(own or places), ""))
+
+
+def make_tuple(of: Type, items: list[Any]) -> tuple[Any, ...]:
+    """A tuple of the class that TorchScript would return."""
+    if of.annotation_str.startswith("Tuple["):
+        return tuple(items)
+    # Only running a graph reveals the fields of a named tuple.
+    graph: Graph = torch._C.Graph()
+    empty = graph.create("prim::TupleConstruct", [graph.insertConstant(None) for _ in items])
+    graph.registerOutput(graph.insertNode(empty).output().setType(of))
+    with torch.jit.optimized_execution(False):
+        return type(torch._C._create_function_from_graph("fields", graph)())(*items)
+
+
+@functools.cache
+def dtype_code(dtype: torch.dtype) -> int:
+    """The integer that stands for a dtype in TorchScript."""
+    return torch.ops.aten.add.int(dtype, 0)
+
+
+def split_arguments(op: ir.OpOverload, args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A node's inputs as the positional and keyword arguments of its op."""
+    pairs = list(zip(op._schema.arguments, args, strict=True))
+    return [arg for p, arg in pairs if not p.kwarg_only], {p.name: arg for p, arg in pairs if p.kwarg_only}
+
+
+def dtype_of(code: int) -> torch.dtype:
+    return next(d for d in vars(torch).values() if isinstance(d, torch.dtype) and dtype_code(d) == code)

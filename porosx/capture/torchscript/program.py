@@ -1,0 +1,167 @@
+"""A module's `forward` as one inlined graph, and what can be known about it without running it.
+
+The graph is not frozen: it reads tensors and changing attributes from the module itself, so everything
+built from it shares the module's state.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from porosx import ir
+from porosx.capture.torchscript import nodes
+from porosx.capture.torchscript.aliases import Aliases, Key, attribute_key, holds_container
+from porosx.capture.torchscript.nodes import Graph, Node, Value
+from porosx.capture.torchscript.objects import Held
+from porosx.errors import InputError
+from porosx.signature import Call
+
+_SETTINGS = {"BoolType", "IntType", "FloatType", "StringType", "NoneType", "OptionalType"}
+_NO_GRAD = "torch.autograd.grad_mode.no_grad"
+
+
+class Program:
+    def __init__(self, module: torch.jit.ScriptModule) -> None:
+        self.module = module
+        self.root = Held(module._c)
+        self.graph = _inlined(module, "forward")
+        # The model's other public methods stay callable, and may change what `forward` reads.
+        others = [name for name in module._c._method_names() if name != "forward" and name[0] != "_"]
+        graphs = [self.graph, *(_inlined(module, name) for name in others)]
+        self._roots = [next(graph.inputs()) for graph in graphs]
+        self._assigned: set[Hashable] = set()
+        self._find_assignments(graphs)
+        for graph in graphs:
+            self._fold_settings(graph)
+        self._assigned.clear()  # Some were in branches that are now gone.
+        self._find_assignments(graphs)
+        self.aliases = Aliases(self.graph)
+        self.state: list[torch.Tensor] = []
+        for graph in graphs:
+            self._find_writes(graph, self.aliases if graph is self.graph else Aliases(graph))
+
+    def changes(self, node: Node) -> bool:
+        """Whether a GetAttr may give another value from one call to the next."""
+        key = attribute_key(node)
+        is_object = node.output().type().kind() == "ClassType"
+        return key in self._assigned or (key[0] in self._assigned and not is_object)
+
+    def is_fixed(self, value: Value) -> bool:
+        """Whether a value is the module, or always the same attribute of it."""
+        node = value.node()
+        if node.kind() == "prim::GetAttr":
+            return not self.changes(node) and self.is_fixed(node.input())
+        return value in self._roots
+
+    def resolve(self, value: Value) -> Any:
+        """What a fixed value is."""
+        if value in self._roots:
+            return self.root
+        return self.resolve(value.node().input()).get(value.node().s("name"), value.type())
+
+    def arguments(self, call: Call) -> dict[Value, Any]:
+        """The graph's inputs for a call, converted as TorchScript converts them."""
+        root, *inputs = self.graph.inputs()
+        values: dict[Value, Any] = {root: self.root}
+        parameters = self.module.forward.schema.arguments[1:]
+        for index, (value, parameter) in enumerate(zip(inputs, parameters, strict=True)):
+            if index < len(call.args):
+                given = call.args[index]
+            elif parameter.name in call.kwargs or parameter.has_default_value():
+                given = call.kwargs.get(parameter.name, parameter.default_value)
+            else:
+                raise InputError(f"the examples give no value for forward's argument {parameter.name!r}")
+            values[value] = _converted(given, value.type())
+        return values
+
+    @functools.cached_property
+    def order(self) -> dict[Node, int]:
+        return {node: index for index, node in enumerate(nodes.walk(self.graph.nodes()))}
+
+    def _find_assignments(self, graphs: list[Graph]) -> None:
+        for graph in graphs:
+            self._assigned.update(map(attribute_key, graph.findAllNodes("prim::SetAttr")))
+            for node in graph.findAllNodes("prim::PythonOp"):  # Python may assign anything of an object.
+                types = (value.type() for value in node.inputs())
+                self._assigned.update(of.annotation_str for of in types if of.kind() == "ClassType")
+
+    def _fold_settings(self, graph: Graph) -> None:
+        """Replace attributes such as `training` by their values, and drop the branches that they rule out."""
+        for node in graph.findAllNodes("prim::GetAttr"):
+            value = node.output()
+            if nodes.kinds(value.type()) <= _SETTINGS and self.is_fixed(value):
+                with graph.insert_point_guard(node):
+                    value.replaceAllUsesWith(graph.insertConstant(self.resolve(value)))
+        torch._C._jit_pass_constant_propagation_immutable_types(graph)
+
+    def _find_writes(self, graph: Graph, aliases: Aliases) -> None:
+        written = set().union(*(aliases.sources(value) for _, value in aliases.tensor_writes))
+        edited = {aliases.family(value) for _, value in aliases.container_writes}
+        for node in graph.findAllNodes("prim::GetAttr"):
+            key: Key = attribute_key(node)
+            value = node.output()
+            if holds_container(value) and aliases.family(key) in edited:
+                self._assigned.add(key)
+            if key in written and self.is_fixed(value):
+                self.state += [t for t in tree_leaves(self.resolve(value)) if isinstance(t, torch.Tensor)]
+            elif key in written:
+                self._assigned.add(key)
+
+
+def _inlined(module: torch.jit.ScriptModule, method: str) -> Graph:
+    graph: Graph = module._c._get_method(method).inlined_graph
+    torch._C._jit_pass_inline_fork_wait(graph)
+    for node in graph.findAllNodes("prim::SetAttr"):
+        if _assigns_itself(node):
+            node.destroy()
+    for node in graph.findAllNodes("prim::CreateObject"):
+        users = [use.user for use in node.output().uses()]
+        if node.output().type().annotation_str.endswith(_NO_GRAD) and not any(u.hasUses() for u in users):
+            for dead in [*users, node]:  # Compiled models never record gradients anyway.
+                dead.destroy()
+    return graph
+
+
+def _assigns_itself(node: Node) -> bool:
+    """`self.total += x` writes to the tensor in place, then assigns that same tensor."""
+    update = node.inputsAt(1).node()
+    if not nodes.is_tensor(node.inputsAt(1)) or ir.out_of_place(update.kind()) == update.kind():
+        return False
+    read = update.inputsAt(0).node()
+    if (
+        read.kind() != "prim::GetAttr"
+        or read.s("name") != node.s("name")
+        or read.input() is not node.inputsAt(0)
+    ):
+        return False
+    between = node.prev()
+    while between is not read and between.kind() not in ("prim::SetAttr", "prim::Return"):
+        if between.findAllNodes("prim::SetAttr"):
+            return False
+        between = between.prev()
+    return between is read
+
+
+def _converted(value: Any, of: nodes.Type) -> Any:
+    kind = of.kind()
+    if value is None:
+        return None
+    if kind == "OptionalType":
+        return _converted(value, of.getElementType())
+    if kind == "ListType":
+        return [_converted(item, of.getElementType()) for item in value]
+    if kind == "DictType":
+        return {key: _converted(item, of.getValueType()) for key, item in value.items()}
+    if kind == "TupleType":
+        return nodes.make_tuple(of, [_converted(*pair) for pair in zip(value, of.elements(), strict=True)])
+    if kind == "IntType" and isinstance(value, torch.dtype):
+        return nodes.dtype_code(value)
+    if isinstance(value, int | float | str):
+        convert = {"FloatType": float, "IntType": int, "BoolType": bool, "DeviceObjType": torch.device}
+        return convert[kind](value) if kind in convert else value
+    return value

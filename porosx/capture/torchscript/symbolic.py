@@ -1,0 +1,196 @@
+"""What a node without blocks does to fake tensors and symbolic sizes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from porosx import ir
+from porosx.capture.torchscript import nodes, primitives, spellings
+from porosx.capture.torchscript.known import Known
+from porosx.capture.torchscript.nodes import Node, Stuck
+from porosx.capture.torchscript.objects import Held
+from porosx.capture.torchscript.program import Program
+from porosx.capture.torchscript.worlds import World
+from porosx.capture.tracing import Fakes, storage_id, written_arguments
+
+aten = torch.ops.aten
+_CPU = torch.device("cpu")
+_AS_NUMBER = {
+    "aten::Int": torch.sym_int,
+    "aten::IntImplicit": torch.sym_int,
+    "aten::Float": torch.sym_float,
+    "aten::FloatImplicit": torch.sym_float,
+    "aten::ScalarImplicit": lambda number: number,
+    "aten::item": lambda number: number,
+}
+_TAKES_NUMBER = ("aten::add", "aten::sub", "aten::mul", "aten::div", "aten::floor_divide")
+_REASONS = {
+    "prim::PythonOp": "it calls Python",
+    "prim::CallMethod": "it calls a method of an object",
+    "prim::Print": "it prints",
+    "aten::manual_seed": "it seeds the random generator",
+    "aten::stride": "it reads strides, which may differ from call to call",
+    "aten::is_contiguous": "it reads strides, which may differ from call to call",
+    "aten::storage_offset": "it reads strides, which may differ from call to call",
+}
+
+
+class DataDependentShape(Stuck):
+    def __init__(self, result: Any) -> None:
+        super().__init__("the shape of its result depends on data")
+        self.result = result
+
+
+class Message(str):
+    """Text with sizes or tensors in it. It is good only for an error that is never raised."""
+
+
+class SymbolicWorld(World):
+    """Runs nodes on fakes, and raises `Stuck` at any that a graph cannot hold."""
+
+    def __init__(self, program: Program, fakes: Fakes) -> None:
+        super().__init__(program)
+        self.fakes = fakes
+        self.known = Known()
+
+    def decide(self, condition: Any) -> bool:
+        decided = self.fakes.sizes.decide(condition)
+        if decided is None:
+            raise Stuck("it branches on a size, and the range of shapes takes both branches")
+        return decided
+
+    def op(self, op: ir.OpOverload, *args: Any, **kwargs: Any) -> Any:
+        """Run one op as it is."""
+        result = self.fakes.call(op, args, kwargs)
+        if free_unbacked_symbols([leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]):
+            raise DataDependentShape(result)
+        self.known.forget(written_arguments(op, args, kwargs))
+        self.known.derive(op, args, kwargs, result)
+        return result
+
+    def lift(self, tensor: torch.Tensor) -> torch.Tensor:
+        fake = self.fakes.constant(tensor)
+        if storage_id(tensor) not in self._state:
+            self.known.add(fake, tensor.detach)
+        return fake
+
+    def _constant(self, node: Node) -> Any:
+        value = super()._constant(node)
+        return tree_map_only(torch.Tensor, self.lift, value) if isinstance(value, _NESTED) else value
+
+    def _get(self, node: Node, owner: Any) -> Any:
+        if self.program.changes(node) or not isinstance(owner, Held):
+            raise Stuck("it reads an attribute that the model assigns")
+        with self.fakes.suspended():
+            found = owner.get(node.s("name"), node.output().type())
+        return tree_map_only(torch.Tensor, self.lift, found)
+
+    def _set(self, node: Node, owner: Any, value: Any) -> None:
+        raise Stuck("it assigns an attribute")
+
+    def _operate(self, node: Node, args: list[Any]) -> Any:
+        kind = node.kind()
+        leaves = tree_leaves(args)
+        if kind in _REASONS:
+            raise Stuck(_REASONS[kind])
+        if kind in ("prim::Enter", "prim::Exit"):
+            raise Stuck("it is part of a `with` block")
+        if kind in ("aten::format", "aten::str") or any(isinstance(leaf, Message) for leaf in leaves):
+            return self._text(node, args)
+        if kind in _AS_NUMBER and isinstance(args[0], torch.Tensor):
+            number = self.known.number(args[0])
+            if number is not None:
+                return _AS_NUMBER[kind](number)
+        if any("TensorType" in nodes.kinds(output.type()) for output in node.outputs()):
+            result = self._tensor_op(node, args)
+            self.fakes.mark(nodes.origin(node))
+            return result
+        if any(isinstance(leaf, torch.Tensor) for leaf in leaves):
+            return self._read_tensors(node, args)
+        if not any(isinstance(leaf, ir.SYMBOLIC) for leaf in leaves):
+            return self._plain(node, args)
+        if kind not in primitives.ON_SYMBOLS:
+            raise Stuck("it needs a fixed number, and gets a size that varies")
+        result = primitives.ON_SYMBOLS[kind](*args)
+        is_float = node.output().type().kind() == "FloatType"
+        return primitives.plain(torch.sym_float(result) if is_float else result)
+
+    def _text(self, node: Node, args: list[Any]) -> Any:
+        if node.outputsSize() != 1 or node.output().type().kind() != "StringType":
+            raise Stuck("it works on text that varies")
+        if all(type(arg) in (str, int) for arg in args):
+            return self._plain(node, args)
+        return Message(args[0] if isinstance(args[0], str) else "")
+
+    def _plain(self, node: Node, args: list[Any]) -> Any:
+        if not node.kind().startswith(("aten::", "prim::")) or node.isNondeterministic():
+            raise Stuck("its result may differ from call to call")
+        with self.fakes.suspended():
+            return super()._operate(node, args)
+
+    def _read_tensors(self, node: Node, args: list[Any]) -> Any:
+        """An op that takes tensors and gives none: it reads their values, or is there for its effect."""
+        op = nodes.operator(node)
+        if op is not None and not node.outputsSize() and (op.namespace != "aten" or op._schema.is_mutable):
+            result = self._tensor_op(node, args)
+            self.fakes.mark(nodes.origin(node))
+            return result
+        recipe = self.known.recipe(args)
+        if recipe is None:
+            raise Stuck("it reads the value of a tensor")
+        with self.fakes.suspended():
+            return self._plain(node, recipe())
+
+    def _tensor_op(self, node: Node, args: list[Any]) -> Any:
+        if node.kind() == "prim::NumToTensor":
+            return self._number_tensor(args[0])
+        op = nodes.operator(node)
+        if op is None or any(isinstance(leaf, Held) for leaf in tree_leaves(args)):
+            raise Stuck("it works on an object" if op else "porosx does not know this TorchScript op")
+        positional, keywords = nodes.split_arguments(op, args)
+        if (number := self.known.arithmetic(op, positional, keywords)) is not None:
+            if not op._schema.is_mutable:
+                return self._number_tensor(primitives.plain(number))
+            result = self.op(op, *positional, **keywords)
+            self.known.add_number(result, primitives.plain(number))
+            return result
+        if (result := spellings.normalised(self, op, args)) is not NotImplemented:
+            return result
+        for name, arg in zip((p.name for p in op._schema.arguments), args, strict=True):
+            if name in _fixed_parameters(op) and any(isinstance(x, ir.SYMBOLIC) for x in tree_leaves(arg)):
+                raise Stuck(f"its argument {name} must be fixed, and is a size that varies")
+        if ir.out_of_place(op._schema.name) in _TAKES_NUMBER:
+            positional[1] = self._as_number(*positional[:2])
+        return self.op(op, *positional, **keywords)
+
+    def _number_tensor(self, number: Any) -> torch.Tensor:
+        is_bool, is_int = isinstance(number, bool | torch.SymBool), isinstance(number, int | torch.SymInt)
+        dtype = torch.bool if is_bool else torch.int64 if is_int else torch.float64
+        tensor = self.op(aten.scalar_tensor.default, number, dtype=dtype, device=_CPU)
+        self.known.add_number(tensor, number)
+        return tensor
+
+    def _as_number(self, x: Any, other: Any) -> Any:
+        """A trace holds numbers as tensors on the CPU, which would keep the op out of a GPU engine."""
+        if not isinstance(x, torch.Tensor) or not isinstance(other, torch.Tensor) or not x.ndim:
+            return other
+        keeps_type = x.dtype.is_floating_point or (other.dtype == torch.int64 and x.dtype != torch.bool)
+        number = self.known.number(other) if keeps_type and not other.dtype.is_complex else None
+        return other if number is None else number
+
+
+_NESTED = (torch.Tensor, list, tuple, dict)
+
+
+@functools.cache
+def _fixed_parameters(op: ir.OpOverload) -> set[str]:
+    """The parameters that PyTorch turns into plain numbers, which would fix a symbol for the whole graph."""
+    return set(
+        re.findall(r"\b(?:int|float|bool)(?:\[\d*\])?\?? (\w+)", str(op._schema).rpartition(") ->")[0])
+    )

@@ -1,0 +1,147 @@
+"""What a node without blocks does to real values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from porosx.capture.torchscript import nodes, primitives
+from porosx.capture.torchscript.nodes import Node, Stuck, Type
+from porosx.capture.torchscript.objects import Held, Instance
+from porosx.capture.torchscript.program import Program
+from porosx.capture.tracing import storage_id
+
+_CLASSES: dict[str, Any] = {
+    "TensorType": torch.Tensor,
+    "IntType": (int, torch.SymInt),
+    "FloatType": (float, torch.SymFloat),
+    "BoolType": (bool, torch.SymBool),
+    "StringType": str,
+    "NoneType": type(None),
+    "ListType": list,
+    "TupleType": tuple,
+    "DictType": dict,
+    "DeviceObjType": torch.device,
+}
+
+
+class Raised(Exception):
+    """The model reached a `raise` or a failed `assert`."""
+
+
+class World:
+    """Runs nodes on real tensors. It keeps its own copy of whatever state they change."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.attributes: dict[tuple[Held, str], Any] = {}
+        self._state = {storage_id(tensor) for tensor in program.state}
+
+    def decide(self, condition: Any) -> bool:
+        return bool(condition)
+
+    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+        """The outputs of a node."""
+        count = node.outputsSize()
+        if node.kind() in ("prim::ListUnpack", "prim::TupleUnpack"):
+            if len(args[0]) != count:
+                raise Raised(f"expected {count} values to unpack, but found {len(args[0])}")
+            return list(args[0])
+        result = self._result(node, node.kind(), args)
+        return [result] if count == 1 else list(result) if count else []
+
+    def _result(self, node: Node, kind: str, args: list[Any]) -> Any:
+        match kind:
+            case "prim::Constant":
+                return None if node.output().type().kind() == "FunctionType" else self._constant(node)
+            case "prim::GetAttr":
+                return (
+                    args[0].fields[node.s("name")]
+                    if isinstance(args[0], Instance)
+                    else self._get(node, *args)
+                )
+            case "prim::SetAttr" if isinstance(args[0], Instance):
+                args[0].fields[node.s("name")] = args[1]
+                return None
+            case "prim::SetAttr":
+                return self._set(node, *args)
+            case "prim::CreateObject":
+                return Instance()
+            case "prim::TupleConstruct":
+                return nodes.make_tuple(node.output().type(), args)
+            case "prim::isinstance":
+                return any(_is_instance(args[0], node.input().type(), of) for of in node.tys("types"))
+            case "prim::RaiseException":
+                raise Raised(args[0])
+        if kind in primitives.ALWAYS:
+            return primitives.ALWAYS[kind](*args)
+        if args and isinstance(args[0], list | dict) and kind in primitives.ON_CONTAINERS:
+            return primitives.ON_CONTAINERS[kind](*args)
+        if args and isinstance(args[0], torch.Tensor) and kind in primitives.ON_TENSORS:
+            return primitives.ON_TENSORS[kind](*args)
+        return self._operate(node, args)
+
+    def _constant(self, node: Node) -> Any:
+        return node.output().toIValue()
+
+    def _get(self, node: Node, owner: Any) -> Any:
+        name = node.s("name")
+        if not isinstance(owner, Held):
+            return getattr(owner, name)
+        if (owner, name) not in self.attributes:
+            found = owner.get(name, node.output().type())
+            changes = self.program.changes(node)
+            self.attributes[owner, name] = tree_map_only(
+                torch.Tensor,
+                lambda t: t.detach().clone() if changes or storage_id(t) in self._state else t,
+                found,
+            )
+        return self.attributes[owner, name]
+
+    def _set(self, node: Node, owner: Any, value: Any) -> None:
+        self.attributes[owner, node.s("name")] = value
+
+    def _operate(self, node: Node, args: list[Any]) -> Any:
+        kind = node.kind()
+        if kind in ("prim::Print", "prim::Enter", "prim::Exit", "aten::set_grad_enabled"):
+            return None
+        if kind == "prim::tolist":
+            return args[0].tolist()
+        if kind == "aten::format":
+            return args[0].format(*args[1:])
+        if kind == "aten::sort" and isinstance(args[0], list):
+            return args[0].sort(reverse=args[1])
+        if kind == "prim::PythonOp":
+            return node.pyobj()(*tree_map_only(Held, Held.unwrapped, args))
+        if kind == "prim::CallMethod":
+            owner, *rest = tree_map_only(Held, Held.unwrapped, args)
+            return getattr(owner, node.s("name"))(*rest)
+        op = nodes.operator(node)
+        if op is None:
+            raise Stuck("porosx cannot run it outside TorchScript")
+        positional, keywords = nodes.split_arguments(op, tree_map_only(Held, Held.unwrapped, args))
+        return op(*positional, **keywords)
+
+
+def _is_instance(value: Any, declared: Type, of: Type) -> bool:
+    if declared.isSubtypeOf(of):
+        return True
+    kind = of.kind()
+    if kind in ("OptionalType", "UnionType"):
+        options = of.containedTypes()
+        return (value is None and kind == "OptionalType") or any(
+            _is_instance(value, declared, o) for o in options
+        )
+    if kind not in _CLASSES:
+        raise Stuck("it tests the class of an object")
+    if not isinstance(value, _CLASSES[kind]) or (kind == "IntType" and isinstance(value, bool)):
+        return False
+    if kind not in ("ListType", "DictType", "TupleType"):
+        return True
+    # An empty container does not show its type, so the declaration has to leave only one.
+    candidates = [option for option in declared.containedTypes() if option.kind() == kind]
+    if declared.kind() not in ("OptionalType", "UnionType") or len(candidates) != 1:
+        raise Stuck("it tests the type of a container")
+    return candidates[0].isSubtypeOf(of)

@@ -1,0 +1,320 @@
+"""Run a function on fake tensors and record it as a graph that obeys `porosx.ir`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import proxy_tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from porosx import ir
+from porosx.capture.guards import Point, Sizes, evaluate
+from porosx.capture.result import Trace
+from porosx.errors import CaptureError
+from porosx.signature import Call, Examples, Signature
+from porosx.structure import flatten
+
+aten = torch.ops.aten
+_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_NOISY_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors, real or fake, that share memory."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def written_arguments(op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that an op writes to, including the statistics that norms update unannounced."""
+    parameters = op._schema.arguments
+    given = {parameter.name: arg for parameter, arg in zip(parameters, args, strict=False)} | dict(kwargs)
+    names = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    if given.get("training") or given.get("use_input_stats"):
+        names += ["running_mean", "running_var"]
+    return [leaf for name in names for leaf in tree_leaves(given.get(name)) if leaf is not None]
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the tracebacks that PyTorch logs when an op fails on fake tensors."""
+    loggers = [logging.getLogger(name) for name in (*_NOISY_LOGGERS, "torch.fx.experimental.recording")]
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    for logger in loggers:
+        logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(drop)
+
+
+class Fakes:
+    """Fake tensors of one mode, and ops on them."""
+
+    def __init__(self) -> None:
+        self.sizes = Sizes()
+        self.mode = FakeTensorMode(shape_env=self.sizes.env, allow_fallback_kernels=False)
+        self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        with self.mode:
+            return torch.empty(shape, dtype=dtype, device=device)
+
+    def inputs(self, signature: Signature, hints: Mapping[str, int]) -> list[torch.Tensor]:
+        """A dense tensor for each of the signature's, with a symbol for each dimension that varies."""
+        symbols: dict[int | str, Any] = {
+            name: self.sizes.new(name, span, hints[name]) if span.min < span.max else span.min
+            for name, span in signature.symbols.items()
+        }
+        return [
+            self.empty([symbols.get(d, d) for d in t.shape], t.dtype, t.device) for t in signature.tensors
+        ]
+
+    def constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The fake that stands for one of the model's own tensors."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._constants:
+            with self.suspended():
+                fake = self.mode.from_tensor(tensor.detach(), static_shapes=True)
+            self._constants[id(tensor)] = tensor, fake
+            self._lifted(tensor, fake)
+        return self._constants[id(tensor)][1]
+
+    def call(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), self._lift)  # type: ignore[misc]
+        return self._run(op, args, kwargs)
+
+    def mark(self, origin: ir.Origin | None) -> None:
+        """Attribute the ops run since the last mark. Only a `Tracer` keeps them."""
+
+    @staticmethod
+    @contextlib.contextmanager
+    def suspended() -> Iterator[None]:
+        """Inside, ops run on real tensors and are not recorded."""
+        with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+            yield
+
+    def _lift(self, arg: Any) -> Any:
+        return self.constant(arg) if isinstance(arg, torch.Tensor) else arg
+
+    def _lifted(self, tensor: torch.Tensor, fake: torch.Tensor) -> None:
+        """Called once for each new constant."""
+
+    def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with self.mode, enable_python_dispatcher():
+            return _recurrent_result(op, *args) if op in _RECURRENT else op(*args, **kwargs)
+
+
+def _recurrent_result(op: ir.OpOverload, x: torch.Tensor, hidden: Any, *rest: Any) -> tuple[Any, ...]:
+    """PyTorch finds these shapes by unrolling the sequence, which is slow and fixes its length."""
+    states = list(hidden) if op is aten.lstm.input else [hidden]
+    *_, bidirectional, batch_first = rest
+    steps, batch = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
+    torch._check(states[0].shape[1] == batch)
+    output = x.new_empty(steps, batch, states[0].shape[2] * (2 if bidirectional else 1))
+    return (output.transpose(0, 1) if batch_first else output, *(s.new_empty(s.shape) for s in states))
+
+
+class Tracer(Fakes):
+    """`Fakes` that records what is done with them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._attributes: dict[fx.Node, torch.Tensor] = {}
+        self._marked: fx.Node | None = None
+        self._recorder: Any = None
+
+    def mark(self, origin: ir.Origin | None) -> None:
+        newest = None
+        for node in reversed(self._recorder.graph.nodes):
+            if node is self._marked:
+                break
+            newest = newest or node
+            if origin is not None and isinstance(node.target, ir.OpOverload) and not ir.is_scalar(node):
+                node.meta["origin"] = origin
+        self._marked = newest or self._marked
+
+    def record(
+        self,
+        function: Callable[..., Sequence[Any]],
+        inputs: list[torch.Tensor],
+        state: Iterable[torch.Tensor],
+    ) -> fx.GraphModule:
+        def recorded(*tensors: torch.Tensor) -> tuple[Any, ...]:
+            self._recorder = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+            return tuple(map(self._lift, function(*tensors)))
+
+        graph = proxy_tensor.make_fx(recorded, tracing_mode="symbolic", pre_dispatch=True)(*inputs)
+        graph.graph.set_codegen(fx.graph.CodeGen())
+        graph.meta["fake_mode"] = self.mode
+        self._tidy(graph)
+        self._attach_constants(graph, state)
+        graph.recompile()
+        return graph
+
+    def _lifted(self, tensor: torch.Tensor, fake: torch.Tensor) -> None:
+        name = f"tensor_{len(self._attributes)}"
+        with self.suspended():
+            # make_fx looks the name up. The real tensor takes the fake's place afterwards.
+            self._recorder.root.register_buffer(name, fake)
+            proxy = self._recorder.create_proxy("get_attr", name, (), {})
+            self._attributes[proxy.node] = tensor
+            proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=self._recorder)
+
+    def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if op not in _RECURRENT:
+            return op(*args, **kwargs)
+        proxies = tree_map_only(torch.Tensor, proxy_tensor.fetch_object_proxy(self._recorder), args)
+        proxies = fx.node.map_aggregate(proxies, lambda arg: getattr(arg, "proxy", arg))
+        proxy = self._recorder.create_proxy("call_function", op, proxies, {})
+        with proxy_tensor.disable_proxy_modes_tracing():
+            result = super()._run(op, args, kwargs)
+        proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=self._recorder)
+        return result
+
+    def _tidy(self, graph: fx.GraphModule) -> None:
+        for node in reversed(graph.graph.nodes):
+            node.meta.setdefault("val", None)
+            if not node.users and _has_no_effect(node):
+                graph.graph.erase_node(node)
+                if node in self._attributes:
+                    delattr(graph, node.target)
+            elif isinstance(node.target, ir.OpOverload) and not ir.is_scalar(node):
+                node.meta.setdefault("origin", ir.Origin(ir.op_name(node)))
+
+    def _attach_constants(self, graph: fx.GraphModule, state: Iterable[torch.Tensor]) -> None:
+        known = {storage_id(tensor) for tensor in state}
+        written = {
+            storage_id(tensor)
+            for node in ir.calls(graph)
+            if isinstance(node.target, ir.OpOverload)
+            for arg in written_arguments(node.target, node.args, node.kwargs)
+            for tensor in ir.tensors(arg)
+        }
+        for node in graph.graph.find_nodes(op="get_attr"):
+            if node not in self._attributes:  # A literal, such as `torch.tensor(2.0)`.
+                node.meta["val"] = self.mode.from_tensor(ir.attribute(node), static_shapes=True)
+                continue
+            tensor = self._attributes[node]
+            if storage_id(tensor) in known or storage_id(node.meta["val"]) in written:
+                node.meta["state"] = True
+            graph._buffers[node.target] = tensor if node.meta.get("state") else tensor.detach()
+
+
+def _has_no_effect(node: fx.Node) -> bool:
+    if not isinstance(node.target, ir.OpOverload):
+        return node.op == "get_attr" or ir.is_getitem(node) or ir.is_scalar(node)
+    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+    writes = written_arguments(node.target, node.args, node.kwargs)
+    return node.target.namespace == "aten" and node.meta["val"] is not None and not is_random and not writes
+
+
+def sizes_of(signature: Signature, call: Call) -> dict[str, int]:
+    """The value of each symbol in a call."""
+    pairs = zip(signature.tensors, call.flatten()[0], strict=True)
+    return {d: n for spec, t in pairs for d, n in zip(spec.shape, t.shape, strict=True) if isinstance(d, str)}
+
+
+def trace(
+    function: Callable[[Tracer, Call], Any], examples: Examples, state: Iterable[torch.Tensor] = ()
+) -> tuple[Trace, list[str]]:
+    """The trace of `function(tracer, call)`, and a note for each way in which it is narrower than asked.
+
+    A constant that shares memory with one of `state`, or that the function writes to, is marked as state.
+    """
+    state = list(state)
+    attempts = []
+    for hints in _hints(examples):
+        attempts.append(_trace_at(function, examples, state, hints))
+        if len(attempts[-1].examples) == len(examples.calls):
+            break
+    best = max(attempts, key=lambda attempt: len(attempt.examples))
+    if not best.examples:
+        raise CaptureError("the captured graph fits none of the examples' shapes; compile for fixed shapes")
+    return best, _narrowing(examples.signature, best.signature)
+
+
+def _hints(examples: Examples) -> list[dict[str, int]]:
+    """Sizes to trace at: the optimum first, unless it has a 0 or 1, which PyTorch treats specially."""
+    every = [sizes_of(examples.signature, call) for call in reversed(examples.calls)]
+    distinct = [sizes for index, sizes in enumerate(every) if sizes not in every[:index]]
+    return sorted(distinct, key=lambda sizes: sum(size < 2 for size in sizes.values()))[:2]
+
+
+def _trace_at(
+    function: Callable[[Tracer, Call], Any],
+    examples: Examples,
+    state: list[torch.Tensor],
+    hints: Mapping[str, int],
+) -> Trace:
+    tracer, structures = Tracer(), []
+
+    def flat(*tensors: torch.Tensor) -> list[Any]:
+        leaves, structure = flatten(function(tracer, Call.unflatten(tensors, examples.signature.structure)))
+        structures.append(structure)
+        return leaves
+
+    with quiet(), torch.inference_mode(False), torch.no_grad():
+        graph = tracer.record(flat, tracer.inputs(examples.signature, hints), state)
+        signature = tracer.sizes.settle(examples.signature, lambda point: _is_right_at(graph, point))
+    for node, spec in zip(ir.placeholders(graph), signature.tensors, strict=True):
+        if not ir.is_static(node.meta["val"]):
+            node.meta["range"] = signature.shape_range(spec)
+    calls = [call for call in examples.calls if signature.mismatch(*call.flatten()) is None]
+    return Trace(graph, signature, structures[0], calls)
+
+
+def _is_right_at(graph: fx.GraphModule, point: Point) -> bool:
+    """Whether, at these sizes, the graph runs and each tensor has the shape that its symbols promise."""
+    fakes = Fakes()
+    known: dict[Any, int | None] = {}
+
+    def concrete(size: Any) -> int | None:
+        if isinstance(size, int):
+            return size
+        expr = size.node.expr
+        if expr not in known:
+            known[expr] = int(evaluate(expr, point)) if expr.free_symbols <= point.keys() else None
+        return known[expr]
+
+    def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if not isinstance(node.target, ir.OpOverload):
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        result = fakes.call(node.target, args, kwargs)
+        found = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        for promised, tensor in zip(ir.tensors(node), found, strict=True):
+            for size, actual in zip(map(concrete, promised.shape), tensor.shape, strict=True):
+                if size is not None and isinstance(actual, int) and size != actual:
+                    raise ValueError(f"{node} has size {actual}, not {size}")
+        return result
+
+    try:
+        values = [node.meta["val"] for node in ir.placeholders(graph)]
+        ir.execute(
+            graph, [fakes.empty([concrete(n) for n in t.shape], t.dtype, t.device) for t in values], step
+        )
+    except Exception:  # Each op has its own way of rejecting a shape.
+        return False
+    return True
+
+
+def _narrowing(asked: Signature, got: Signature) -> list[str]:
+    notes = [
+        f"{old.name} is compiled for {got.describe(new)}, not {asked.describe(old)}: "
+        "the model's graph holds only for those sizes"
+        for old, new in zip(asked.tensors, got.tensors, strict=True)
+        if asked.describe(old) != got.describe(new)
+    ]
+    added = [condition for condition in got.conditions if condition not in asked.conditions]
+    return notes + [f"the model's graph holds only where {condition}" for condition in added]
