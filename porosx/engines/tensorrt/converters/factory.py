@@ -70,7 +70,7 @@ def arange_to(net: Network, end: Operand, *, dtype: Any = None) -> Value:
 
 
 @converter(aten.arange.start, aten.arange.start_step)
-def arange(net: Network, start: Any, end: Any, step: Any = 1, *, dtype: Any = None) -> Value:
+def arange(net: Network, start: Any, end: Any, *, step: Any = 1, dtype: Any = None) -> Value:
     dtype = net.result.dtype
     if is_static([start, end, step]):
         return net.constant(torch.arange(start, end, step, dtype=dtype, device="cpu"))
