@@ -6,8 +6,29 @@ import os
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
+from porosx.compiler import compile, explain
+from porosx.engines.tensorrt.registry import register_converter, unregister_converter
 from porosx.errors import PorosError, PorosWarning
+from porosx.inputs import Input
 from porosx.options import PorosOptions
+from porosx.pipeline import register_pass, unregister_pass
+from porosx.report.report import Report
+from porosx.runtime.module import PorosModule
+from porosx.wrapper import Model
 
 __version__ = "0.1.0"
-__all__ = ["PorosError", "PorosOptions", "PorosWarning"]
+__all__ = [
+    "Input",
+    "Model",
+    "PorosError",
+    "PorosModule",
+    "PorosOptions",
+    "PorosWarning",
+    "Report",
+    "compile",
+    "explain",
+    "register_converter",
+    "register_pass",
+    "unregister_converter",
+    "unregister_pass",
+]

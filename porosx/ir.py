@@ -22,6 +22,7 @@ The marking pass also sets `graph.meta["symbols"]`, the `Range` of each bounded 
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -184,3 +185,13 @@ def execute(
                 if not uses[used]:
                     del values[used]
     return list(fx.node.map_arg(outputs(graph), values.__getitem__))
+
+
+_PRODUCTS = re.compile(
+    r"aten::_?(conv.*|.*linear|.*mm|.*mv|.*matmul|.*dot|einsum|.*attention.*|(lstm|gru|rnn_relu|rnn_tanh)(_cell)?)"
+)
+
+
+def is_product(node: fx.Node) -> bool:
+    """Whether an op is a convolution or a matrix product, or is built on them."""
+    return _PRODUCTS.fullmatch(op_name(node)) is not None

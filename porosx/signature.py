@@ -113,6 +113,8 @@ class Signature:
         """How a flattened call falls outside this signature, or None if it is inside."""
         if structure != self.structure:
             return _structure_difference(self.structure, structure, names)
+        if any(is_unguardable(part) for _, part in walk(structure)):
+            return "an argument is an object whose contents cannot be checked"
         sizes: dict[str, int] = {}
         for spec, tensor in zip(self.tensors, tensors, strict=True):
             if tensor.device != spec.device:
@@ -160,6 +162,11 @@ class Examples(NamedTuple):
 
     signature: Signature
     calls: list[Call]
+
+
+def is_unguardable(part: Structure) -> bool:
+    """Whether part of a call is an object whose contents could change without anyone noticing."""
+    return part[0] == "opaque" and not callable(part[1].value)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,0 +1,170 @@
+"""Run a TensorRT plan on torch's own tensors and the caller's stream."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from porosx.engines.base import Executable, Session
+from porosx.engines.tensorrt import library
+from porosx.errors import EngineError, OutOfProfileError
+
+_DTYPES = {
+    "FLOAT": torch.float32,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "INT8": torch.int8,
+    "UINT8": torch.uint8,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "BOOL": torch.bool,
+}
+_ALIGNMENT = 256
+
+
+def _failure(what: str, messages: Sequence[str]) -> Exception:
+    text = f"TensorRT could not {what}: {'; '.join(messages[:2]) or 'it gave no reason'}"
+    return (
+        torch.OutOfMemoryError(text) if "outofmemory" in text.lower().replace(" ", "") else EngineError(text)
+    )
+
+
+class TensorRTExecutable(Executable):
+    """A deserialised engine. Inputs and outputs are bound in the engine's own order."""
+
+    capturable = True
+
+    def __init__(self, plan: bytes, device: torch.device, kernel_cache: bytes | None = None) -> None:
+        trt = library.load()
+        self.device = device
+        self._lock = threading.Lock()
+        with torch.cuda.device(device), library.collect_errors() as errors:
+            runtime = trt.Runtime(library.logger())
+            self.engine = runtime.deserialize_cuda_engine(plan)
+            if self.engine is None:
+                raise _failure("load the engine", errors)
+            self._config, self._kernels = self._configure(trt, kernel_cache)
+        self._runtime = runtime  # Set last, so that it is released after the engine.
+        names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
+        self.inputs = [name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        self.outputs = [name for name in names if name not in self.inputs]
+        self.dtypes = {name: _DTYPES[self.engine.get_tensor_dtype(name).name] for name in names}
+        self.shape_inputs = {name for name in self.inputs if self.engine.is_shape_inference_io(name)}
+        self.ranges = {name: self._range(name) for name in self.inputs}
+        self.scratch_bytes = self.engine.device_memory_size_v2
+
+    def _configure(self, trt: Any, kernel_cache: bytes | None) -> tuple[Any, Any]:
+        """TensorRT-RTX compiles kernels for each context, unless they share a cache."""
+        managed = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if not hasattr(trt, "IRuntimeCache"):
+            return managed, None
+        config = self.engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(managed)
+        # Lazy specialisation swaps kernels in the background, after they were verified and captured.
+        config.dynamic_shapes_kernel_specialization_strategy = (
+            trt.DynamicShapesKernelSpecializationStrategy.NONE
+        )
+        kernels = config.create_runtime_cache()
+        if kernel_cache and not kernels.deserialize(kernel_cache):
+            kernels.reset()
+        config.set_runtime_cache(kernels)
+        return config, kernels
+
+    def _range(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        shape = tuple(self.engine.get_tensor_shape(name))
+        if -1 not in shape:
+            return shape, shape
+        low, _, high = self.engine.get_tensor_profile_shape(name, 0)
+        return tuple(low), tuple(high)
+
+    def session(self, scratch: torch.Tensor | None = None) -> Session:
+        with self._lock, torch.cuda.device(self.device), library.collect_errors() as errors:
+            context = self.engine.create_execution_context(self._config)
+        if context is None:
+            raise _failure("create an execution context", errors)
+        return _Session(self, context, scratch)
+
+    def kernel_cache(self) -> bytes | None:
+        with self._lock:
+            return None if self._kernels is None else bytes(self._kernels.serialize())
+
+
+class _Session:
+    def __init__(self, executable: TensorRTExecutable, context: Any, scratch: torch.Tensor | None) -> None:
+        self._context = context
+        self._executable = executable  # Set after the context, so that it is released after it.
+        self._scratch = scratch
+        self._input_shapes: list[Any] | None = None
+        self._output_shapes: list[tuple[int, ...]] = []
+        self._side_stream: torch.cuda.Stream | None = None
+        # TensorRT refuses a null address, which is what an empty tensor has.
+        self._dummy = torch.empty(1, dtype=torch.uint8, device=executable.device)
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        executable, context, device = self._executable, self._context, self._executable.device
+        inputs = [self._dense(name, tensor) for name, tensor in zip(executable.inputs, inputs, strict=True)]
+        for name, tensor in zip(executable.inputs, inputs, strict=True):
+            context.set_tensor_address(name, tensor.data_ptr() or self._dummy.data_ptr())
+        shapes = [tensor.shape for tensor in inputs]
+        if shapes != self._input_shapes or executable.shape_inputs:
+            self._set_shapes(shapes)
+        outputs = []
+        for name, shape in zip(executable.outputs, self._output_shapes, strict=True):
+            outputs.append(torch.empty(shape, dtype=executable.dtypes[name], device=device))
+            context.set_tensor_address(name, outputs[-1].data_ptr() or self._dummy.data_ptr())
+        if any(output.numel() for output in outputs):
+            self._enqueue()
+        return outputs
+
+    def _dense(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        executable = self._executable
+        if name in executable.shape_inputs:
+            return tensor.to("cpu", executable.dtypes[name]).contiguous()
+        if tensor.dtype != executable.dtypes[name]:
+            raise EngineError(
+                f"{name} is {tensor.dtype}, and the engine was built for {executable.dtypes[name]}"
+            )
+        tensor = tensor.to(executable.device).resolve_neg().contiguous()
+        return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+    def _set_shapes(self, shapes: list[Any]) -> None:
+        executable, context = self._executable, self._context
+        self._input_shapes = None
+        with library.collect_errors() as errors:
+            for name, shape in zip(executable.inputs, shapes, strict=True):
+                low, high = executable.ranges[name]
+                inside = len(shape) == len(low) and all(
+                    a <= n <= b for a, n, b in zip(low, shape, high, strict=True)
+                )
+                if not inside or (low != high and not context.set_input_shape(name, tuple(shape))):
+                    raise OutOfProfileError(f"{name} is {list(shape)}, outside {list(low)} to {list(high)}")
+            found = [context.get_tensor_shape(name) for name in executable.outputs]
+        # An invalid shape has a negative length, which `len` would refuse.
+        if errors or any(shape.__len__() < 0 or any(size < 0 for size in shape) for shape in found):
+            raise OutOfProfileError(
+                str(_failure(f"use the shapes {[list(shape) for shape in shapes]}", errors))
+            )
+        self._input_shapes, self._output_shapes = shapes, [tuple(shape) for shape in found]
+
+    def _enqueue(self) -> None:
+        executable = self._executable
+        scratch = self._scratch
+        if scratch is None:
+            scratch = torch.empty(executable.scratch_bytes, dtype=torch.uint8, device=executable.device)
+        if executable.scratch_bytes:
+            self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
+        stream = caller = torch.cuda.current_stream(executable.device)
+        if caller.cuda_stream == 0:  # On the default stream TensorRT would synchronise.
+            stream = self._side_stream = self._side_stream or torch.cuda.Stream(
+                executable.device, priority=-1
+            )
+            stream.wait_stream(caller)
+        with torch.cuda.device(executable.device), library.collect_errors() as errors:
+            started = self._context.execute_async_v3(stream.cuda_stream)
+        if stream is not caller:
+            caller.wait_stream(stream)
+        if not started:
+            raise _failure("run the engine", errors)

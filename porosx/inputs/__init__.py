@@ -1,0 +1,6 @@
+"""From whatever the user gives as `inputs` to groups of real example calls."""
+
+from porosx.inputs.examples import concrete_calls, gather_examples
+from porosx.inputs.spec import Input
+
+__all__ = ["Input", "concrete_calls", "gather_examples"]

@@ -1,0 +1,71 @@
+"""Tensors to verify with: like the user's examples, but with other values or another shape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+INDEX_LIMITS = (64, 2, 1)
+"""Bounds to try for integers that no example guides, until the model accepts them as indices."""
+
+
+def is_garbage(tensor: torch.Tensor) -> bool:
+    """Whether the values look like uninitialised memory."""
+    if tensor.dtype == torch.int64:
+        return bool((tensor.abs() > 1 << 40).any())
+    if not tensor.is_floating_point():
+        return False
+    wide = tensor.double()
+    denormal = (wide != 0) & (wide.abs() < 1e-30)
+    return bool((wide.isnan() | denormal | (wide > 1e20)).any())  # Hugely negative values are a mask's.
+
+
+def fresh(
+    shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator, index_limit: int = 2
+) -> torch.Tensor:
+    """Values on the CPU for an input of which only the shape and type are known."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(tuple(shape), generator=generator).to(dtype)
+    if dtype == torch.bool or index_limit == 2:
+        return _padded_mask(shape, generator).to(dtype)
+    return torch.randint(index_limit, tuple(shape), generator=generator).to(dtype)
+
+
+def like(
+    example: torch.Tensor, shape: Sequence[int], generator: torch.Generator, index_limit: int
+) -> torch.Tensor:
+    """Other values of the example's kind. They are drawn from its own, so that they stay in its domain."""
+    values = example.detach().cpu().reshape(-1)
+    if values.numel() == 0 or values.is_complex() or is_garbage(values):
+        made = fresh(shape, example.dtype, generator, index_limit)
+    elif (
+        not values.is_floating_point() and bool(((values == 0) | (values == 1)).all()) and bool(values.any())
+    ):
+        made = _padded_mask(shape, generator).to(example.dtype)
+    elif values.numel() == 1 and values.is_floating_point() and values.item() != 0:
+        made = (values[0] * (0.5 + torch.rand(tuple(shape), generator=generator) / 2)).to(example.dtype)
+    elif bool((values == values[0]).all()):
+        made = fresh(shape, example.dtype, generator, index_limit)
+        if values.is_floating_point() and values[0] > 0:
+            made = made.abs()
+    else:
+        made = values[torch.randint(values.numel(), tuple(shape), generator=generator)]
+    return made.to(example.device)
+
+
+def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The example, cropped or repeated to another shape."""
+    if example.numel() == 0:
+        return example.new_zeros(tuple(shape))
+    for axis, size in enumerate(shape):
+        example = example.index_select(axis, torch.arange(size, device=example.device) % example.shape[axis])
+    return example.clone()
+
+
+def _padded_mask(shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+    """Rows of at least one True, then at least one False where there is room."""
+    if not shape:
+        return torch.rand((), generator=generator) < 0.5
+    lengths = torch.randint(1, max(shape[-1], 2), (*shape[:-1], 1), generator=generator)
+    return torch.arange(shape[-1]) < lengths

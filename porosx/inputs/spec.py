@@ -1,0 +1,81 @@
+"""`Input`: an input given by its shape."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from porosx.errors import InputError
+
+
+class Input:
+    """`Input(shape)`, or `Input(min_shape=, opt_shape=, max_shape=)` for a range of shapes.
+
+    `dtype` defaults to the floating-point type of the model's weights. `opt_shape` defaults to `max_shape`.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int] | None = None,
+        *,
+        min_shape: Sequence[int] | None = None,
+        opt_shape: Sequence[int] | None = None,
+        max_shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        ranged = [end is not None for end in (min_shape, opt_shape, max_shape)]
+        if any(ranged) if shape is not None else not (ranged[0] and ranged[2]):
+            raise InputError("Input takes either shape, or min_shape, opt_shape and max_shape")
+        if dtype is not None and not isinstance(dtype, torch.dtype):
+            raise InputError(f"Input's dtype must be a torch.dtype, such as torch.float32, not {dtype!r}")
+        self.dtype = dtype
+        if shape is not None:
+            self.min_shape = self.opt_shape = self.max_shape = _shape("shape", shape)
+            return
+        self.min_shape = _shape("min_shape", min_shape)
+        self.max_shape = _shape("max_shape", max_shape)
+        self.opt_shape = self.max_shape if opt_shape is None else _shape("opt_shape", opt_shape)
+        if not len(self.min_shape) == len(self.opt_shape) == len(self.max_shape):
+            raise InputError(f"min_shape, opt_shape and max_shape must have the same length: {self!r}")
+        for axis, (low, best, high) in enumerate(zip(*self.shapes, strict=True)):
+            if not low <= best <= high:
+                raise InputError(
+                    f"min_shape <= opt_shape <= max_shape does not hold on axis {axis}: {self!r}"
+                )
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return self.min_shape, self.opt_shape, self.max_shape
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.min_shape != self.max_shape
+
+    def __repr__(self) -> str:
+        shapes = "min_shape={}, opt_shape={}, max_shape={}".format(*self.shapes)
+        dtype = f", dtype={self.dtype}" if self.dtype else ""
+        return f"Input({self.opt_shape if len(set(self.shapes)) == 1 else shapes}{dtype})"
+
+
+def _shape(name: str, shape: Any) -> tuple[int, ...]:
+    def is_size(size: Any) -> bool:
+        return isinstance(size, numbers.Integral) and not isinstance(size, bool) and int(size) >= 0
+
+    if not isinstance(shape, tuple | list) or not all(map(is_size, shape)):
+        raise InputError(
+            f"Input's {name} must be a tuple of sizes of 0 or more, not {shape!r}; "
+            "for a size that varies, give min_shape, opt_shape and max_shape"
+        )
+    return tuple(map(int, shape))
+
+
+def from_torch_tensorrt(spec: Any) -> Input:
+    """A `torch_tensorrt.Input` as ours."""
+    explicit = getattr(spec, "_explicit_set_dtype", True) and spec.dtype.name != "unknown"
+    dtype = spec.dtype.to(torch.dtype) if explicit else None
+    if isinstance(spec.shape, dict):
+        return Input(**{name: tuple(shape) for name, shape in spec.shape.items()}, dtype=dtype)
+    return Input(tuple(spec.shape), dtype=dtype)

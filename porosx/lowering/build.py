@@ -1,0 +1,121 @@
+"""Build one segment, load it, and check it on the values that PyTorch gives it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.engines import Engine, Executable
+from porosx.errors import summary
+from porosx.lowering.cache import EngineCache, Entry, key_of
+from porosx.partition import Piece, SizeOf
+from porosx.report.records import Check
+from porosx.verify import Verifier, reference
+
+Samples = Sequence[Sequence[torch.Tensor]]
+
+
+@dataclass
+class Built:
+    plan: bytes
+    executable: Executable
+    check: Check
+    seconds: float = 0.0
+    cached: bool = False
+
+
+@dataclass
+class Builder:
+    engine: Engine
+    verifier: Verifier | None
+    cache: EngineCache | None
+
+    def build(self, piece: Piece, samples: Samples, *, keep: bool = True) -> Built | str:
+        """The engine for a piece, or why there is none. Only a piece to `keep` enters the cache."""
+        start = time.perf_counter()
+        cache = self.cache if keep else None
+        key = key_of(piece.graph, self.engine) if cache else ""
+        entry = cache.get(key) if cache else None
+        built = self._attempt(piece, samples, entry) if entry else None
+        if not isinstance(built, Built):
+            built = self._attempt(piece, samples, None)
+        if isinstance(built, Built):
+            if cache and not (built.cached and entry and entry.check == built.check):
+                cache.put(key, Entry(built.plan, built.executable.kernel_cache(), built.check))
+            built.seconds = time.perf_counter() - start
+        return built
+
+    def _attempt(self, piece: Piece, samples: Samples, entry: Entry | None) -> Built | str:
+        stage = "build"
+        try:
+            plan = entry.plan if entry else self.engine.build(piece.graph)
+            stage = "load"
+            executable = self.engine.load(plan, entry.kernels if entry else None)
+            session = executable.session()
+            stage = "run"
+            check = entry.check if entry else Check()
+            if self.verifier and check.verdict == "unchecked":
+                check = self.verifier.segment(piece.graph, session, samples)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:  # An engine is foreign code, and so is a user's converter.
+            return f"{self.engine.name} failed to {stage} it: {summary(error)}"
+        if check.verdict == "mismatch":
+            return f"its {self.engine.name} engine does not match PyTorch: {check.detail}"
+        return Built(plan, executable, check, cached=entry is not None)
+
+
+def boundary_values(graph: fx.GraphModule, pieces: Sequence[Piece], samples: Samples) -> list[Samples]:
+    """For each piece, the inputs that it gets when PyTorch runs the whole graph on each sample."""
+    readers: dict[fx.Node, list[tuple[int, fx.Node]]] = {}
+    for number, piece in enumerate(pieces):
+        pending = {source for source in piece.inputs if isinstance(source, fx.Node)}
+        for node in piece.nodes:  # A value may be written later, so it is taken when it is first read.
+            readers[node] = [(number, used) for used in node.all_input_nodes if used in pending]
+            pending.difference_update(node.all_input_nodes)
+    runs = [_run_and_record(graph, pieces, readers, sample) for sample in samples]
+    return [[run[number] for run in runs] for number in range(len(pieces))]
+
+
+def _run_and_record(
+    graph: fx.GraphModule,
+    pieces: Sequence[Piece],
+    readers: dict[fx.Node, list[tuple[int, fx.Node]]],
+    sample: Sequence[torch.Tensor],
+) -> list[list[torch.Tensor]]:
+    taken: dict[tuple[int, fx.Node], torch.Tensor] = {}
+    shapes = {node: tensor.shape for node, tensor in zip(ir.placeholders(graph), sample, strict=True)}
+
+    def watch(node: fx.Node, args: Any, kwargs: Any) -> None:
+        if readers.get(node):
+            symbolic: list[Any] = []
+            real: list[Any] = []
+            fx.node.map_aggregate((node.args, node.kwargs), symbolic.append)
+            fx.node.map_aggregate((args, kwargs), real.append)
+            values = {n: value for n, value in zip(symbolic, real, strict=True) if isinstance(n, fx.Node)}
+            for number, used in readers[node]:
+                dense = {"copy": True, "memory_format": torch.contiguous_format}
+                taken[number, used] = values[used].to(used.meta["val"].dtype, **dense)
+
+    def note_shape(node: fx.Node, result: Any) -> None:
+        if isinstance(result, torch.Tensor):
+            shapes[node] = result.shape
+
+    reference.run_exact(graph, [tensor.clone() for tensor in sample], watch, note_shape)
+    return [
+        [
+            torch.zeros(
+                shapes[source.tensor][source.axis], device=node.meta["val"].device, dtype=torch.float32
+            )
+            if isinstance(source, SizeOf)
+            else taken[number, source]
+            for source, node in zip(piece.inputs, ir.placeholders(piece.graph), strict=True)
+        ]
+        for number, piece in enumerate(pieces)
+    ]

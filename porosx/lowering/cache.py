@@ -1,0 +1,136 @@
+"""The engine cache: one file for each built segment, named by everything that went into it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import fx
+
+from porosx import atomic, ir
+from porosx.engines import Engine
+from porosx.engines.tensorrt import registry
+from porosx.errors import OptionError, warn
+from porosx.report.records import Check
+
+DEFAULT_LIMIT = 8 << 30
+_SUFFIX = ".engine"
+_OURS = re.compile(rf"\.?[0-9a-f]{{32}}{_SUFFIX}(\.\w+{atomic.PARTIAL})?")
+_ABANDONED_AFTER = 3600  # seconds
+# The other options act on the graph, which is part of the key, or not on a build at all.
+_BUILD_OPTIONS = ("use_fp16", "use_bf16", "use_nvidia_tf32", "max_workspace_size", "long_to_int", "tolerance")
+
+
+@dataclass
+class Entry:
+    plan: bytes
+    kernels: bytes | None
+    check: Check
+
+
+def key_of(segment: fx.GraphModule, engine: Engine) -> str:
+    """Passes need no place of their own in the key: the segment is what they made."""
+    digest = xxhash.xxh3_128()
+    options = [getattr(engine.options, name) for name in _BUILD_OPTIONS]
+    setting = (
+        _source_digest(),
+        torch.__version__,
+        engine.name,
+        engine.version(),
+        registry.fingerprint(),
+        options,
+    )
+    digest.update(repr(setting).encode())
+    numbers = {node: f"%{number}" for number, node in enumerate(segment.graph.nodes)}
+    for node in segment.graph.nodes:
+        called = node.target if isinstance(node.target, ir.OpOverload) else ir.op_name(node)
+        arguments = fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)
+        types = [(tensor.dtype, tensor.shape, tensor.device.type) for tensor in ir.tensors(node)]
+        detail = (
+            (str(called), arguments) if node.op in ("call_function", "output") else node.meta.get("range")
+        )
+        digest.update(repr((node.op, detail, types)).encode())
+        if node.op == "get_attr":
+            dense = ir.attribute(node).detach().cpu().resolve_conj().resolve_neg().contiguous()
+            digest.update(dense.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = xxhash.xxh3_128()
+    for folder, _, names in sorted(os.walk(Path(__file__).parents[1], followlinks=True)):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            digest.update(Path(folder, name).read_bytes())
+    return digest.hexdigest()
+
+
+class EngineCache:
+    """Safe for processes side by side: files are replaced whole, and each carries its own digest."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder).expanduser()
+        self._writable = True
+        limit = os.environ.get("POROSX_CACHE_BYTES", str(DEFAULT_LIMIT))
+        if not limit.isdecimal():
+            raise OptionError(f"POROSX_CACHE_BYTES must be a number of bytes, not {limit!r}")
+        self._limit = int(limit)
+
+    def get(self, key: str) -> Entry | None:
+        """None for an entry that is missing or damaged."""
+        path = self._folder / (key + _SUFFIX)
+        try:
+            with path.open("rb") as file:
+                digest, header = file.read(16), file.readline()
+                fields = json.loads(header)
+                plan, kernels = file.read(min(fields["plan"], path.stat().st_size)), file.read()
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        if digest != _digest(key, header, plan, kernels):
+            return None
+        with contextlib.suppress(OSError):
+            path.touch()
+        return Entry(plan, kernels or None, Check(**fields["check"]))
+
+    def put(self, key: str, entry: Entry) -> None:
+        header = json.dumps({"plan": len(entry.plan), "check": asdict(entry.check)}).encode() + b"\n"
+        parts = (header, entry.plan, entry.kernels or b"")
+        if not self._writable or sum(map(len, parts)) > self._limit:
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with atomic.replacing(self._folder / (key + _SUFFIX)) as file:
+                file.writelines([_digest(key, *parts), *parts])
+            self._trim()
+        except OSError as error:
+            self._writable = False
+            warn(f"the engine cache in {self._folder} cannot be written ({error.strerror}); set cache_dir")
+
+    def _trim(self) -> None:
+        """Drop what was used longest ago, and what a killed process left half written."""
+        found: list[tuple[Any, Path]] = []
+        for path in self._folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                found += [(path.stat(), path)] if _OURS.fullmatch(path.name) else []
+        total = 0
+        for status, path in sorted(found, key=lambda item: -item[0].st_mtime_ns):
+            partial = path.name.endswith(atomic.PARTIAL)
+            total += 0 if partial else status.st_size
+            if time.time() - status.st_mtime > _ABANDONED_AFTER if partial else total > self._limit:
+                path.unlink(missing_ok=True)
+
+
+def _digest(key: str, *parts: bytes) -> bytes:
+    digest = xxhash.xxh3_128(key.encode())
+    for part in parts:
+        digest.update(part)
+    return digest.digest()

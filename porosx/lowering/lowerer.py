@@ -1,0 +1,197 @@
+"""From one captured graph to a program that is known to match it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.capture.result import Trace
+from porosx.engines import Engine
+from porosx.errors import PassError, PorosError
+from porosx.lowering.build import Builder, Built, Samples
+from porosx.lowering.cache import EngineCache
+from porosx.lowering.describe import describe
+from porosx.lowering.isolate import Isolator
+from porosx.options import PorosOptions
+from porosx.partition import Fallback, Group, Partitioner, Piece, assemble, mark_unsupported
+from porosx.passes import default_passes
+from porosx.passes.lower_precision import lower_precision
+from porosx.passes.mark_ranges import mark_ranges
+from porosx.passes.user_pass import UserPass
+from porosx.pipeline import Pass, PassContext, run_passes
+from porosx.report.records import TORCH, Check, PassRecord, Segment
+from porosx.runtime.analysis import stride_dependent_inputs
+from porosx.runtime.program import Part, Program, with_constants_on
+from porosx.verify import Verifier
+from porosx.verify.reference import is_discontinuous
+
+_MAX_SAMPLES = 6
+
+
+@dataclass
+class Lowered:
+    segments: list[Segment]
+    passes: list[PassRecord]
+    program: Program | None = None
+    failures: list[str] = field(default_factory=list)
+    check: Check = field(default_factory=Check)
+
+
+@dataclass
+class Lowerer:
+    """Passes, partition, build and check, for each graph of one model."""
+
+    options: PorosOptions
+    device: torch.device
+    engine: Engine | str
+    """The engine, or why there is none."""
+    verifier: Verifier
+    stage: Callable[[str], None]
+
+    def plan(self, trace: Trace, label: str, first_index: int, dump_dir: Path | None) -> Lowered:
+        """The partition, with nothing built."""
+        context = self._context(trace)
+        partitioner, records = self._optimise(trace, default_passes(context), context, dump_dir)
+        segments = describe(partitioner, partitioner.partition(), context.engine, label, first_index)
+        return Lowered(segments, records)
+
+    def lower(self, trace: Trace, label: str, first_index: int, dump_dir: Path | None) -> Lowered:
+        context = self._context(trace)
+        passes, failures = default_passes(context), []
+        while True:
+            partitioner, records = self._optimise(trace, passes, context, dump_dir)
+            finish = functools.partial(self._finish, trace, partitioner, label, first_index)
+            groups, engines, faults = self._build(partitioner, context.samples)
+            segments, program = finish(groups, engines)
+            check = self._check(trace, program, context.samples)
+            if check.verdict != "mismatch":
+                break
+            culprit = self._faulty_pass(trace, passes, context)
+            if isinstance(culprit, UserPass):
+                raise PassError(f"pass {culprit.__name__!r} changes the model's result: {check.detail}")
+            if (
+                culprit in (None, lower_precision)
+                and is_discontinuous(trace.graph)
+                and check.error != torch.inf
+            ):
+                detail = f"rounding flips a comparison or a ranking, so that {check.detail}"
+                check = dataclasses.replace(check, verdict="inconclusive", detail=detail)
+                break
+            if culprit is not None:
+                failures.append(f"pass {culprit.__name__!r} was left out, since with it {check.detail}")
+                passes = [one for one in passes if one is not culprit]
+                continue
+            reason = f"its engines each match PyTorch, but together {check.detail}"
+            faults.append(f"a graph stays in PyTorch, since {reason}")
+            refused = dict.fromkeys(ir.calls(partitioner.graph), Fallback(reason, "raise tolerance"))
+            segments, program = finish(partitioner.partition(refused), [])
+            check = self._check(trace, program, context.samples)
+            break
+        return Lowered(segments, records, program, failures + faults, check)
+
+    def _context(self, trace: Trace) -> PassContext:
+        examples = trace.examples
+        if len(examples) > _MAX_SAMPLES:
+            examples = examples[: _MAX_SAMPLES // 2] + examples[-_MAX_SAMPLES // 2 :]
+        samples = [[tensor.contiguous() for tensor in call.flatten()[0]] for call in examples]
+        engine = self.engine
+        if isinstance(engine, str):
+            return PassContext(self.options, self.device, TORCH, lambda node: engine, samples)
+        return PassContext(self.options, self.device, engine.name, engine.supports, samples)
+
+    def _optimise(
+        self, trace: Trace, passes: Sequence[Pass], context: PassContext, dump_dir: Path | None
+    ) -> tuple[Partitioner, list[PassRecord]]:
+        mark_unsupported(trace.graph, self.options.unsupport_op_list)
+        graph, records = run_passes(
+            trace.graph, passes, context, dump_dir, lambda name: self.stage(f"pass {name}")
+        )
+        self.stage("partitioning")
+        return Partitioner(graph, context.supports, self.options.unconst_ops_thres), records
+
+    @functools.cached_property
+    def _cache(self) -> EngineCache | None:
+        return None if self.options.cache_dir is None else EngineCache(self.options.cache_dir)
+
+    def _build(
+        self, partitioner: Partitioner, samples: Samples
+    ) -> tuple[list[Group], list[tuple[Piece, Built]], list[str]]:
+        groups = partitioner.partition()
+        if self.options.require_full_compilation:  # Say so before the time is spent on building.
+            require_full(describe(partitioner, groups, "", "", 0))
+        if isinstance(self.engine, str):
+            return groups, [], []
+        builder = Builder(self.engine, self.verifier if self.options.verify else None, self._cache)
+        isolator = Isolator(partitioner, builder, samples, self.verifier.preserved, self.stage)
+        return *isolator.run(), isolator.failures
+
+    def _finish(
+        self,
+        trace: Trace,
+        partitioner: Partitioner,
+        label: str,
+        first_index: int,
+        groups: list[Group],
+        engines: list[tuple[Piece, Built]],
+    ) -> tuple[list[Segment], Program]:
+        name, version = (
+            (TORCH, "") if isinstance(self.engine, str) else (self.engine.name, self.engine.version())
+        )
+        segments = describe(partitioner, groups, name, label, first_index)
+        parts = []
+        for segment, (piece, built) in zip((s for s in segments if s.engine != TORCH), engines, strict=True):
+            segment.check, segment.build_seconds, segment.cached = built.check, built.seconds, built.cached
+            hosted = with_constants_on(piece.graph, lambda node: torch.device("cpu"))
+            parts.append(Part(name, version, built.plan, built.executable, hosted, self.device))
+        pieces = (piece for piece, _ in engines)
+        graph = assemble(
+            partitioner, [next(pieces) if group.lowered else group for group in groups], self.device
+        )
+        program = Program(
+            graph,
+            parts,
+            trace.signature,
+            trace.outputs,
+            self.device,
+            use_cuda_graph=self.options.use_cuda_graph,
+            needs_dense=stride_dependent_inputs(trace.graph),
+        )
+        return segments, program
+
+    def _check(self, trace: Trace, program: Program, samples: Samples) -> Check:
+        if not self.options.verify:
+            return Check()
+        self.stage("verifying")
+        return self.verifier.graph(trace.graph, program.bind(lambda part: part.session()), samples)
+
+    def _faulty_pass(self, trace: Trace, passes: Sequence[Pass], context: PassContext) -> Pass | None:
+        """The first pass after which the graph, run in PyTorch, no longer matches the captured one."""
+        graph: fx.GraphModule = trace.graph
+        for one in passes:
+            if one is mark_ranges:
+                continue
+            self.stage(f"checking pass {one.__name__}")
+            graph, _ = run_passes(graph, [one], context)
+            run: Any = functools.partial(ir.execute, graph)
+            if self.verifier.graph(trace.graph, run, context.samples).verdict == "mismatch":
+                return one
+        return None
+
+
+def require_full(segments: Sequence[Segment]) -> None:
+    """Raise the error of `require_full_compilation` if any op stays in PyTorch."""
+    left = dict.fromkeys(
+        f"  {op.name}: {op.reason}" for s in segments if s.engine == TORCH for op in s.details
+    )
+    if left:
+        raise PorosError(
+            "require_full_compilation is set, but these ops stay in PyTorch:\n" + "\n".join(left)
+        )

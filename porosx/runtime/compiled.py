@@ -1,0 +1,186 @@
+"""`Compiled`: everything that compiling or loading produces, and the function that serves it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from porosx.binding import Binder
+from porosx.capture import Source
+from porosx.capture.result import Shell
+from porosx.errors import ShapeMissError, warn
+from porosx.runtime.dispatch import Dispatcher, Guard, OnMiss
+from porosx.runtime.program import Program, plain_inference
+from porosx.runtime.slots import CpuSlots, GpuSlots, Slots
+from porosx.runtime.stats import Stats
+from porosx.signature import Call, Signature
+from porosx.structure import map_tensors
+
+
+@dataclass
+class CompiledRegion:
+    name: str
+    programs: list[Program]
+    original: Callable[..., Any] | None
+    """What runs inside a shell when no program fits."""
+
+
+@dataclass
+class Compiled:
+    device: torch.device
+    binder: Binder
+    signatures: list[Signature]
+    """The calls that were compiled for. Without a shell they are those of the one region's programs."""
+    regions: list[CompiledRegion]
+    original: Callable[..., Any] | None
+    """What a miss runs. Where there is none, a miss is an error."""
+    shell: Shell | None = None
+    source: Source | None = None
+    """The private copy of the model, for its weights, attributes and other methods."""
+    home: torch.device | None = None
+    """Where the user's model is, if not on `device`. Arguments from there go to `device`, and results back."""
+
+    def __post_init__(self) -> None:
+        self._offloaded = False
+        self._lock = threading.Lock()
+
+    @property
+    def programs(self) -> list[Program]:
+        return [program for region in self.regions for program in region.programs]
+
+    def accepts(self, call: Call) -> bool:
+        """Whether a call in its canonical spelling is inside one of the signatures."""
+        return any(signature.mismatch(*call.flatten()) is None for signature in self.signatures)
+
+    def offload(self) -> None:
+        """Let the original's weights wait on the host until something needs them."""
+        if self.source is not None and self.shell is None and self.device.type != "cpu":
+            self.source.offload(state for program in self.programs for state in program.state)
+            self._offloaded = True
+
+    def reload(self) -> None:
+        with self._lock, torch.inference_mode(False):
+            if self._offloaded and self.source is not None:
+                self.source.reload()
+                self._offloaded = False
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Afterwards the model's state and the random generators are as they were."""
+        state = [(tensor, tensor.clone()) for program in self.programs for tensor in program.state]
+        try:
+            with preserved(self.source, self.shell):
+                yield
+        finally:
+            for tensor, saved in state:
+                tensor.copy_(saved)
+
+
+@contextlib.contextmanager
+def preserved(source: Source | None, shell: Any) -> Iterator[None]:
+    """Restore the state of a model and of its shell, and the random generators."""
+    snapshot = shell.snapshot() if hasattr(shell, "snapshot") else None
+    try:
+        with source.preserved() if source else contextlib.nullcontext():
+            yield
+    finally:
+        if hasattr(shell, "restore"):
+            shell.restore(snapshot)
+
+
+def make_slots(programs: Sequence[Program], device: torch.device, stats: Stats) -> Slots:
+    if device.type == "cpu":
+        return CpuSlots()
+    return GpuSlots(device, max((program.scratch_bytes for program in programs), default=0), stats)
+
+
+def serve(compiled: Compiled, stats: Stats, on_shape_miss: str) -> Callable[..., Any]:
+    """The model's `forward`, guarded. It owns the slots, which go when it does."""
+    slots = make_slots(compiled.programs, compiled.device, stats)
+    on_miss = _miss_handler(compiled, stats, on_shape_miss)
+    if compiled.shell is None:
+        forward: Callable[..., Any] = Dispatcher(compiled.programs, slots, stats, on_miss, compiled.binder)
+    else:
+        forward = _serve_shell(compiled, compiled.shell, slots, stats, on_miss)
+    return forward if compiled.home is None else _transferring(forward, compiled.home, compiled.device)
+
+
+def _miss_handler(compiled: Compiled, stats: Stats, policy: str) -> OnMiss:
+    first = threading.Lock()
+
+    def on_miss(call: Call, reason: str) -> Any:
+        compiled.binder.canonical(
+            *call
+        )  # Arguments that the model itself would refuse get Python's TypeError.
+        stats.misses += 1
+        message = f"this call differs from what was compiled: {reason}"
+        advice = "Compile with such an example, or with an Input whose range covers it"
+        if policy == "error":
+            raise ShapeMissError(f'{message}. {advice}, or set on_shape_miss="fallback"')
+        if compiled.original is None:
+            raise ShapeMissError(f"{message}, and there is no original model to fall back on. {advice}")
+        if first.acquire(blocking=False):
+            warn(f"{message}. Such calls run in PyTorch, and are counted in stats.misses. {advice}")
+        compiled.reload()
+        with plain_inference(compiled.device):
+            return _without_gradients(call).run(compiled.original)
+
+    return on_miss
+
+
+def _without_gradients(call: Call) -> Call:
+    if not any(tensor.requires_grad for tensor in call.flatten()[0]):
+        return call
+    return call.map(torch.Tensor.detach)
+
+
+def _serve_shell(
+    compiled: Compiled, shell: Shell, slots: Slots, stats: Stats, on_miss: OnMiss
+) -> Callable[..., Any]:
+    def dispatcher(region: CompiledRegion) -> Dispatcher:
+        def in_torch(call: Call, reason: str) -> Any:
+            assert region.original is not None
+            stats.region_misses += 1
+            return call.run(region.original)
+
+        return Dispatcher(region.programs, slots, stats, in_torch)
+
+    bound = shell.bind([dispatcher(region) for region in compiled.regions])
+    guard = Guard(compiled.signatures, compiled.binder)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        found, _ = guard.match(args, kwargs)
+        if isinstance(found, str):
+            return on_miss(Call(args, kwargs), found)
+        with plain_inference(compiled.device):
+            return _without_gradients(compiled.binder.canonical(args, kwargs)).run(bound)
+
+    return forward
+
+
+def _transferring(
+    forward: Callable[..., Any], home: torch.device, device: torch.device
+) -> Callable[..., Any]:
+    def transfer(*args: Any, **kwargs: Any) -> Any:
+        moved: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+
+        def there(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.device != home:
+                return tensor
+            with torch.inference_mode(False):  # Only then does the copy count the writes to it.
+                copy = tensor.detach().to(device)
+            moved.append((tensor, copy, copy._version))
+            return copy
+
+        result = Call(args, kwargs).map(there).run(forward)
+        for tensor, copy, version in moved:
+            if copy._version != version:
+                tensor.detach().copy_(copy)
+        return map_tensors(lambda t: t.to(home) if t.device == device else t, result) if moved else result
+
+    return transfer

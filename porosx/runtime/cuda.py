@@ -1,0 +1,143 @@
+"""Private streams and CUDA graphs, through the driver.
+
+`torch.cuda.Stream` hands out streams from a pool that the user's threads share, and while
+`torch.cuda.CUDAGraph` captures, random ops fail in every other thread. Neither will do in a server.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from porosx.errors import EngineError
+
+_NON_BLOCKING = 1
+_RELAXED = 2  # Only the capturing stream is restricted, so other threads carry on.
+_INVALID_CONTEXT = 201
+
+exclusive = threading.RLock()
+"""Held to capture, and to create what a capture in another thread would trip over."""
+
+current_device: Callable[[], int] = torch.cuda.current_device
+is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
+_spare_streams: dict[int, list[torch.cuda.ExternalStream]] = {}
+
+
+def raw_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _call(name: str, *args: Any) -> None:
+    status = getattr(_driver(), name)(*args)
+    if status == _INVALID_CONTEXT:  # This thread has not used the GPU yet.
+        context = ctypes.c_void_p()
+        _driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), current_device())
+        _driver().cuCtxSetCurrent(context)
+        status = getattr(_driver(), name)(*args)
+    if status:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(text))
+        raise EngineError(f"{name} failed: {(text.value or b'').decode() or status}")
+
+
+def take_stream(index: int) -> torch.cuda.ExternalStream:
+    """A stream that nothing else uses until `return_stream`."""
+    with contextlib.suppress(IndexError):
+        return _spare_streams.setdefault(index, []).pop()
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(index):
+        _call("cuStreamCreate", ctypes.byref(handle), _NON_BLOCKING)
+    return torch.cuda.ExternalStream(handle.value or 0, device=index)
+
+
+def return_stream(stream: torch.cuda.ExternalStream) -> None:
+    """Streams are reused, never destroyed: torch keeps a cuBLAS workspace for each that it has seen."""
+    _spare_streams[stream.device.index].append(stream)
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Allow this thread to allocate and load kernels while the caller's own capture is under way."""
+    mode = ctypes.c_int(_RELAXED)
+    _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
+
+class MemoryPool:
+    """Memory that stays reserved for graphs that never run at the same time."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._handle = torch.cuda.graph_pool_handle()
+        self._holds = 0
+
+    @contextlib.contextmanager
+    def serving_current_stream(self) -> Iterator[None]:
+        torch._C._cuda_beginAllocateCurrentStreamToPool(self._index, self._handle)
+        self._holds += 1
+        try:
+            yield
+        finally:
+            torch._C._cuda_endAllocateToPool(self._index, self._handle)
+
+    def release(self) -> None:
+        while self._holds:
+            self._holds -= 1
+            torch._C._cuda_releasePool(self._index, self._handle)
+
+
+class Graph:
+    """The work that `function` puts on the current stream, recorded and not run."""
+
+    def __init__(self, function: Callable[[], Any], pool: MemoryPool) -> None:
+        self._executable = ctypes.c_void_p()
+        self._destroy = _driver().cuGraphExecDestroy
+        stream, graph = ctypes.c_void_p(raw_stream(current_device())), ctypes.c_void_p()
+        with exclusive, _no_garbage_collection(), pool.serving_current_stream():
+            _call("cuStreamBeginCapture_v2", stream, _RELAXED)
+            try:
+                try:
+                    self.result = function()
+                finally:
+                    _call("cuStreamEndCapture", stream, ctypes.byref(graph))
+                _call(
+                    "cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, ctypes.c_uint64(0)
+                )
+            finally:
+                if graph:
+                    _driver().cuGraphDestroy(graph)
+
+    def launch(self, stream: int) -> None:
+        _call("cuGraphLaunch", self._executable, ctypes.c_void_p(stream))
+
+    def __del__(self) -> None:
+        if self._executable:
+            self._destroy(self._executable)
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A finaliser that waited for the GPU would break the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

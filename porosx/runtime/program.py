@@ -1,0 +1,172 @@
+"""`Program`: one straight-line graph, ready to run, with its engines loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.engines import Executable, Session
+from porosx.errors import OutOfProfileError
+from porosx.partition import engine_call
+from porosx.runtime import analysis
+from porosx.runtime.replay import Replayer
+from porosx.runtime.slots import Run, Workspace
+from porosx.signature import Signature
+from porosx.structure import Structure
+
+
+@dataclass(eq=False)
+class Part(Executable):
+    """A lowered segment: its plan, and the graph that the plan was built from."""
+
+    engine: str
+    version: str
+    plan: bytes
+    executable: Executable | None
+    """None where no engine is to be had, so that `graph` runs in PyTorch."""
+    graph: fx.GraphModule | None
+    """With its constants on the host, since the engine has its own. None for a whole ONNX model."""
+    device: torch.device
+
+    def session(self, scratch: torch.Tensor | None = None) -> Session:
+        if self.executable is None:
+            return self._run_in_torch
+        session = self.executable.session(scratch)
+
+        def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            try:
+                return session(inputs)
+            except OutOfProfileError:  # A size that depends on data has left its range.
+                if self.graph is None:
+                    raise
+                return self._run_in_torch(inputs)
+
+        return run
+
+    def _run_in_torch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        with plain_inference(self.device):
+            results = self._torch_graph(*inputs)
+        return [result.clone(memory_format=torch.contiguous_format) for result in results]
+
+    @functools.cached_property
+    def _torch_graph(self) -> fx.GraphModule:
+        assert self.graph is not None
+        return with_constants_on(self.graph, lambda node: node.meta["val"].device)
+
+
+def with_constants_on(graph: fx.GraphModule, device_of: Callable[[fx.Node], torch.device]) -> fx.GraphModule:
+    """A copy of a graph with each constant moved."""
+    moved = {str(n.target): ir.attribute(n).to(device_of(n)) for n in graph.graph.find_nodes(op="get_attr")}
+    nodes = fx.Graph()
+    nodes.output(nodes.graph_copy(graph.graph, {}))
+    copy = fx.GraphModule(moved, nodes)
+    copy.meta.update(graph.meta)
+    return copy
+
+
+@contextlib.contextmanager
+def plain_inference(device: torch.device) -> Iterator[None]:
+    """Types were settled when the graph was captured, so the caller's autocast must not change them."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+class Program:
+    """`graph` runs PyTorch's ops, and calls `parts[i]` wherever it has `engine_call(i, inputs)`."""
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        parts: Sequence[Part],
+        signature: Signature,
+        outputs: Structure,
+        device: torch.device,
+        *,
+        use_cuda_graph: bool = True,
+        needs_dense: Sequence[int] = (),
+    ) -> None:
+        self.graph = graph
+        self.parts = list(parts)
+        self.signature = signature
+        self.outputs = outputs
+        self.device = device
+        self.use_cuda_graph = use_cuda_graph and device.type == "cuda"
+        self.needs_dense = tuple(needs_dense)
+        """The inputs whose strides decide the result. Other strides than the traced ones are a miss."""
+        self.engines = sum(part.executable is not None for part in self.parts)
+        self.scratch_bytes = max((p.executable.scratch_bytes for p in self.parts if p.executable), default=0)
+        self.written = analysis.written_inputs(graph)
+        self.state = [ir.attribute(n) for n in graph.graph.find_nodes(op="get_attr") if n.meta.get("state")]
+        self.obstacle = analysis.capture_obstacle(graph, device) or next(
+            (f"{p.engine} cannot be recorded" for p in self.parts if not _capturable(p)), None
+        )
+        """Why the program cannot replay as one CUDA graph."""
+        self._code = _with_sessions(graph)
+
+    def bind(self, session: Callable[[Executable], Session]) -> Run:
+        """The program as a function of its inputs, on the sessions that `session` makes."""
+        sessions = [session(part) for part in self.parts]
+        forward, device = self._code.forward, self.device
+
+        def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+            if not torch.is_autocast_enabled(device.type):
+                return forward(sessions, *inputs)
+            with plain_inference(device):
+                return forward(sessions, *inputs)
+
+        return run
+
+    def bind_to(self, workspace: Workspace) -> Run:
+        """As one CUDA graph if that is safe, else with a graph for each engine."""
+
+        def direct(part: Executable) -> Session:
+            return part.session(workspace.scratch)
+
+        def replayed(part: Any) -> Any:
+            if not _capturable(part):
+                return direct(part)
+            inputs = ir.placeholders(part.graph) if part.graph else ir.placeholders(self.graph)
+            static = all(ir.is_static(node.meta["val"]) for node in inputs) and not self.signature.symbols
+            return Replayer(functools.partial(direct, part), workspace, static=static)
+
+        if not self.use_cuda_graph:
+            return self.bind(direct)
+        if self.obstacle:
+            return self.bind(replayed)
+        static = not self.signature.symbols
+        return Replayer(functools.partial(self.bind, direct), workspace, static=static, written=self.written)
+
+    def describe_replay(self) -> str:
+        if not self.use_cuda_graph:
+            return "off" if self.device.type == "cuda" else ""
+        if self.obstacle is None:
+            return "one graph"
+        return f"{'one graph for each engine' if self.engines else 'none'}, because {self.obstacle}"
+
+
+def _capturable(part: Part) -> bool:
+    return part.executable is not None and part.executable.capturable
+
+
+def _with_sessions(graph: fx.GraphModule) -> fx.GraphModule:
+    """Code that takes the sessions as its first argument, and calls them."""
+    code = fx.Graph()
+    sessions = code.placeholder("sessions")
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in graph.graph.nodes:
+        if node.target is engine_call:
+            session = code.call_function(operator.getitem, (sessions, node.args[0]))
+            copies[node] = code.call_method(
+                "__call__", (session, fx.map_arg(node.args[1], copies.__getitem__))
+            )
+        else:
+            copies[node] = code.node_copy(node, copies.__getitem__)
+    return fx.GraphModule(graph, code)

@@ -1,0 +1,133 @@
+"""Replay a session as a CUDA graph, one for each shape that recurs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from porosx.errors import summary
+from porosx.runtime import cuda
+from porosx.runtime.slots import Run, Workspace
+
+MAX_GRAPHS = 8
+"""For each slot and program; the one used longest ago goes first."""
+_MAX_SHAPES_COUNTED = 4096
+_RECURS, _RECURS_WHEN_FULL = 2, 16
+
+
+class _Recording:
+    """A graph, the sessions that it was recorded from, and the buffers that it reads and writes."""
+
+    def __init__(self, run: Run, inputs: Sequence[torch.Tensor], written: Sequence[int]) -> None:
+        self._run = run
+        self._written = written
+        with torch.inference_mode(False):
+            self._inputs = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
+
+    def warm_up(self, inputs: Sequence[torch.Tensor], stream: torch.cuda.Stream) -> list[Any]:
+        """The run that must precede a capture. It is a real call, so state advances only once."""
+        caller = torch.cuda.current_stream()
+        self._copy_in(inputs)
+        stream.wait_stream(caller)
+        try:
+            with torch.cuda.stream(stream):
+                outputs = self._run(self._inputs)
+        finally:
+            caller.wait_stream(stream)
+        self._note_aliases(outputs)
+        results = self._copy_out(inputs, outputs)
+        stream.wait_stream(caller)  # `outputs` goes back to the allocator, which may reuse it on `stream`.
+        return results
+
+    def _note_aliases(self, outputs: Sequence[Any]) -> None:
+        given = {id(tensor): index for index, tensor in enumerate(self._inputs)}
+        self._passed_through = [given.get(id(output)) for output in outputs]
+
+    def capture(self, workspace: Workspace) -> None:
+        with torch.cuda.stream(workspace.stream):
+            self._graph = cuda.Graph(lambda: self._run(self._inputs), workspace.pool)
+
+    def replay(self, inputs: Sequence[torch.Tensor], stream: int) -> list[Any]:
+        self._copy_in(inputs)
+        self._graph.launch(stream)
+        return self._copy_out(inputs, self._graph.result)
+
+    def _copy_in(self, inputs: Sequence[torch.Tensor]) -> None:
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
+            buffer.copy_(tensor)
+
+    def _copy_out(self, inputs: Sequence[torch.Tensor], outputs: Sequence[Any]) -> list[Any]:
+        for index in self._written:
+            inputs[index].copy_(self._inputs[index])
+        return [
+            inputs[index]
+            if index is not None
+            else output.clone()
+            if isinstance(output, torch.Tensor)
+            else output
+            for index, output in zip(self._passed_through, outputs, strict=True)
+        ]
+
+
+class Replayer:
+    """Runs like what `make` returns. Each graph has its own, as a context must not change shape under one."""
+
+    def __init__(
+        self, make: Callable[[], Run], workspace: Workspace, *, static: bool, written: Sequence[int] = ()
+    ) -> None:
+        self._make = make
+        self._workspace = workspace
+        self._static = static
+        self._written = written
+        self._direct: Run | None = None
+        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self._seen: dict[Hashable, int] = {}
+        self._failed = False
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+        key = None if self._static else tuple([tensor.shape for tensor in inputs])
+        recording = self._recordings.get(key)
+        if recording is not None:
+            if key is not None:
+                self._recordings.move_to_end(key)
+            self._workspace.stats.graph_replays += 1
+            return recording.replay(inputs, self._workspace.caller)
+        if not self._failed and self._recurs(key):
+            return self._record(key, inputs)
+        if self._direct is None:
+            with cuda.exclusive:
+                self._direct = self._make()
+        return self._direct(inputs)
+
+    def _recurs(self, key: Hashable) -> bool:
+        if self._static:
+            return True
+        if len(self._seen) >= _MAX_SHAPES_COUNTED:
+            self._seen.clear()
+        self._seen[key] = self._seen.get(key, 0) + 1
+        # With more live shapes than graphs, recording each in turn would cost more than it saves.
+        full = len(self._recordings) >= MAX_GRAPHS
+        return self._seen[key] >= (_RECURS_WHEN_FULL if full else _RECURS)
+
+    def _record(self, key: Hashable, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+        if len(self._recordings) >= MAX_GRAPHS:
+            self._seen.clear()
+            torch.cuda.current_stream().synchronize()  # The graph that goes may still be running.
+            self._recordings.popitem(last=False)
+        with cuda.exclusive:
+            run = self._make()
+            recording = _Recording(run, inputs, self._written)
+            results = recording.warm_up(inputs, self._workspace.stream)
+            try:
+                recording.capture(self._workspace)
+            except Exception as error:
+                self._direct = run
+                self._failed = True
+                self._workspace.stats.capture_failures.add(summary(error))
+                return results
+        self._recordings[key] = recording
+        self._workspace.stats.graph_captures += 1
+        return results

@@ -1,0 +1,142 @@
+"""Slots: what a call needs to itself, leased from a bounded pool so that threads and streams never race."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from porosx.engines import Executable, Session
+from porosx.runtime import cuda
+from porosx.runtime.stats import Stats
+
+Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
+
+MAX_SLOTS = 8
+_MAX_STREAMS_REMEMBERED = 256
+
+
+class Workspace:
+    """A slot's GPU resources: a private stream, memory for its graphs, and the engines' one activation buffer."""
+
+    def __init__(self, device: torch.device, scratch_bytes: int, stats: Stats) -> None:
+        self.stats = stats
+        self.stream = cuda.take_stream(device.index)
+        self.pool = cuda.MemoryPool(device.index)
+        self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+        self.caller = 0
+        """The stream of the call that holds the slot."""
+
+
+class Runnable(Protocol):
+    """What a slot needs of a program."""
+
+    def bind(self, session: Callable[[Executable], Session]) -> Run: ...
+
+    def bind_to(self, workspace: Workspace) -> Run: ...
+
+
+class _Slot:
+    def __init__(self, workspace: Workspace) -> None:
+        self.lock = threading.Lock()
+        self.done = torch.cuda.Event()
+        self.workspace = workspace
+        self.runs: dict[Runnable, Run] = {}
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # CUDA may already be shut down.
+            self.done.synchronize()
+            self.runs.clear()
+            self.workspace.pool.release()
+            cuda.return_stream(self.workspace.stream)
+
+
+class GpuSlots:
+    """Each stream sticks to one slot. Calls on one stream cannot overlap anyway, and those on several do."""
+
+    def __init__(self, device: torch.device, scratch_bytes: int, stats: Stats) -> None:
+        self._device = device
+        self._index = device.index
+        self._scratch_bytes = scratch_bytes
+        self._stats = stats
+        self._lock = threading.Lock()
+        self._slots: list[_Slot] = []
+        self._by_stream: dict[int, tuple[_Slot, torch.cuda.Stream]] = {}
+        self._kept: list[Session] = []
+
+    def run(self, program: Runnable, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+        if cuda.current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self.run(program, inputs)
+        if cuda.is_capturing():
+            return program.bind(self._session_for_callers_graph)(inputs)
+        caller = cuda.raw_stream(self._index)
+        slot, stream = self._by_stream.get(caller) or self._assign(caller)
+        with slot.lock:
+            workspace = slot.workspace
+            if workspace.caller != caller:
+                stream.wait_event(slot.done)
+                workspace.caller = caller
+            try:
+                run = slot.runs.get(program)
+                if run is None:
+                    with cuda.exclusive:
+                        run = slot.runs[program] = program.bind_to(workspace)
+                return run(inputs)
+            finally:
+                slot.done.record(stream)
+
+    def _assign(self, caller: int) -> tuple[_Slot, torch.cuda.Stream]:
+        with self._lock:
+            if caller not in self._by_stream:
+                if len(self._by_stream) >= _MAX_STREAMS_REMEMBERED:
+                    self._by_stream.clear()
+                if len(self._slots) < MAX_SLOTS:
+                    slot = _Slot(Workspace(self._device, self._scratch_bytes, self._stats))
+                    self._slots.append(slot)
+                else:
+                    slot = self._slots[len(self._by_stream) % MAX_SLOTS]
+                self._by_stream[caller] = slot, torch.cuda.current_stream()
+            return self._by_stream[caller]
+
+    def _session_for_callers_graph(self, executable: Executable) -> Session:
+        """The caller's graph refers to this session for as long as the module lives, so nothing else may use it."""
+
+        def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            stream = cuda.take_stream(self._index)
+            try:
+                with cuda.exclusive, cuda.relaxed_capture(), torch.cuda.stream(stream):
+                    session = executable.session()
+                    session([torch.zeros_like(tensor) for tensor in inputs])
+                    stream.synchronize()
+            finally:
+                cuda.return_stream(stream)
+            self._kept.append(session)
+            return session(inputs)
+
+        return run
+
+
+class CpuSlots:
+    """Sessions for each call that is under way at once."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Runnable, list[Run]] = {}
+
+    def run(self, program: Runnable, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+        idle = self._idle.setdefault(program, [])
+        try:
+            run = idle.pop()
+        except IndexError:
+            run = program.bind(lambda executable: executable.session())
+        try:
+            return run(inputs)
+        finally:
+            if len(idle) < MAX_SLOTS:
+                idle.append(run)
+
+
+Slots = GpuSlots | CpuSlots

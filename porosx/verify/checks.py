@@ -1,0 +1,231 @@
+"""Compare an engine, a program or a whole model with PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.capture.result import Capture, Region
+from porosx.errors import summary
+from porosx.options import PorosOptions
+from porosx.report.records import Check
+from porosx.signature import Call
+from porosx.structure import flatten, unflatten
+from porosx.verify import reference
+from porosx.verify.measure import FLOORS, Trial, judge
+
+Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
+Samples = Sequence[Sequence[torch.Tensor]]
+_SUCCESSIVE_CALLS = 3
+
+
+@dataclass(frozen=True)
+class Verifier:
+    options: PorosOptions
+    device: torch.device
+    preserved: Callable[[], AbstractContextManager[Any]]
+    """Restores the model's state and the random generators, so that each side starts from the same."""
+
+    @property
+    def _tf32(self) -> bool:
+        return self.device.type == "cuda" and self.options.use_nvidia_tf32
+
+    def segment(self, graph: fx.GraphModule, session: Run, samples: Samples) -> Check:
+        """An engine against the graph that it was built from, which has no side effect."""
+        trials = []
+        for sample in samples:
+            ranked: dict[fx.Node, torch.Tensor] = {}
+
+            def watch(node: fx.Node, args: Any, kwargs: Any, ranked: Any = ranked) -> None:
+                if reference.ranks(node):
+                    ranked[node] = args[0]
+
+            got = list(session(sample))
+            for result, fake in zip(got, ir.value(ir.outputs(graph)), strict=False):
+                if result.dtype != fake.dtype:
+                    return Check("mismatch", detail=f"it returns {result.dtype} for {fake.dtype}")
+            expected = reference.run_exact(graph, sample, watch)
+            sides = [got, expected, reference.run_rounded(graph, sample, tf32=self._tf32)]
+            trials.append(Trial(*(_values_for_positions(graph, side, ranked) for side in sides)))
+        return judge(trials, _floor([graph], None, self._tf32), self.options.tolerance)
+
+    def graph(self, captured: fx.GraphModule, run: Run, samples: Samples) -> Check:
+        """Whatever became of a captured graph against that graph, with what they write to their inputs."""
+        low = self.options.compute_dtype
+
+        def outcomes(function: Run) -> list[list[Any]]:
+            with self.preserved():
+                return [_with_writes(function, sample) for sample in samples]
+
+        sides = (
+            outcomes(run),
+            outcomes(lambda inputs: _writing_back(reference.run_exact, captured, inputs)),
+            outcomes(
+                lambda inputs: _writing_back(
+                    reference.run_rounded, captured, inputs, tf32=self._tf32, low=low
+                )
+            ),
+        )
+        trials = [Trial(*trial) for trial in zip(*sides, strict=True)]
+        return judge(trials, _floor([captured], low, self._tf32), self.options.tolerance)
+
+    def capture(self, capture: Capture, calls: Sequence[Call]) -> Check:
+        """The captured graphs, run op by op, against the original: the same kernels, so the same numbers."""
+        with reference.exact_float32():
+            check = self._whole(capture, _interpreted(capture, ir.execute), calls, low=None, tf32=False)
+            if check.verdict == "mismatch" and capture.shell is not None:
+                # A shell still runs code that may read a clock or a file. A lone graph would have frozen it.
+                again = self._whole(capture, capture.original, calls, low=None, tf32=False)
+                if again.verdict == "mismatch":
+                    return Check("inconclusive", detail="the model itself gives other results on each run")
+        return check
+
+    def model(self, capture: Capture, forward: Callable[..., Any], calls: Sequence[Call]) -> Check:
+        """The compiled model against the original."""
+        low = self.options.compute_dtype
+        return self._whole(
+            capture, forward, calls, low=low, tf32=self._tf32, tolerance=self.options.tolerance
+        )
+
+    def _whole(
+        self,
+        capture: Capture,
+        forward: Callable[..., Any],
+        calls: Sequence[Call],
+        *,
+        low: torch.dtype | None,
+        tf32: bool,
+        tolerance: float | None = None,
+    ) -> Check:
+        """Over successive calls, since state that was frozen shows only from the second."""
+        sequence = [calls[-1 - index % len(calls)] for index in range(max(len(calls), _SUCCESSIVE_CALLS))]
+
+        def outcomes(function: Callable[..., Any]) -> list[tuple[list[Any], Any]]:
+            with self.preserved():
+                return [_outcome(function, call) for call in sequence]
+
+        def rounded_graph(graph: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+            results = _writing_back(reference.run_rounded, graph, inputs, tf32=tf32, low=low)
+            fakes = ir.value(ir.outputs(graph))
+            return [
+                r.to(f.dtype) if isinstance(r, torch.Tensor) else r
+                for r, f in zip(results, fakes, strict=True)
+            ]
+
+        with reference.exact_float32():
+            expected = outcomes(capture.original)
+        try:
+            got = outcomes(forward)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return Check("mismatch", detail=f"it raised {type(error).__name__}: {summary(error)}")
+        for (_, kinds), (_, expected_kinds) in zip(got, expected, strict=True):
+            if kinds != expected_kinds:
+                return Check("mismatch", detail="its result has another structure, dtype or device")
+
+        graphs = [trace.graph for region in capture.regions for trace in region.traces]
+        floor = _floor(graphs, low, tf32)
+        trials = [Trial(ours[0], theirs[0], None) for ours, theirs in zip(got, expected, strict=True)]
+        check = judge(trials, floor, tolerance)
+        if check.verdict == "mismatch" and tolerance is None:
+            with reference.exact_float32():
+                for trial, (values, _) in zip(
+                    trials, outcomes(_interpreted(capture, rounded_graph)), strict=True
+                ):
+                    trial.rounded = values
+            check = judge(trials, floor)
+        return check
+
+
+def _floor(graphs: Sequence[fx.GraphModule], low: torch.dtype | None, tf32: bool) -> float:
+    dtypes = {low, *(t.dtype for graph in graphs for node in graph.graph.nodes for t in ir.tensors(node))}
+    if dtypes & set(reference.LOW):
+        return FLOORS["bf16" if torch.bfloat16 in dtypes else "fp16"]
+    products = any(ir.is_product(node) for graph in graphs for node in ir.calls(graph))
+    return FLOORS["tf32" if tf32 and products else "fp32"]
+
+
+def _outcome(function: Callable[..., Any], call: Call) -> tuple[list[Any], Any]:
+    """A call's numbers, those that it wrote to its arguments included, and everything else about its result."""
+    call = call.clone()
+    values, structure = flatten(call.run(function), (torch.Tensor, float))
+    values += call.flatten()[0]
+    kinds = [(v.dtype, v.device) if isinstance(v, torch.Tensor) else None for v in values]
+    return _snapshot(values), (_without_identities(structure), kinds)
+
+
+def _without_identities(structure: Any) -> Any:
+    if not isinstance(structure, tuple):
+        return structure
+    return (
+        type(structure[1].value)
+        if structure[:1] == ("opaque",)
+        else tuple(map(_without_identities, structure))
+    )
+
+
+def _snapshot(values: Sequence[Any]) -> list[Any]:
+    """A result may be the model's own state, which the next call changes."""
+    return [value.clone() if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def _with_writes(function: Run, sample: Sequence[torch.Tensor]) -> list[Any]:
+    inputs = [tensor.clone() for tensor in sample]
+    return _snapshot([*function(inputs), *inputs])
+
+
+def _writing_back(
+    run: Callable[..., list[Any]], graph: fx.GraphModule, inputs: Sequence[torch.Tensor], **options: Any
+) -> list[Any]:
+    """Run on float32 copies of half inputs, and pass on what was written to those."""
+    wide = [reference.widen(tensor) for tensor in inputs]
+    results = run(graph, wide, **options)
+    for tensor, copy in zip(inputs, wide, strict=True):
+        if copy is not tensor and copy._version:
+            tensor.copy_(copy)
+    return results
+
+
+def _interpreted(
+    capture: Capture, run: Callable[[fx.GraphModule, Sequence[torch.Tensor]], Sequence[Any]]
+) -> Callable[..., Any]:
+    """The model with each region's captured graph run by `run`."""
+
+    def stand_in(region: Region) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            tensors, structure = Call(args, kwargs).flatten()
+            for trace in region.traces:
+                if trace.signature.mismatch(tensors, structure) is None:
+                    return unflatten(run(trace.graph, tensors), trace.outputs)
+            return region.original(*args, **kwargs)
+
+        return call
+
+    regions = [stand_in(region) for region in capture.regions]
+    return capture.shell.bind(regions) if capture.shell else regions[0]
+
+
+def _values_for_positions(
+    graph: fx.GraphModule, results: Sequence[Any], ranked: dict[fx.Node, Any]
+) -> list[Any]:
+    """Results with each output of argmax, top-k and the like replaced by the values that it points at."""
+    replaced = list(results)
+    for index, (node, result) in enumerate(zip(ir.outputs(graph), results, strict=False)):
+        op = node.args[0] if ir.is_getitem(node) else node
+        if op not in ranked or (op is not node and node.args[1] != 1) or not ranked[op].ndim:
+            continue
+        source, axis = ranked[op], ir.arguments(op).get("dim")
+        source, axis = (source.flatten(), 0) if axis is None else (source, axis)
+        if result.numel() and result.min() >= 0 and result.max() < source.shape[axis]:
+            positions = result.reshape(-1) if source.ndim == 1 else result
+            replaced[index] = source.gather(
+                axis, positions if positions.ndim == source.ndim else positions.unsqueeze(axis)
+            )
+    return replaced

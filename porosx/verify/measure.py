@@ -1,0 +1,108 @@
+"""The error of a result, the bound on it, and the verdict."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from porosx.report.records import Check
+
+MARGIN = 4
+"""How many times eager's own error at a precision a result may have."""
+FLOORS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2}
+"""The error that is always accepted."""
+
+_MASKED = 6e4  # An additive mask is "very negative", and how negative depends on the type.
+
+
+def relative_error(got: Any, expected: Any) -> float:
+    """Relative L2 error of floats, the share that differs of integers, and infinite for the wrong kind of value.
+
+    Where PyTorch's value is NaN any value passes, and where it is infinite only the same infinity does.
+    """
+    if not isinstance(got, torch.Tensor) or not isinstance(expected, torch.Tensor):
+        if isinstance(got, float) and isinstance(expected, float):
+            return relative_error(*(torch.tensor(number, dtype=torch.float64) for number in (got, expected)))
+        return 0.0 if type(got) is type(expected) and got == expected else math.inf
+    if got.shape != expected.shape:
+        return math.inf
+    if not expected.numel():
+        return 0.0
+    got, expected = (tensor.to_dense() for tensor in (got.to(expected.device), expected))
+    if expected.is_complex():
+        got, expected = (torch.view_as_real(t.resolve_conj().to(torch.complex128)) for t in (got, expected))
+    if not expected.is_floating_point():
+        return float((got != expected).double().mean())
+    got, expected = got.double(), expected.double()
+    masked = (expected <= -_MASKED * 1e3) & (got <= -_MASKED) & (expected.abs().amin() < _MASKED)
+    ignored = expected.isnan() | masked | (expected.isinf() & (got == expected))
+    difference = float((got - expected).masked_fill(ignored, 0).norm())
+    scale = float(expected.masked_fill(ignored | expected.isinf(), 0).norm())
+    if not math.isfinite(difference):
+        return math.inf
+    return difference / scale if scale else difference
+
+
+@dataclass
+class Trial:
+    """The flat results of one input: ours, PyTorch's in float32, and PyTorch's at our precision."""
+
+    got: Sequence[Any]
+    expected: Sequence[Any]
+    rounded: Sequence[Any] | None
+
+
+def judge(trials: Sequence[Trial], floor: float, tolerance: float | None = None) -> Check:
+    """Each output must be inside its own bound on every trial."""
+    if any(len(trial.got) != len(trial.expected) for trial in trials):
+        return Check("mismatch", math.inf, floor, "it returns another number of values")
+    worst = Check("verified", 0.0, tolerance or floor)
+    doubt = None
+    for index in range(max((len(trial.expected) for trial in trials), default=0)):
+        have = [trial for trial in trials if index < len(trial.expected)]
+        error = max(relative_error(trial.got[index], trial.expected[index]) for trial in have)
+        exact = not _is_float(have[0].expected[index])
+        noise = max(_noise(trial, index) for trial in have)
+        bound = tolerance or max(0.0 if exact else floor, MARGIN * noise)
+        if error > bound or (math.isinf(error) and math.isfinite(noise)):
+            size = f"{error:.2g}, above the bound of {bound:.2g}" if math.isfinite(error) else "not finite"
+            return Check("mismatch", error, bound, f"the relative error of output {index} is {size}")
+        if error >= (worst.error or 0.0):
+            worst.error, worst.bound = error, bound
+        if bound and not bound <= _spread([trial.expected[index] for trial in have]) / 2:
+            doubt = doubt or f"the bound on output {index}, {bound:.2g}, is too wide to tell its inputs apart"
+    return Check("inconclusive", worst.error, worst.bound, doubt) if doubt else worst
+
+
+def _noise(trial: Trial, index: int) -> float:
+    if trial.rounded is None:
+        return 0.0
+    if len(trial.rounded) != len(trial.expected):
+        return math.inf
+    return relative_error(trial.rounded[index], trial.expected[index])
+
+
+def _is_float(value: Any) -> bool:
+    return (
+        value.is_floating_point() or value.is_complex()
+        if isinstance(value, torch.Tensor)
+        else isinstance(value, float)
+    )
+
+
+def _spread(values: Sequence[Any]) -> float:
+    """How far apart the results of different inputs are. An unrelated result is about 1 away."""
+    distances = [relative_error(a, b) for a, b in combinations(values[-4:], 2)]
+    comparable = [distance for distance in distances if math.isfinite(distance)]
+    if all(
+        isinstance(v, torch.Tensor) and v.numel() and v.is_floating_point() and bool(v.isnan().all())
+        for v in values
+    ):
+        return 0.0
+    # An output that no input moves at all, such as a table of anchors, has only its one value to be checked.
+    return min(max(comparable), 1.0) if any(comparable) else 1.0

@@ -1,0 +1,161 @@
+"""Run a graph in PyTorch: in full float32 as the reference, or rounded, to show what a precision costs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from porosx import ir
+
+LOW = (torch.float16, torch.bfloat16)
+_RANKING = {
+    f"aten::{name}" for name in ("argmax", "argmin", "argsort", "max", "min", "sort", "topk", "kthvalue")
+}
+_STEPS = {
+    f"aten::{name}" for name in ("ceil", "floor", "round", "trunc", "sign", "fmod", "remainder", "frac")
+}
+_FLOAT32_BITS = 20  # Of 23: another order of summation costs a few.
+_TF32_BITS = 10
+
+
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
+    """No TF32, and no TorchScript fuser, so that the same ops give the same bits."""
+    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
+    changed = [
+        (s, s.fp32_precision) for s in settings if s.fp32_precision == "tf32" and torch.cuda.is_initialized()
+    ]
+    try:
+        for setting, _ in changed:
+            setting.fp32_precision = "ieee"
+        with torch.jit.optimized_execution(False):
+            yield
+    finally:
+        for setting, before in changed:
+            setting.fp32_precision = before
+
+
+def widen(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in LOW else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in LOW else value
+
+
+def is_discontinuous(graph: fx.GraphModule) -> bool:
+    """Whether a rounding error can flip a decision in the graph, and so change its result by any amount."""
+    for node in ir.calls(graph):
+        from_floats = any(t.is_floating_point() for used in node.all_input_nodes for t in ir.tensors(used))
+        discrete = any(not t.is_floating_point() for t in ir.tensors(node)) and not ir.is_getitem(node)
+        if from_floats and (discrete or ir.op_name(node) in _STEPS):
+            return True
+    return False
+
+
+def ranks(node: fx.Node) -> bool:
+    """Whether the op returns positions, of which several are right where values tie."""
+    return (
+        ir.op_name(node) in _RANKING
+        and any(t.dtype == torch.int64 for t in ir.tensors(node)[-1:])
+        and (ir.op_name(node).startswith("aten::arg") or len(ir.tensors(node)) == 2)
+    )
+
+
+def run_exact(
+    graph: fx.GraphModule,
+    inputs: Sequence[torch.Tensor],
+    before: Callable[[fx.Node, Any, Any], None] = lambda node, args, kwargs: None,
+    after: Callable[[fx.Node, Any], None] = lambda node, result: None,
+) -> list[Any]:
+    """The graph with float32 wherever it has a half type. The callbacks see each op's arguments and result."""
+
+    def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
+        before(node, args, kwargs)
+        result = _call_wide(node, args, kwargs)
+        after(node, result)
+        return result
+
+    with exact_float32():
+        return ir.execute(graph, [widen(tensor) for tensor in inputs], step)
+
+
+def run_rounded(
+    graph: fx.GraphModule, inputs: Sequence[torch.Tensor], *, tf32: bool, low: torch.dtype | None = None
+) -> list[Any]:
+    """The graph as eager would run it at its own types, or in `low` throughout, with ties broken at random.
+
+    Rounding after each float32 op stands for kernels of that type. Real ones are missing or slow on many
+    devices, and PyTorch uses TF32 for only some of the products that an engine may use it for.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def rounded(tensor: Any, fake: Any, bits: int) -> Any:
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.float32:
+            return tensor
+        dtype = fake.dtype if fake.dtype in LOW else low
+        coarse = tensor.to(dtype).float() if dtype else _keep_bits(tensor, bits)
+        return torch.where(coarse.isfinite() & tensor.isfinite(), coarse, tensor)
+
+    def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if not isinstance(node.target, ir.OpOverload) or node.target._schema.is_mutable:
+            return _call_wide(node, args, kwargs)
+        if ir.is_product(node):
+            bits = _TF32_BITS if tf32 else _FLOAT32_BITS
+            args = tree_map(
+                lambda real, fake: rounded(real, fake, bits), _plain(args), _plain(ir.value(node.args))
+            )
+        result = _call_wide(node, args, kwargs)
+        if ranks(node):
+            other = _call_wide(node, (_untied(args[0], generator), *args[1:]), kwargs)
+            result = other if isinstance(other, torch.Tensor) else (result[0], other[1])
+        if isinstance(result, torch.Tensor) and any(map(_aliases(result), tree_leaves(args))):
+            return result
+        if isinstance(result, torch.Tensor):
+            return rounded(result, node.meta["val"], _FLOAT32_BITS)
+        if isinstance(result, tuple):
+            return tuple(rounded(*pair, _FLOAT32_BITS) for pair in zip(result, node.meta["val"], strict=True))
+        return result
+
+    with exact_float32():
+        return ir.execute(graph, [widen(tensor) for tensor in inputs], step)
+
+
+def _plain(args: Any) -> Any:
+    return [_plain(arg) for arg in args] if isinstance(args, tuple | list) else args
+
+
+def _aliases(result: torch.Tensor) -> Callable[[Any], bool]:
+    address = result.untyped_storage().data_ptr()
+    return lambda other: isinstance(other, torch.Tensor) and other.untyped_storage().data_ptr() == address
+
+
+def _call_wide(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    target: Any = node.target
+    if not isinstance(target, ir.OpOverload):
+        return target(*args, **kwargs)
+    if target.namespace == "aten" and target is not torch.ops.aten.view.dtype:
+        written = args[:1] if target._schema.is_mutable else ()
+        args, kwargs = fx.node.map_aggregate((args[len(written) :], kwargs), widen)
+        return target(*written, *args, **kwargs)
+    # Nothing is known about this op, so it gets the types that it was traced with.
+    typed = tree_map(
+        lambda real, fake: real.to(fake.dtype) if isinstance(real, torch.Tensor) else real,
+        _plain(args),
+        _plain(ir.value(node.args)),
+    )
+    return tree_map_only(torch.Tensor, widen, target(*typed, **kwargs))
+
+
+def _keep_bits(tensor: torch.Tensor, bits: int) -> torch.Tensor:
+    dropped = 23 - bits
+    return ((tensor.view(torch.int32) + (1 << dropped - 1)) & -(1 << dropped)).view(torch.float32)
+
+
+def _untied(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    wide = tensor.double()
+    nudge = torch.rand(tensor.shape, generator=generator, dtype=torch.float64).to(tensor.device)
+    return wide + nudge * 1e-10 * wide.abs().nan_to_num(0, 0, 0).clamp(min=1e-30)
