@@ -95,7 +95,8 @@ class Sizes:
         symbol = self.env.create_symbol(
             hint, source, DimDynamic.DYNAMIC, positive=None, do_not_specialize_zero_one=True
         )
-        self.env.var_to_range[symbol] = ValueRanges(span.min, span.max)
+        # With no slack, an incidental `size != 1` would leave one size of 1..2, and fix the symbol to it.
+        self.env.var_to_range[symbol] = ValueRanges(span.min - (span.min > 1), span.max + 1)
         self.ranges[symbol], self._hints[symbol], self._named[name] = span, hint, symbol
         return self.env.create_symintnode(symbol, hint=hint, source=source)  # type: ignore[return-value]
 

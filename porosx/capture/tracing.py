@@ -175,8 +175,9 @@ class Tracer(Fakes):
     def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if op not in _RECURRENT:
             return op(*args, **kwargs)
-        proxies = tree_map_only(torch.Tensor, proxy_tensor.fetch_object_proxy(self._recorder), args)
-        proxies = fx.node.map_aggregate(proxies, lambda arg: getattr(arg, "proxy", arg))
+        proxies = tree_map_only(
+            torch.Tensor, lambda tensor: proxy_tensor.get_proxy_slot(tensor, self._recorder).proxy, args
+        )
         proxy = self._recorder.create_proxy("call_function", op, proxies, {})
         with proxy_tensor.disable_proxy_modes_tracing():
             result = super()._run(op, args, kwargs)

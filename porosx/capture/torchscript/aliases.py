@@ -99,7 +99,8 @@ class Aliases:
         shares_all = generic or _UNDECLARED_VIEWS.match(node.kind())
         given = {parameter.name: value for parameter, value in zip(parameters, inputs, strict=False)}
         for parameter, value in zip(parameters, inputs, strict=False):
-            if parameter.alias_info is not None or (shares_all and not _is_flat_container(value)):
+            declared = parameter.alias_info is not None and node.kind() != "aten::copy"
+            if declared or (shares_all and not _is_flat_container(value)):
                 self._connect((value, output) for output in outputs)
             elif shares_all:  # A new list of the same items.
                 self._flow.add_edges_from((value, output) for output in filter(_holds_memory, outputs))
