@@ -30,6 +30,7 @@ BUILT_IN: list[Pass] = [
     decompose,
     fold_constants,
     remove_no_ops,
+    remove_duplicates,
     remove_dead_code,
     lower_precision,
     mark_ranges,

@@ -108,13 +108,14 @@ class _Planner:
         name, floats = ir.op_name(node), _floats(node)
         given = {self.needs[used] for used in floats}
         low, need = self._by_rule(node, name, given)
-        if not low:
-            return False, need
         # A mask is saturated instead: all that matters is that it is very negative.
         mask = ir.arguments(node)["attn_mask"] if name == rules.ATTENTION else None
         if any(one in self.too_large for one in (node, *floats) if one is not mask):
-            node.meta["overflow"] = True
-            return False, Need.LOW
+            if name in rules.FAST or name in rules.NEUTRAL:
+                node.meta["overflow"] = True
+            return False, need
+        if not low:
+            return False, need
         vanishes = any(ir.is_constant(used) and self.needs[used] is Need.DIGITS for used in floats[:2])
         return (False, Need.DIGITS) if vanishes else (self._can_retype(node, name), need)
 
@@ -132,10 +133,10 @@ class _Planner:
         }
         if name == "aten::masked_fill" and isinstance(node.args[2], int):
             numbers.add(self._need_of(abs(node.args[2])))
-        if Need.RANGE in given | numbers:
-            # Where the samples show that the large values are gone, the low type can take over again.
-            gone = name in rules.SQUASHES or (node in self.measured and name not in rules.MOVES | _MASKING)
-            return False, Need.LOW if gone and name not in rules.SPREADS else Need.RANGE
+        if Need.RANGE in numbers or (Need.RANGE in given and not self._shrinks(node, name)):
+            return False, Need.RANGE
+        if Need.RANGE in given:
+            return False, Need.DIGITS if name in rules.SPREADS else Need.LOW
         is_square = name == "aten::mul" and node.args[0] is node.args[1]
         if name in rules.SPREADS or is_square or node in self.positions or Need.DIGITS in numbers:
             return False, Need.DIGITS
@@ -147,6 +148,13 @@ class _Planner:
         if Need.DIGITS in given:
             return False, Need.LOW if Need.LOW in given or name in rules.SQUASHES else Need.DIGITS
         return (True, Need.LOW) if Need.LOW in given else (False, Need.NOTHING)
+
+    def _shrinks(self, node: fx.Node, name: str) -> bool:
+        """Whether the large values that an op is given are gone from its result.
+
+        The samples cannot tell that of a mask, which may mask nothing in them.
+        """
+        return name in rules.SQUASHES or (node in self.measured and name not in rules.CARRY_MASKS)
 
     def _can_retype(self, node: fx.Node, name: str) -> bool:
         if aliasing.has_effect(node) or not self.memory.is_plain(node):
@@ -162,9 +170,6 @@ class _Planner:
             and (t.dtype == torch.float32 or not (t.is_floating_point() or t.is_complex()))
             for t in tensors
         )
-
-
-_MASKING = frozenset({"aten::add", "aten::sub", "aten::rsub", "aten::mul"})
 
 
 class _Caster:

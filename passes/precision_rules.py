@@ -28,6 +28,8 @@ MOVES = (
     adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d amax amin max min maximum minimum""")
 )
 
+CARRY_MASKS = MOVES | names("add sub rsub mul")
+
 SQUASHES = names("sigmoid tanh hardsigmoid hardtanh relu6 erf")
 """Their results are small, whatever they are given."""
 

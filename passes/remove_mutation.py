@@ -111,6 +111,9 @@ class _Plan:
         parent = self.tensors.get(view.parent)
         if parent is None:
             return False
+        if ir.op_name(view.node) in _WRITE_NOTHING and not view.node.meta.get("keep"):
+            self.tensors[view.node] = parent
+            return True
         writable = parent.writable and view.is_invertible
         self.tensors[view.node] = _Tensor(
             view.node, view, parent, writable, parent.seen_by_caller and view.is_whole
@@ -152,7 +155,7 @@ class _Rewriter:
             is_root = tensor is not None and tensor.memory.root.node is node
             with self.graph.graph.inserting_before(node):
                 if node.op == "output":
-                    self._write_back()
+                    self._write_back(node)
                 if tensor is None or is_root:
                     self._read_arguments(node)
                 elif node in self.plan.writes:
@@ -218,15 +221,19 @@ class _Rewriter:
         tensor.value, tensor.version, tensor.behind = value, tensor.memory.version, False
         tensor.memory.newest = tensor
 
-    def _write_back(self) -> None:
-        """Copy the final values into the inputs and the state, so that outputs are views of those."""
-        memories = dict.fromkeys(tensor.memory for tensor in self.tensors.values())
-        finals = [
-            (memory, memory.last_write, self._refresh(memory.root))
-            for memory in memories
-            if memory.last_write is not None and memory.root.seen_by_caller
-        ]
-        for memory, write, value in finals:
-            memory.version += 1
-            memory.root.version = memory.version
-            memory.root.value = add_like(self.graph, write, aten.copy_.default, memory.root.node, value)
+    def _write_back(self, output: fx.Node) -> None:
+        """Bring the roots up to date, so that outputs are views of them, and copy into inputs and state."""
+        returned = [self.tensors[node] for node in output.all_input_nodes if node in self.tensors]
+        held = [tensor for tensor in self.tensors.values() if tensor.memory.root.seen_by_caller]
+        finals = []
+        for memory in dict.fromkeys(tensor.memory for tensor in (*returned, *held)):
+            if memory.last_write is not None:
+                value = self._refresh(memory.root)
+                memory.root.version = memory.version = memory.version + 1
+                if memory.root.seen_by_caller:
+                    finals.append((memory.root, memory.last_write, value))
+        for tensor in returned:
+            if not tensor.memory.root.seen_by_caller:
+                self._refresh(tensor)
+        for root, write, value in finals:
+            root.value = add_like(self.graph, write, aten.copy_.default, root.node, value)

@@ -105,7 +105,10 @@ def aliased(node: fx.Node) -> list[fx.Node]:
         return [source] if same and not ir.arguments(node).get("copy") else []
     if name in DROPOUTS:
         return node.all_input_nodes[:1] if not is_random(node) else []
-    if name in _UNDECLARED_VIEWS or (name in _VIEWS_OF_A_SOLE_OPERAND and len(node.all_input_nodes) == 1):
+    if name in _VIEWS_OF_A_SOLE_OPERAND:
+        operands = _nodes(node, ("tensors",))
+        return operands if len(operands) == 1 else []
+    if name in _UNDECLARED_VIEWS:
         return [source for source in node.all_input_nodes if not ir.is_scalar(source)]
     return _nodes(node, _annotations(node.target)[1])
 
