@@ -58,22 +58,6 @@ class ProgramModule(nn.Module):
         )
 
 
-def with_defaults(module: torch.jit.ScriptModule, schema: torch.FunctionSchema) -> torch.jit.ScriptModule:
-    """A ScriptFunction that was loaded as a module, with the default values that saving it dropped."""
-    if not any(argument.has_default_value() for argument in schema.arguments):
-        return module
-    declared = ", ".join(
-        f"{one.name}: {one.type.annotation_str}" + (f" = {one.default_value!r}" * one.has_default_value())
-        for one in schema.arguments
-    )
-    passed = ", ".join(one.name for one in schema.arguments)
-    holder = type("Function", (nn.Module,), {})()  # A class of its own, since `define` changes the type.
-    holder.function = module
-    wrapper = torch.jit.script(holder.eval())
-    wrapper.define(f"def forward(self, {declared}):\n    return self.function({passed})\n")
-    return torch.jit._recursive.wrap_cpp_module(wrapper._c)
-
-
 def parameters_of(module: nn.Module) -> inspect.Signature:
     """The parameters of `forward`, without `self`."""
     if isinstance(module, torch.jit.ScriptModule):

@@ -27,7 +27,7 @@ def traceable_transformers(root: nn.Module) -> Iterator[None]:
 
 
 def _no_hint(name: str) -> Callable[..., Arguments]:
-    """Left at None, the hint is worked out from the mask. Applying the mask as it is gives the same result."""
+    """Left at None, the hint is worked out from the mask. The mask alone gives the same result."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         bound = inspect.signature(module.forward).bind(*args, **kwargs)

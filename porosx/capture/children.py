@@ -22,6 +22,7 @@ from porosx.capture.python_shell import PythonShell, in_plain_inference, make_di
 from porosx.capture.result import Capture, ShellOp
 from porosx.capture.scripting import capture_scripted, script
 from porosx.capture.source import Source
+from porosx.capture.torchscript import capture_script
 from porosx.capture.tracing import storage_id
 from porosx.errors import CaptureError, summary
 from porosx.options import PorosOptions
@@ -77,9 +78,7 @@ class _Search:
                     self.captured[child] = capture
 
     def _capture(self, child: nn.Module, groups: list[Examples]) -> Capture:
-        from porosx.capture.torchscript import capture_script
-
-        source, path = self.source, self.paths[child]
+            source, path = self.source, self.paths[child]
         for group in groups:
             for _, part in walk(group.signature.structure):
                 if part[0] == "opaque":
@@ -197,7 +196,7 @@ def _child_examples(
 
 
 class _CallLog:
-    """Children's calls, by site. Over a range of sizes, a site is the n-th call to a child in each example."""
+    """Children's calls, by site. Over a range, a site is the n-th call to a child in each example."""
 
     def __init__(self, dynamic: bool) -> None:
         self.sites: dict[tuple[Any, ...], list[Call]] = {}
@@ -228,7 +227,7 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _computes(capture: Capture) -> bool:
-    """False where every result is a view of an input: the parent may write through it, and it costs nothing."""
+    """False where every result is a view, which costs nothing and which the parent may write through."""
     for trace in capture.regions[0].traces:
         given = {
             storage_id(t)

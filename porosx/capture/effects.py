@@ -79,7 +79,9 @@ def lasting_changes(source: Source, module: nn.Module, part: nn.Module, call: Ca
             prepare()
             for one in calls:
                 one.clone().run(module)
-            return {path: _data(value) for path, value in before.python_changes().items()}
+            ignored = () if part is module else _GLOBAL_GENERATORS
+            changes = before.python_changes().items()
+            return {path: _data(value) for path, value in changes if path not in ignored}
 
     once = after(call)
     if not once or any("hooks[" in path and "<" in path for path in once):

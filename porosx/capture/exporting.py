@@ -1,7 +1,7 @@
 """The export route: a module's Python runs once on fake tensors, as in `torch.export`'s non-strict mode.
 
 It runs under torch.export's own switches, so `torch.compiler.is_exporting()` is true, but on porosx's tracer.
-That keeps recurrent layers whole, leaves state in the model's own tensors, and keeps only the guards that matter.
+That keeps recurrent layers whole, state in the model's own tensors, and only the guards that matter.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from torch import nn
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
 from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from porosx import ir
@@ -57,7 +58,7 @@ def capture_export(
 
     def trace_once(examples: Examples) -> tuple[Trace, list[str]]:
         try:
-            with source.preserved(module):
+            with source.preserved(module), _config.patch(backed_size_oblivious=True):
                 return trace(forward, examples, state)
         except Exception as error:
             raise CaptureError(_explain(error)) from error
@@ -110,7 +111,7 @@ def _describe_split(traces: Sequence[Trace]) -> str:
         shapes = ", ".join(map(one.signature.describe, one.signature.tensors))
         return " where ".join(filter(None, [shapes, " and ".join(one.signature.conditions)]))
 
-    return f"the model's graph depends on the sizes, so it has one for each of: {'; '.join(map(describe, traces))}"
+    return f"the model has one graph for each of: {'; '.join(map(describe, traces))}"
 
 
 def _check_writes(traces: Sequence[Trace], effects: Effects) -> None:

@@ -46,7 +46,7 @@ class Locator:
         lines = getattr(module, "_lineno_map", None)
         if not lines or frame.f_code is not type(module).forward.__code__:
             return None
-        index = lines.get(frame.f_lineno - frame.f_code.co_firstlineno + 1 - module._prologue_start)
+        index = lines.get(frame.f_lineno - frame.f_code.co_firstlineno)
         if id(module) not in self._nodes:
             self._nodes[id(module)] = list(module.graph.nodes)
         meta = {} if index is None else self._nodes[id(module)][index].meta
@@ -65,7 +65,9 @@ def _line(frames: Iterable[tuple[str, object]], users_only: bool = False) -> str
     """The innermost line of the user's code, else of one of torch's layers."""
     layer = ""
     for file, line in frames:
-        if not file.startswith((_TORCH, _POROSX, "<frozen", "<eval")) and not file.endswith("contextlib.py"):
+        if not file.startswith((_TORCH, _POROSX, "<frozen", "<eval", "<string>")) and not file.endswith(
+            "contextlib.py"
+        ):
             return f"{file}:{line}"
         if not layer and not users_only and file.startswith(_LAYERS):
             layer = f"{file}:{line}"

@@ -16,6 +16,7 @@ import torch
 
 MISSING: Any = object()
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, types.ModuleType)
+_TABLES = (dict, collections.OrderedDict, set)  # Each module has a dozen, nearly all empty.
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
 
 
@@ -56,7 +57,7 @@ def join(path: str, label: str) -> str:
 
 def slots(holder: Any, *, shared: bool) -> Iterator[Slot]:
     """The places directly inside an object."""
-    if isinstance(holder, torch.Tensor):
+    if isinstance(holder, torch.Tensor) or (type(holder) in _TABLES and not holder):
         return
     if isinstance(holder, torch.jit.ScriptModule):
         yield from _script_slots(holder)

@@ -54,7 +54,7 @@ def in_plain_inference() -> bool:
 
 
 class Attributes:
-    """A child's attributes as its graphs saw them. The parent may assign one on a path that no example took."""
+    """A child's attributes as its graphs saw them. The parent may assign one where no example went."""
 
     def __init__(self, child: nn.Module) -> None:
         self._tables = [

@@ -161,6 +161,8 @@ class Recording(TorchFunctionMode):
             if isinstance(node.target, ir.OpOverload):
                 if ir.op_name(node).startswith(_NOISE):
                     self._graph.erase_node(node)
+            elif node.target in _SWITCHES:
+                self._graph.erase_node(node)
             elif not ir.is_getitem(node) and not ir.is_scalar(node):
                 raise CaptureError(f"it uses {ir.op_name(node)}, which is not an operator")
 

@@ -13,6 +13,7 @@ from porosx.capture.quiet import quiet
 from porosx.capture.result import Capture
 from porosx.capture.scripting import capture_scripted, script
 from porosx.capture.source import Source
+from porosx.capture.torchscript import capture_script
 from porosx.errors import CaptureError, InputError, summary
 from porosx.options import PorosOptions
 from porosx.signature import Examples
@@ -30,26 +31,28 @@ def captures(source: Source, groups: Sequence[Examples], options: PorosOptions) 
     Raises `CaptureError`, with the reason for each route, when none is left.
     """
     failures: list[str] = []
+    cause = None
     for route, attempt in _routes(source, groups, options).items():
         try:
             with quiet():
                 capture = attempt()
-        except CaptureError as error:
-            failures.append(f"{route}: {error}")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Each of torch's tools has its own ways to fail.
+            failures.append(f"{route}: {summary(error, limit=1000).rstrip('.')}")
+            cause = error
             continue
         capture.notes[:0] = [f"passed over {failure}" for failure in failures]
         yield capture
         failures.append(f"{route}: its results differ from the model's")
     advice = [] if isinstance(source.module, torch.jit.ScriptModule) else [_ADVICE[options.preprocess_mode]]
     reasons = "; ".join(failures)
-    raise CaptureError(" ".join([f"{source.name} cannot be captured. {reasons}.", *advice]))
+    raise CaptureError(" ".join([f"{source.name} cannot be captured. {reasons}.", *advice])) from cause
 
 
 def _routes(
     source: Source, groups: Sequence[Examples], options: PorosOptions
 ) -> dict[str, Callable[[], Capture]]:
-    from porosx.capture.torchscript import capture_script
-
     module = source.module
     if isinstance(module, torch.jit.ScriptModule):
 

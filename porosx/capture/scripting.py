@@ -15,6 +15,7 @@ from porosx.capture.effects import Effects, agree
 from porosx.capture.reshaping import Reshaping
 from porosx.capture.result import Capture, Region, Shell, ShellOp, Trace
 from porosx.capture.source import Source
+from porosx.capture.torchscript import capture_script
 from porosx.errors import CaptureError, summary
 from porosx.options import PorosOptions
 from porosx.signature import Call, Examples
@@ -67,8 +68,6 @@ def capture_scripted(
     effects: Effects,
     options: PorosOptions,
 ) -> Capture:
-    from porosx.capture.torchscript import capture_script
-
     if not effects.scriptable:
         raise CaptureError(f"{effects.python}, which TorchScript would lose")
     if module is source.module:

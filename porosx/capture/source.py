@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,11 +13,12 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from porosx.capture import files
-from porosx.capture.adapters import FunctionModule, ProgramModule, parameters_of, with_defaults
+from porosx.capture.adapters import FunctionModule, ProgramModule, parameters_of
 from porosx.capture.copying import Move, private_copy, retarget_script
 from porosx.capture.objects import reachable, slots
 from porosx.capture.quiet import quiet
 from porosx.capture.state import Snapshot, is_dense, storage_key
+from porosx.capture.torchscript import module_of
 from porosx.capture.training import leave_training_mode
 from porosx.errors import CaptureError, FileError, PorosError, summary, warn
 
@@ -164,11 +164,8 @@ def _copy(model: Any, device: torch.device | None) -> nn.Module:
     if move.home is not None and move.home.type == "meta":
         raise CaptureError(f"{_name(model)} has tensors on the meta device; load its weights first")
     if isinstance(model, torch.jit.ScriptFunction):
-        module = torch.jit.load(io.BytesIO(model.save_to_buffer()), map_location=move.target)
-        module.training = False
-        retarget_script(module, move)
-        return with_defaults(module, model.schema)
-    if isinstance(model, ExportedProgram):
+        model = module_of(model)
+    elif isinstance(model, ExportedProgram):
         model = ProgramModule(model)
     elif isinstance(model, nn.Module):
         model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
