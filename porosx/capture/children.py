@@ -78,7 +78,7 @@ class _Search:
                     self.captured[child] = capture
 
     def _capture(self, child: nn.Module, groups: list[Examples]) -> Capture:
-            source, path = self.source, self.paths[child]
+        source, path = self.source, self.paths[child]
         for group in groups:
             for _, part in walk(group.signature.structure):
                 if part[0] == "opaque":
