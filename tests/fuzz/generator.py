@@ -67,10 +67,8 @@ WRITES = [
     "{a}[0] = {b}[-1].clone()",
     "{a}[{a} < 0] = 1",
 ]
-KEPT_OPS = [
-    f"aten::{name}"
-    for name in ["add", "mul", "relu", "t", "view", "reshape", "select", "slice", "to", "clone", "sum", "matmul", "where", "cat", "copy_", "gather"]
-]
+_KEPT = "add mul relu t view reshape select slice to clone sum matmul where cat copy_ gather"
+KEPT_OPS = [f"aten::{name}" for name in _KEPT.split()]
 ARGUMENTS = {"x": torch.float32, "y": torch.float32, "i": torch.int64, "h": torch.float16}
 CALLS = 3
 
