@@ -6,6 +6,7 @@ import os
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
+from porosx.compare import Comparison, compare
 from porosx.compiler import compile, explain
 from porosx.engines.tensorrt.registry import register_converter, unregister_converter
 from porosx.errors import PorosError, PorosWarning
@@ -18,6 +19,7 @@ from porosx.wrapper import Model
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "Input",
     "Model",
     "PorosError",
@@ -25,6 +27,7 @@ __all__ = [
     "PorosOptions",
     "PorosWarning",
     "Report",
+    "compare",
     "compile",
     "explain",
     "register_converter",

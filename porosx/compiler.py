@@ -36,7 +36,9 @@ def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> Por
     if _is_onnx(model):
         from porosx.onnx_model import compile_onnx
 
-        return compile_onnx(model, inputs, options)
+        module = compile_onnx(model, inputs, options)
+        _publish(module.report, options)
+        return module
     start = time.perf_counter()
     with _compiling(model, inputs, options, building=True) as job:
         module = job.compile()
@@ -54,7 +56,9 @@ def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Rep
     if _is_onnx(model):
         from porosx.onnx_model import explain_onnx
 
-        return explain_onnx(model, inputs, options)
+        report = explain_onnx(model, inputs, options)
+        _publish(report, options)
+        return report
     with _compiling(model, inputs, options, building=False) as job:
         capture = next(job.faithful_captures())
         report, _ = job.lower(capture, job.lowerer(capture).plan)

@@ -16,9 +16,9 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from porosx import ir
+from porosx.engines.onnx_plan import serialise
 from porosx.errors import EngineError, summary
 
-_LARGEST_PLAN = 2**31 - 1  # Protobuf's limit on one message.
 _translating = threading.RLock()  # onnxscript keeps its recorder in a global.
 
 
@@ -28,13 +28,8 @@ def version() -> str:
 
 def export(segment: fx.GraphModule) -> bytes:
     """Raises `EngineError`."""
-    import onnx_ir
-
     from porosx.engines.onnx_ops.translator import Translator
 
-    weights = segment.graph.find_nodes(op="get_attr")
-    if sum(ir.attribute(node).nbytes for node in weights) > _LARGEST_PLAN:
-        raise EngineError("its weights exceed the 2 GiB that one ONNX model can hold")
     translator = Translator()
     steps = {
         "placeholder": translator.add_input,
@@ -50,7 +45,7 @@ def export(segment: fx.GraphModule) -> bytes:
                 raise EngineError(f"{ir.op_name(node)} has no ONNX form: {_cause(error)}") from error
         for node in ir.outputs(segment):
             translator.add_output(translator.values[node], node.meta["val"])
-    return onnx_ir.to_proto(translator.model).SerializeToString()
+    return serialise(translator.model)
 
 
 def export_op(node: fx.Node) -> bytes:
@@ -58,8 +53,6 @@ def export_op(node: fx.Node) -> bytes:
 
     Raises `EngineError`, with the reason as its message.
     """
-    import onnx_ir
-
     from porosx.engines.onnx_ops.translator import Translator, fixed_number
     from porosx.engines.onnx_ops.values import Unsupported
 
@@ -83,7 +76,7 @@ def export_op(node: fx.Node) -> bytes:
     for step in translator.model.graph:
         for value in step.outputs:
             value.shape = None
-    return onnx_ir.to_proto(translator.model).SerializeToString()
+    return serialise(translator.model)
 
 
 def used_results(node: fx.Node) -> list[int]:

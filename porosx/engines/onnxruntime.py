@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines import onnx_export
+from porosx.engines import onnx_export, onnx_plan
 from porosx.engines.base import Executable, Session
 from porosx.engines.onnx_engine import OnnxEngine, shape_difference
 from porosx.errors import EngineError, OutOfProfileError, summary
@@ -30,29 +30,28 @@ def library() -> Any:
     return onnxruntime
 
 
-def open_session(model: bytes | str, *, optimise: bool = True) -> Any:
-    """A silent session on a model's bytes or path. Raises `EngineError`."""
+def open_session(plan: bytes, threads: int, optimise: bool) -> Any:
+    """A silent session. Raises `EngineError`."""
     ort = library()
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL
-    settings.intra_op_num_threads = torch.get_num_threads() if optimise else 1
-    # Threads spin between the ops of one run but not after it, when PyTorch or another session needs the cores.
+    settings.intra_op_num_threads = threads
+    # Threads spin between the ops of a run, but not after it, when others need the cores.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        return ort.InferenceSession(
-            model, settings, providers=["CPUExecutionProvider"], enable_fallback=False
-        )
-    except Exception as error:
-        raise EngineError(f"ONNX Runtime cannot load it: {_message(error)}") from error
+    with onnx_plan.opened(plan) as model:
+        try:
+            return ort.InferenceSession(model, settings, ["CPUExecutionProvider"], enable_fallback=False)
+        except Exception as error:
+            raise EngineError(f"ONNX Runtime cannot load it: {_message(error)}") from error
 
 
 class OnnxRuntimeExecutable(Executable):
     """One ONNX Runtime session, which any number of threads may run at once."""
 
-    def __init__(self, model: bytes | str) -> None:
-        self._session = open_session(model)
+    def __init__(self, plan: bytes, *, optimise: bool = True) -> None:
+        self._session = open_session(plan, torch.get_num_threads(), optimise)
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         self._inputs = [value.name for value in inputs]
         self._outputs = [value.name for value in outputs]
@@ -73,7 +72,10 @@ class OnnxRuntimeExecutable(Executable):
             return [torch.from_numpy(array) for array in self._session.run(self._outputs, arrays)]
         except Exception as error:
             outside = "invalid dimensions for input" in str(error) or "Invalid rank for input" in str(error)
-            kind = OutOfProfileError if outside else EngineError
+            # Some kernels refuse an empty tensor, for which PyTorch has an answer.
+            kind = (
+                OutOfProfileError if outside or not all(tensor.numel() for tensor in dense) else EngineError
+            )
             raise kind(f"ONNX Runtime failed: {_message(error)}") from error
 
 
@@ -91,7 +93,7 @@ class OnnxRuntimeEngine(OnnxEngine):
 
     def _try_alone(self, node: fx.Node) -> str | None:
         try:
-            results = open_session(onnx_export.export_op(node), optimise=False).get_outputs()
+            results = open_session(onnx_export.export_op(node), threads=1, optimise=False).get_outputs()
         except EngineError as error:
             if not re.search("Could not find an implementation|Type Error", str(error)):
                 raise

@@ -11,13 +11,32 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines import onnx_export
+from porosx.engines import onnx_export, onnx_plan
 from porosx.engines.base import Executable, Session
 from porosx.engines.onnx_engine import OnnxEngine, shape_difference
 from porosx.errors import EngineError, OutOfProfileError, summary
 
 _PRECISIONS = {None: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _INT32 = torch.iinfo(torch.int32)
+_WIDE_INTEGERS = (torch.int32, torch.int64)
+_EXACT_IN_INT32 = {"add", "sub", "rsub", "mul", "neg"}
+_MOVES = {
+    *(
+        "to",
+        "_to_copy",
+        "type_as",
+        "clone",
+        "copy",
+        "detach",
+        "lift_fresh_copy",
+        "cat",
+        "stack",
+        "repeat",
+        "tile",
+    ),
+    *("flip", "roll", "gather", "index", "index_select", "slice_scatter", "select_scatter", "_unsafe_view"),
+    *("zeros_like", "ones_like", "new_zeros", "new_ones"),
+}
 
 
 def library() -> Any:
@@ -34,7 +53,8 @@ def _core() -> Any:
 
 def _read(plan: bytes) -> Any:
     try:
-        return _core().read_model(plan)
+        with onnx_plan.opened(plan) as model:
+            return _core().read_model(model)
     except Exception as error:
         raise EngineError(f"OpenVINO cannot read it: {_message(error)}") from error
 
@@ -88,7 +108,7 @@ class OpenVinoEngine(OnnxEngine):
         return OpenVinoExecutable(plan, self.options.compute_dtype)
 
     def _try_alone(self, node: fx.Node) -> str | None:
-        if reason := _too_wide(node, self.options.long_to_int):
+        if reason := _inexact(node, self.options.long_to_int):
             return reason
         model = _read(onnx_export.export_op(node))
         shapes = [port.get_partial_shape() for port in model.outputs]
@@ -101,16 +121,25 @@ class OpenVinoEngine(OnnxEngine):
         return shape_difference(node, found)
 
 
-def _too_wide(node: fx.Node, long_to_int: bool) -> str | None:
-    """OpenVINO computes in 32 bits whatever the model says, and takes some integer ops through float32."""
+def _inexact(node: fx.Node, long_to_int: bool) -> str | None:
+    """OpenVINO computes in 32 bits whatever the model says, and takes most integer ops through float32."""
+    target: Any = node.target
+    name, result = ir.op_name(node).removeprefix("aten::"), ir.tensors(node)[0].dtype
     read = [tensor.dtype for used in node.all_input_nodes for tensor in ir.tensors(used)]
-    made = [tensor.dtype for tensor in ir.tensors(node)]
-    if torch.float64 in read + made:
+    if torch.float64 in (*read, result):
         return "OpenVINO computes float64 in float32"
-    computes = {torch.Tag.pointwise, torch.Tag.reduction} & set(node.target.tags)  # type: ignore[union-attr]
-    if computes and torch.int64 in made and torch.int64 in read and not long_to_int:
-        return "OpenVINO computes int64 in 32 bits; set long_to_int if the values fit"
-    return None
+    if name in ("floor_divide", "fmod", "remainder") or node.kwargs.get("rounding_mode"):
+        return "OpenVINO's remainder and rounded division are not exact"
+    if not read or read[0] not in _WIDE_INTEGERS or target.is_view or name in _MOVES:
+        return None
+    if name in _EXACT_IN_INT32:
+        narrowed = result == torch.int64 and not long_to_int
+        return "OpenVINO computes int64 in 32 bits; set long_to_int if the values fit" if narrowed else None
+    other = ir.arguments(node).get("other")
+    compares_with_small = result == torch.bool and isinstance(other, int | float) and abs(other) < 2**24
+    if result.is_floating_point or compares_with_small:
+        return None
+    return "OpenVINO takes these integers through float32"
 
 
 def _check_width(tensor: torch.Tensor) -> None:

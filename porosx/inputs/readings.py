@@ -29,7 +29,7 @@ class Reading(NamedTuple):
 
 def readings(inputs: Any, binder: Binder) -> list[Reading]:
     """Every reading that fits the parameters; running them settles the rest."""
-    inputs = _adopt_foreign_inputs(inputs)
+    inputs = adopt_foreign_inputs(inputs)
     if isinstance(inputs, LEAF_TYPES):
         inputs = (inputs,)
     if isinstance(inputs, tuple | Mapping):
@@ -50,7 +50,7 @@ def readings(inputs: Any, binder: Binder) -> list[Reading]:
         raise InputError(f"inputs do not fit the model's {binder}: {error}") from None
 
 
-def _adopt_foreign_inputs(inputs: Any) -> Any:
+def adopt_foreign_inputs(inputs: Any) -> Any:
     foreign = getattr(sys.modules.get("torch_tensorrt"), "Input", None)
     if foreign is None:
         return inputs

@@ -57,6 +57,7 @@ EXACT = {
     "max ceil_mode": (lambda x: F.max_pool2d(x, 2, 2, 1, ceil_mode=True), randn(1, 2, 5, 5)),
     "max ceil_mode, no pad": (lambda x: F.max_pool2d(x, 3, 2, ceil_mode=True), IMAGE),
     "avg ceil_mode": (lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), IMAGE),
+    "avg window in the padding": (lambda x: F.avg_pool2d(x, 2, 2, 1, ceil_mode=True), IMAGE),
     "avg ceil_mode, no pad": (lambda x: F.avg_pool2d(x, 2, ceil_mode=True), IMAGE),
     "adaptive": (lambda x: (F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (7, 5))), IMAGE),
     "bilinear": (lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"), IMAGE),
@@ -70,21 +71,44 @@ EXACT = {
     "transposed": (lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, 1), IMAGE, randn(4, 2, 3, 3)),
     "batch norm": (lambda x, m: F.batch_norm(x, m, m.exp()), IMAGE, randn(4)),
     "attention": (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), IMAGE),
+    "masked row": (
+        lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask),
+        IMAGE,
+        torch.ones(7, 7).tril(-1).log(),
+    ),
+    "cat": (lambda x, none: torch.cat([x, none, x > 0], 1), IMAGE, torch.zeros(0)),
+    "squeeze": (lambda x: (x.squeeze(1), x[:1, :, :1].squeeze((0, 1, 2)), x.amax(), x.amin((0, 1))), IMAGE),
+    "broadcast copy": (lambda x, i: torch.ops.aten.copy(x, i), IMAGE, torch.arange(10)),
     "several results": (lambda x: (*x.chunk(2, 1), *x.max(1), *x.topk(2), *x.unbind(0)), IMAGE),
     "norm": (lambda x: F.layer_norm(x, (10,)).softmax(-1).flatten(1).to(torch.float16), IMAGE),
 }
+OPENVINO_DECLINES = {
+    "remainder": "not exact",
+    "floor division": "not exact",
+    "float division": "not exact",
+    "promotion": "through float32",
+}
 
 
+@pytest.mark.filterwarnings("ignore:Using padding")
 @pytest.mark.parametrize("case", EXACT)
 def test_matches_eager(engine, case):
     function, *inputs = EXACT[case]
-    assert_runs(session_of(engine, graph_of(function, *inputs)), function, *inputs)
+    graph = graph_of(function, *inputs)
+    if engine.name == "openvino" and case in OPENVINO_DECLINES:
+        assert OPENVINO_DECLINES[case] in " ".join(reasons(engine, graph))
+    else:
+        assert_runs(session_of(engine, graph), function, *inputs)
 
 
 DECLINED = {
     "does not divide": (lambda x: F.adaptive_avg_pool2d(x, 4), IMAGE),
     "divisor_override": (lambda x: F.avg_pool2d(x, 2, divisor_override=3), IMAGE),
     "antialiasing": (lambda x: F.interpolate(x, size=3, mode="bilinear", antialias=True), IMAGE),
+    "empty": (lambda x: F.unfold(x, 2), torch.zeros(0, 1, 5, 5)),
+    "0-d": (lambda x: x.any(-1), torch.tensor(1.0)),
+    "fractional range": (lambda x: torch.arange(0.1, 1.1), IMAGE),
+    "some values": (torch.atan2, IMAGE, IMAGE.flip(0)),
     "random": (torch.rand_like, IMAGE),
     "depends on the data": (torch.nonzero, IMAGE),
     "writes": (lambda x: x.add_(1), IMAGE),
@@ -155,3 +179,20 @@ def test_a_damaged_plan_is_an_engine_error_and_prints_nothing(engine, capfd):
     with pytest.raises(EngineError):
         engine.load(plan[: len(plan) // 2])
     assert capfd.readouterr() == ("", "")
+
+
+def test_openvino_does_not_narrow_int64_unasked():
+    pytest.importorskip("openvino")
+    engine = OpenVinoEngine(PorosOptions(), CPU)
+    assert "long_to_int" in reasons(engine, graph_of(lambda i: i * 3, torch.arange(4)))[0]
+    session = session_of(engine, graph_of(lambda i: (i.flip(0), i != 0), torch.arange(4)))
+    with pytest.raises(OutOfProfileError, match="32 bits"):
+        session([torch.arange(4) << 40])
+
+
+def test_integer_division_by_zero_is_an_error():
+    session = session_of(
+        OnnxRuntimeEngine(PorosOptions(), CPU), graph_of(lambda a, b: a % b, INTEGERS, INTEGERS + 0)
+    )
+    with pytest.raises(EngineError, match="zero"):
+        session([INTEGERS, INTEGERS])

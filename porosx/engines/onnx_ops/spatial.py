@@ -79,7 +79,7 @@ def batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, *sett
 
 
 def _window(x: Value, axes: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
-    """A pooling's attributes. ONNX's ceil_mode may start a window in the padding, which PyTorch's never does."""
+    """A pooling's attributes. ONNX's ceil_mode may start a window in the padding, unlike PyTorch's."""
     kernel, stride, padding = _each(kernel, axes), _each(stride or kernel, axes), _each(padding, axes)
     spans = [step * (size - 1) + 1 for step, size in zip(_each(dilation, axes), kernel, strict=True)]
     window = {"kernel_shape": kernel, "strides": stride, "pads": padding * 2}
@@ -122,8 +122,6 @@ def avg_pool(
     before = _each(padding, axes)
     pads = vector(([0, 0, *before]) * 2)
     window["pads"] = [max(pad - real, 0) for pad, real in zip(window["pads"], before * 2, strict=True)]
-    if "ceil_mode" not in window:
-        raise Unsupported("ONNX counts ceil_mode windows that start in the padding")
     return _batched(x, axes, lambda x: op.AveragePool(op.Pad(x, pads), **window))
 
 

@@ -26,7 +26,7 @@ from torch.onnx._internal.exporter._tensors import SymbolicTensor
 from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from porosx import ir
-from porosx.engines.onnx_ops import arithmetic, spatial  # noqa: F401  (they fill FORMS)
+from porosx.engines.onnx_ops import arithmetic, spatial, tensors  # noqa: F401  (they fill FORMS)
 from porosx.engines.onnx_ops.values import FORMS, Unsupported, cast, computed_type, op, stored_type
 
 aten = torch.ops.aten
@@ -126,22 +126,7 @@ class Translator:
             return own(*arguments.values())
         if target.name() not in default_registry or not default_registry[target.name()].overloads:
             raise Unsupported(f"ONNX has no form of {target.name()}")
-        # Defaults are left out, as in an exported graph: the functions do not all take the later ones.
-        args, kwargs = [], {}
-        for argument in target._schema.arguments:
-            if argument.kwarg_only and argument.name not in _PLACEMENT:
-                kwargs[argument.name] = arguments[argument.name]
-            elif not argument.kwarg_only:
-                args.append(arguments[argument.name])
-        for argument in reversed(target._schema.arguments):
-            given = arguments[argument.name]
-            default = argument.has_default_value() and not isinstance(given, Value)
-            if argument.kwarg_only and default and given == argument.default_value:
-                kwargs.pop(argument.name, None)
-            elif not argument.kwarg_only:
-                if not (default and given == argument.default_value):
-                    break
-                args.pop()
+        args, kwargs = _without_defaults(target._schema, arguments)
         return default_registry[target.name()].overloads[0](*args, **kwargs)
 
     def _promoted(self, node: fx.Node) -> dict[str, Any]:
@@ -157,7 +142,7 @@ class Translator:
         elif "dtype" in arguments:
             arguments["dtype"] = computed_type(result)
         rule = _promotions().get_rule(_PROMOTED_AS.get(packet, packet))
-        if rule is not None and packet not in _TYPED_BY_RESULT:
+        if rule is not None and packet not in (*_TYPED_BY_RESULT, *_JOINS):
             fakes = ir.value(given)
             preview = rule.preview_type_promotion(tuple(fakes.values()), dict(fakes))
             for index, dtype in preview.args_dtypes.items():
@@ -170,6 +155,21 @@ class Translator:
         if isinstance(argument, list | tuple):
             return [self._convert(item) for item in argument]
         return argument
+
+
+def _without_defaults(schema: Any, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A call as an exported graph spells it, since the functions do not all take the later arguments."""
+
+    def matters(argument: Any) -> bool:
+        given = arguments[argument.name]
+        return isinstance(given, Value) or not argument.has_default_value() or given != argument.default_value
+
+    positional = [argument for argument in schema.arguments if not argument.kwarg_only]
+    while positional and not matters(positional[-1]):
+        positional.pop()
+    keywords = [one.name for one in schema.arguments if one.kwarg_only and matters(one)]
+    kwargs = {name: arguments[name] for name in keywords if name not in _PLACEMENT}
+    return [arguments[argument.name] for argument in positional], kwargs
 
 
 def fixed_number(fake: Any) -> int | float | bool | None:

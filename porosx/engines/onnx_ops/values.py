@@ -11,24 +11,12 @@ from onnx_ir import DataType, Value
 from onnx_ir.tensor_adapters import TorchTensor
 from onnxscript import opset18
 
+from porosx.engines.onnx_types import ONNX_TYPES, TORCH_TYPES
 from porosx.signature import dtype_name
 
 op: Any = opset18
 Form = TypeVar("Form", bound=Callable[..., Any])
 FORMS: dict[Any, Callable[..., Any]] = {}
-
-_TYPES = {
-    torch.bool: DataType.BOOL,
-    torch.uint8: DataType.UINT8,
-    torch.int8: DataType.INT8,
-    torch.int16: DataType.INT16,
-    torch.int32: DataType.INT32,
-    torch.int64: DataType.INT64,
-    torch.float16: DataType.FLOAT16,
-    torch.bfloat16: DataType.BFLOAT16,
-    torch.float32: DataType.FLOAT,
-    torch.float64: DataType.DOUBLE,
-}
 
 
 class Unsupported(Exception):
@@ -47,9 +35,9 @@ def form(*targets: Any) -> Callable[[Form], Form]:
 
 def stored_type(dtype: torch.dtype) -> DataType:
     """The type of an input, an output or a weight."""
-    if dtype not in _TYPES:
+    if dtype not in ONNX_TYPES:
         raise Unsupported(f"ONNX engines do not take {dtype_name(dtype)} tensors")
-    return _TYPES[dtype]
+    return ONNX_TYPES[dtype]
 
 
 def computed_type(dtype: torch.dtype) -> DataType:
@@ -67,8 +55,9 @@ def cast(x: Any, to: DataType | None) -> Value:
     """A value, or a Python number, as that type."""
     assert to is not None
     if not isinstance(x, Value):
-        dtype = next(dtype for dtype, stored in _TYPES.items() if stored == to)
-        return constant(torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None).to(dtype))
+        return constant(
+            torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None).to(TORCH_TYPES[to])
+        )
     if x.dtype == to:
         return x
     result = op.Cast(x, to=to)

@@ -1,0 +1,92 @@
+"""`compile`, `explain` and `compare`, from parsed arguments."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+import porosx
+from porosx.cli.models import resolve
+from porosx.errors import FileError
+from porosx.options import FIELDS, PorosOptions
+from porosx.report.report import Report
+from porosx.report.wording import printable
+
+
+def compile_model(arguments: Namespace) -> None:
+    options = _options(arguments)
+    _check_output(arguments.model, arguments.output)
+    model, inputs = resolve(arguments.model, arguments.input)
+    compiled = porosx.compile(_placed(model, options), inputs, options)
+    _publish(compiled.report, arguments)
+    if arguments.output:
+        porosx.save(compiled, arguments.output)
+        print(f"Saved to {printable(arguments.output)}")
+    else:
+        print("Nothing was saved; add --output FILE to keep the result")
+
+
+def explain_model(arguments: Namespace) -> None:
+    options = _options(arguments)
+    model, inputs = resolve(arguments.model, arguments.input)
+    _publish(porosx.explain(_placed(model, options), inputs, options), arguments)
+
+
+def compare_model(arguments: Namespace) -> None:
+    options = _options(arguments)
+    model, inputs = resolve(arguments.model, arguments.input, has_config=arguments.config is not None)
+    timing = {name: value for name in ("runs", "seconds") if (value := getattr(arguments, name)) is not None}
+    places = {"config": arguments.config, "output": arguments.output}
+    model = model if arguments.config else _placed(model, options)
+    _show(porosx.compare(model, inputs, options, peers=arguments.peer, **places, **timing))
+    if arguments.output:
+        print(f"Saved to {printable(str(Path(arguments.output, 'summary.xlsx')))}, with .csv, .json and .md")
+
+
+def _options(arguments: Namespace) -> PorosOptions:
+    fields = {name: value for name, value in vars(arguments).items() if name in FIELDS}
+    device = fields.pop("device", {})
+    return PorosOptions(**device | fields)
+
+
+def _placed(model: Any, options: PorosOptions) -> Any:
+    """A model that was made here goes where one from a file would: to the GPU, if there is one."""
+    on_gpu = options.device != "CPU" and options.engine not in ("onnxruntime", "openvino")
+    if (
+        isinstance(model, torch.nn.Module)
+        and on_gpu
+        and max(options.device_id, 0) < torch.cuda.device_count()
+    ):
+        return model.cuda(max(options.device_id, 0))
+    return model
+
+
+def _check_output(model: str, output: str | None) -> None:
+    """Before the minutes that a build may take."""
+    if output is None:
+        return
+    if os.path.isdir(output):
+        raise FileError(f"{output} is a folder; give --output a file, such as {Path(output, 'compiled.pt')}")
+    if os.path.exists(output) and os.path.exists(model) and os.path.samefile(model, output):
+        raise FileError(f"--output would overwrite the model, {model}; choose another name")
+    Path(output).parent.mkdir(parents=True, exist_ok=True)
+
+
+def _publish(report: Report, arguments: Namespace) -> None:
+    if not getattr(arguments, "debug", False):  # Which prints it already.
+        _show(report)
+    for path in arguments.report:
+        report.save(path)
+
+
+def _show(result: Any) -> None:
+    console = Console()
+    if console.is_terminal:
+        console.print(result)
+    else:
+        print(result)

@@ -1,0 +1,162 @@
+"""The YAML file that gives a comparison its device and shapes, in Auto-Acceleration's format."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import yaml
+
+from porosx.errors import FileError, InputError
+from porosx.inputs import Input
+
+_SHAPE_KEYS = ("min_shape", "max_shape", "use_shape")
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Config:
+    path: str
+    device: dict[str, Any] = field(default_factory=dict)
+    """The fields of `PorosOptions` that it sets."""
+    inputs: dict[str, Input] = field(default_factory=dict)
+    outputs: dict[str, Shape] = field(default_factory=dict)
+
+    def error(self, key: str, problem: str) -> InputError:
+        return InputError(f"{self.path}: {key} {problem}")
+
+    def match(self, section: str, given: Collection[str], names: Sequence[str]) -> dict[str, str]:
+        """The key in the file for each of the model's names that it mentions."""
+        found: dict[str, str] = {}
+        for key in given:
+            alike = [key] if key in names else [name for name in names if name.casefold() == key.casefold()]
+            if len(alike) != 1:
+                listed = ", ".join(map(repr, names))
+                raise self.error(f"{section}.{key}", f"is not an {section} of the model, which has {listed}")
+            if alike[0] in found:
+                raise self.error(f"{section}.{key}", f"repeats {section}.{found[alike[0]]}; remove one")
+            found[alike[0]] = key
+        return found
+
+    def check_outputs(self, outputs: Sequence[tuple[str, torch.Tensor]]) -> None:
+        """Compare `output` with what the model returns for each input's `use_shape`."""
+        for name, key in self.match("output", self.outputs, [name for name, _ in outputs]).items():
+            stated, shape = list(self.outputs[key]), list(dict(outputs)[name].shape)
+            if stated != shape:
+                raise self.error(f"output.{key}.use_shape", f"is {stated}, but the model returns {shape}")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads every scalar as text, so that an input may be called `1`, `no` or `=`. Refuses a repeated key."""
+
+    yaml_implicit_resolvers: ClassVar = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # type: ignore[misc]
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_config(path: str | os.PathLike[str]) -> Config:
+    try:
+        documents = [one for one in yaml.load_all(Path(path).read_bytes(), _Loader) if one]
+    except OSError as error:
+        raise FileError(f"the config file {path} cannot be read: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise FileError(f"{path}{line}: {error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        cause = str(error).splitlines()[0]
+        raise FileError(f"{path} is not UTF-8 or UTF-16 text ({cause}); save it as UTF-8") from None
+    if len(documents) != 1:
+        raise FileError(f"{path} must hold one YAML document with `device` and `input`, not {len(documents)}")
+    config = Config(os.fspath(path))
+    top = _fields(config, "", documents[0], ("device", "input", "output"))
+    if "device" in top:
+        try:
+            config.device.update(parse_device(str(top["device"])))
+        except ValueError as error:
+            raise config.error("device", str(error)) from None
+    for name, entry in _mapping(config, "input", top.get("input", {})).items():
+        config.inputs[name] = _input(config, f"input.{name}", entry)
+    for name, entry in _mapping(config, "output", top.get("output", {})).items():
+        config.outputs[name] = _shapes(config, f"output.{name}", entry)["use_shape"]
+    return config
+
+
+def parse_device(text: str) -> dict[str, Any]:
+    """`cpu`, `gpu`, `cuda:1` or a GPU's index, as fields of `PorosOptions`. Raises `ValueError`."""
+    text = text.strip()
+    if text.lower() == "cpu":
+        return {"device": "CPU"}
+    match = re.fullmatch(r"(?:gpu|cuda)|(?:(?:gpu|cuda):?)?(\d+)", text, re.IGNORECASE)
+    if match is None:
+        raise ValueError(f"must be cpu, gpu or a GPU's index, not {text!r}")
+    return {"device": "GPU", "device_id": int(match[1] or -1)}
+
+
+def parse_shape(given: Any) -> Shape:
+    """A list of sizes, or text such as `1x3x224x224` or `(1, 3, 224, 224)`. Raises `ValueError`."""
+    parts = given if isinstance(given, list) else re.findall(r"[^,xX×\s]+", str(given).strip().strip("[]()"))
+    sizes = [re.fullmatch(r"\+?(\d+)(?:\.0{1,2})?", str(part).strip()) for part in parts]
+    if not all(sizes):
+        raise ValueError(f"must be sizes of 0 or more, such as [1, 3, 224, 224], not {given!r}")
+    return tuple(int(size[1]) for size in sizes if size)
+
+
+def _mapping(config: Config, key: str, given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise config.error(key or "the file", f"must hold `name: value` entries, not {given!r}")
+    return {str(name).strip(): entry for name, entry in given.items()}
+
+
+def _fields(config: Config, key: str, given: Any, known: Sequence[str]) -> dict[str, Any]:
+    """The entries that have a value, by their names in `known`."""
+    found = {}
+    for spelt, entry in _mapping(config, key, given).items():
+        name, where = re.sub(r"[-\s]", "_", spelt.lower()), f"{key}.{spelt}".lstrip(".")
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
+            raise config.error(where, f"is not a known key; {hint}")
+        if name in found:
+            raise config.error(where, "is given twice")
+        found[name] = entry
+    return {name: entry for name, entry in found.items() if entry not in ("", "~", "null", None)}
+
+
+def _shapes(config: Config, key: str, entry: Any) -> dict[str, Shape]:
+    shapes = {}
+    for name, given in _fields(config, key, entry, _SHAPE_KEYS).items():
+        try:
+            shapes[name] = parse_shape(given)
+        except ValueError as error:
+            raise config.error(f"{key}.{name}", str(error)) from None
+    if "use_shape" not in shapes:
+        raise config.error(f"{key}.use_shape", "is missing; it is the shape to measure at")
+    return shapes
+
+
+def _input(config: Config, key: str, entry: Any) -> Input:
+    shapes = _shapes(config, key, entry)
+    low, high, use = (shapes.get(name, shapes["use_shape"]) for name in _SHAPE_KEYS)
+    for name, shape in shapes.items():
+        if len(shape) != len(use):
+            raise config.error(f"{key}.{name}", f"has {len(shape)} axes, and use_shape has {len(use)}")
+    for axis, (least, size, most) in enumerate(zip(low, use, high, strict=True)):
+        if least > most and len(shapes) == len(_SHAPE_KEYS):
+            raise config.error(f"{key}.min_shape", f"is above max_shape on axis {axis}: {least} > {most}")
+        if not least <= size <= most:
+            problem = f"is outside its range on axis {axis}: {list(use)} against {list(low)} to {list(high)}"
+            raise config.error(f"{key}.use_shape", problem)
+    return Input(min_shape=low, opt_shape=use, max_shape=high)

@@ -1,0 +1,111 @@
+"""The variants of an ONNX file."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx_ir
+import torch
+
+from porosx.compare.config import Config
+from porosx.compare.subject import Built, Setting, Variant, settings, to_half
+from porosx.devices import choose_device
+from porosx.engines import make_engine, onnx_plan
+from porosx.engines.onnxruntime import OnnxRuntimeExecutable
+from porosx.errors import EngineError, InputError
+from porosx.inputs import Input
+from porosx.onnx_model import compile_onnx, examples, precision
+from porosx.onnx_model.source import OnnxSource
+from porosx.options import PorosOptions
+from porosx.signature import Call
+
+
+class OnnxSubject:
+    def __init__(
+        self, path: str | os.PathLike[str], inputs: Any, options: PorosOptions, config: Config | None
+    ) -> None:
+        self._source = source = OnnxSource.open(path)
+        self._options = options
+        self.name = source.name
+        self._spelt = examples.spell_out(
+            source, _configured(source, config) if config and inputs is None else inputs
+        )
+        self.device = choose_device(options, None, inputs)
+        self._original = OnnxRuntimeExecutable(onnx_plan.serialise(source.editable()))
+        groups = examples.gather(
+            source, self._spelt, lambda call: self._original.run(call.args), options.is_dynamic
+        )
+        self.examples = groups[-1]
+        if config:
+            config.check_outputs(self.outputs(self._original.run(self.examples.calls[-1].args)))
+
+    def variants(self, folder: Path) -> Iterator[Variant]:
+        note = "on the CPU" if self.device.type != "cpu" else ""
+        original = Built(
+            lambda *inputs: self._original.run(inputs), file_bytes=self._source.file_bytes, note=note
+        )
+        yield Variant("original (onnxruntime)", lambda: original)
+        for setting in [*settings(self.device), Setting("onnxruntime", fp16=True)]:
+            yield Variant(str(setting), functools.partial(self._build, setting, folder))
+
+    def outputs(self, result: Any) -> list[tuple[str, torch.Tensor]]:
+        tensors = [result] if isinstance(result, torch.Tensor) else result
+        return [(port.name, tensor) for port, tensor in zip(self._source.outputs, tensors, strict=True)]
+
+    def _build(self, setting: Setting, folder: Path) -> Built:
+        device = self.device if setting.engine == "tensorrt" else examples.CPU
+        place = {"device": "GPU", "device_id": device.index} if device.type == "cuda" else {"device": "CPU"}
+        options = setting.applied_to(self._options).replace(require_full_compilation=True, **place)
+        engine = make_engine(setting.engine, options, device)
+        if reason := engine.unavailable():
+            raise EngineError(reason)
+
+        def convert(given: Any) -> Any:
+            if isinstance(given, torch.Tensor):
+                return (to_half(given) if setting.fp16_io else given).to(device, copy=True)
+            return Input(min_shape=given.min_shape, opt_shape=given.opt_shape, max_shape=given.max_shape)
+
+        spelt = [tuple(map(convert, call)) for call in self._spelt]
+        module = compile_onnx(self._source_for(setting), spelt, options)
+        files = _keep(module._compiled.programs[-1].parts[0].plan, folder / f"{setting.stem}{engine.suffix}")
+        note = "on the CPU" if device != self.device else ""
+        size = sum(file.stat().st_size for file in files)
+        return Built(module, lambda call: Call(tuple(map(convert, call.args)), {}), files[0], size, note)
+
+    def _source_for(self, setting: Setting) -> OnnxSource:
+        model = self._source.editable()
+        if self._source.stored_half:
+            precision.widen(model)
+        if setting.fp16_io:
+            precision.use_half_ports(model)
+        return OnnxSource(self.name, onnx_ir.to_proto(model))
+
+
+def _configured(source: OnnxSource, config: Config) -> tuple[Input, ...]:
+    """The config's inputs in the model's order. One that the file fixes entirely may be left out."""
+    keys = config.match("input", config.inputs, [port.name for port in source.inputs])
+    specs = []
+    for port in source.inputs:
+        if port.name in keys:
+            specs.append(config.inputs[keys[port.name]])
+            if found := examples.misfit(port, specs[-1]):
+                field = ("min_shape", "use_shape", "max_shape")[found[0]]
+                raise config.error(f"input.{keys[port.name]}.{field}", found[1])
+            continue
+        try:
+            specs.append(examples.declared_input(port))
+        except InputError as error:
+            raise config.error(f"input.{port.name}", f"is missing: {error}") from None
+    return tuple(specs)
+
+
+def _keep(plan: bytes, file: Path) -> list[Path]:
+    """Write a plan as its runtime's own file. A model with external data gets a folder."""
+    if not onnx_plan.is_archive(plan):
+        file.write_bytes(plan)
+        return [file]
+    return sorted(onnx_plan.unpack(plan, file.with_suffix("")).parent.iterdir())

@@ -1,0 +1,73 @@
+"""What a comparison needs of a model, whatever its kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from porosx.options import PorosOptions
+from porosx.signature import Call, Examples
+
+
+class Setting(NamedTuple):
+    """How one variant is compiled."""
+
+    engine: str
+    fp16: bool = False
+    fp16_io: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.engine} {'fp16' if self.fp16 else 'fp32'}{', fp16 I/O' if self.fp16_io else ''}"
+
+    @property
+    def stem(self) -> str:
+        """Of its file."""
+        return f"{self.engine}_{'fp16' if self.fp16 else 'fp32'}{'_io16' if self.fp16_io else ''}"
+
+    def applied_to(self, options: PorosOptions) -> PorosOptions:
+        return options.replace(engine=self.engine, use_fp16=self.fp16, use_bf16=False, on_shape_miss="error")
+
+
+@dataclass
+class Built:
+    """A variant that is ready to run."""
+
+    function: Callable[..., Any]
+    adapt: Callable[[Call], Call] = Call.clone
+    """From a call of the original to one of this variant. It is not timed."""
+    file: Path | None = None
+    file_bytes: int | None = None
+    note: str = ""
+
+
+class Variant(NamedTuple):
+    name: str
+    build: Callable[[], Built]
+
+
+class Subject(Protocol):
+    name: str
+    device: torch.device
+    examples: Examples
+
+    def variants(self, folder: Path) -> Iterator[Variant]:
+        """The original first. Each leaves its converted model in `folder`."""
+        ...
+
+    def outputs(self, result: Any) -> list[tuple[str, torch.Tensor]]:
+        """The tensors of a result, with their names."""
+        ...
+
+
+def settings(device: torch.device) -> Sequence[Setting]:
+    """The four variants of the device's own engine."""
+    engine = "tensorrt" if device.type == "cuda" else "openvino"
+    return [Setting(engine, fp16, fp16_io) for fp16_io in (False, True) for fp16 in (False, True)]
+
+
+def to_half(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.half() if tensor.dtype == torch.float32 else tensor

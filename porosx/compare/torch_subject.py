@@ -1,0 +1,151 @@
+"""The variants of a PyTorch model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import porosx
+from porosx.binding import Binder
+from porosx.capture import Source, model_device
+from porosx.capture.quiet import quiet
+from porosx.compare.config import Config
+from porosx.compare.subject import Built, Setting, Variant, settings, to_half
+from porosx.devices import choose_device, examples_device
+from porosx.errors import EngineError, InputError
+from porosx.inputs import gather_examples
+from porosx.options import PorosOptions
+from porosx.report import wording
+from porosx.signature import Call
+from porosx.structure import Structure, flatten, map_tensors, walk
+
+
+class TorchSubject:
+    def __init__(
+        self, model: Any, inputs: Any, options: PorosOptions, config: Config | None, peers: Sequence[str]
+    ) -> None:
+        home = model_device(model)
+        self.device = device = choose_device(options, home, inputs)
+        self._source = source = Source.open(model, device)
+        self._options, self._peers, self.name = options, peers, source.name
+        binder = Binder(source.parameters)
+        if config and inputs is None:
+            keys = config.match("input", config.inputs, binder.names)
+            inputs = {name: config.inputs[key] for name, key in keys.items()}
+        elif inputs is None:
+            raise InputError(f"{self.name} needs example inputs, or a config file with their shapes")
+        home = home or examples_device(inputs)
+        self._inputs = map_tensors(
+            lambda tensor: tensor.to(device) if tensor.device == home else tensor, inputs
+        )
+        floats = (weight.dtype for weight in source.module.parameters() if weight.is_floating_point())
+        kinds: dict[str, Any] = {
+            "is_dynamic": options.is_dynamic,
+            "float_dtype": next(floats, torch.get_default_dtype()),
+        }
+        self.examples = gather_examples(
+            self._inputs, binder, self._run, lambda tensor: tensor, device, **kinds
+        )[-1]
+        if config:
+            config.check_outputs(self.outputs(self._run(self.examples.calls[-1].clone())))
+
+    def variants(self, folder: Path) -> Iterator[Variant]:
+        weights = self._source.module.state_dict().values()
+        size = sum(tensor.nbytes for tensor in weights if isinstance(tensor, torch.Tensor))
+        yield Variant("original (eager)", lambda: Built(self._private_copy(), file_bytes=size or None))
+        chosen = list(settings(self.device))
+        if self.device.type == "cpu":
+            chosen = [Setting("onnxruntime"), Setting("onnxruntime", fp16=True), *chosen]
+        for setting in chosen:
+            yield Variant(str(setting), functools.partial(self._build, setting, folder))
+        if "torch.compile" in self._peers:
+            yield Variant("torch.compile", self._torch_compile)
+        if "torch_tensorrt" in self._peers:
+            yield Variant("torch_tensorrt fp32", functools.partial(self._torch_tensorrt, fp16=False))
+            yield Variant("torch_tensorrt fp16", functools.partial(self._torch_tensorrt, fp16=True))
+
+    def outputs(self, result: Any) -> list[tuple[str, torch.Tensor]]:
+        tensors, structure = flatten(result, (torch.Tensor,))
+        paths = [path for path, part in walk(structure, "output") if part[0] == "leaf"]
+        return list(zip(paths, tensors, strict=True))
+
+    def _run(self, call: Call) -> Any:
+        with quiet(), self._source.preserved():
+            return call.run(self._source.module)
+
+    def _private_copy(self) -> nn.Module:
+        """Running a model may change its state, and every variant must start from the same."""
+        return Source.open(self._source.module).module
+
+    def _build(self, setting: Setting, folder: Path) -> Built:
+        model, inputs, options = self._source.module, self._inputs, setting.applied_to(self._options)
+        adapt: Callable[[Call], Call] = Call.clone
+        if setting.fp16_io:
+            adapt = functools.partial(_flat, convert=to_half)
+            model = self._flat_model(model, half_io=True)
+            inputs = [adapt(call).args for call in self.examples.calls]
+            options.is_dynamic = bool(self.examples.signature.symbols)
+        module = porosx.compile(model, inputs, options)
+        if not module.report.coverage and options.unconst_ops_thres == -1:  # The model may just be tiny.
+            module = porosx.compile(model, inputs, options.replace(unconst_ops_thres=0))
+        report = module.report
+        reasons = "; ".join(dict.fromkeys(one.reason for one in report.segments if one.reason))
+        if not report.coverage:
+            raise EngineError(f"nothing runs in {setting.engine}: {reasons}")
+        notes = [f"{wording.share(report.coverage, 1)} of the ops run in it: {reasons}"] if reasons else []
+        file = folder / f"{setting.stem}.pt"
+        try:
+            porosx.save(module, file)
+        except porosx.PorosError as error:
+            return Built(module, adapt, note="; ".join([*notes, f"it cannot be saved: {error}"]))
+        return Built(module, adapt, file, file.stat().st_size, "; ".join(notes))
+
+    def _flat_model(self, model: nn.Module, half_io: bool = False) -> nn.Module:
+        return _FlatModel(model, self.examples.signature.structure, self._types if half_io else None).eval()
+
+    @property
+    def _types(self) -> list[torch.dtype]:
+        return [spec.dtype for spec in self.examples.signature.tensors]
+
+    def _torch_compile(self) -> Built:
+        built = Built(torch.compile(self._private_copy(), dynamic=False))
+        with quiet():
+            self.examples.calls[-1].clone().run(built.function)
+        return built
+
+    def _torch_tensorrt(self, fp16: bool) -> Built:
+        if self.device.type != "cuda":
+            raise EngineError("Torch-TensorRT needs a GPU")
+        adapt = functools.partial(_flat, convert=to_half if fp16 else torch.clone)
+        model, inputs = self._flat_model(self._private_copy()), adapt(self.examples.calls[-1]).args
+        with quiet():
+            try:
+                import torch_tensorrt
+            except ImportError as error:
+                raise EngineError(f'{error}; run: pip install "porosx[bench]"') from None
+            program = torch.export.export(model.half() if fp16 else model, inputs)
+            settings = {"use_explicit_typing": True, "use_python_runtime": True, "min_block_size": 1}
+            return Built(torch_tensorrt.dynamo.compile(program, inputs, **settings), adapt)
+
+
+class _FlatModel(nn.Module):
+    """A model on its call's tensors alone. With `types`, it takes and returns float16 in place of float32."""
+
+    def __init__(self, model: nn.Module, structure: Structure, types: Sequence[torch.dtype] | None) -> None:
+        super().__init__()
+        self.model, self.structure, self.types = model, structure, types
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        if self.types is not None:
+            tensors = tuple(tensor.to(dtype) for tensor, dtype in zip(tensors, self.types, strict=True))
+        results = flatten(Call.unflatten(tensors, self.structure).run(self.model), (torch.Tensor,))[0]
+        return tuple(results if self.types is None else map(to_half, results))
+
+
+def _flat(call: Call, convert: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+    return Call(tuple(map(convert, call.clone().flatten()[0])), {})
