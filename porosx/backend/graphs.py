@@ -53,12 +53,26 @@ def specialise(
         body.erase_node(placeholders[index])
     for node in body.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
         body.erase_node(node)
-    for node in body.nodes:  # Dynamo's fake values and types describe the graph as it was.
+    for node in body.nodes:
+        node.target = _TRACEABLE.get(node.target, node.target)
+        # Dynamo's fake values and types describe the graph as it was.
         node.meta, node.type = {key: node.meta[key] for key in _ORIGIN if key in node.meta}, None
     module.recompile()
     return module
 
 
+def _enter_autocast(*settings: Any) -> torch.autocast:
+    context = torch.autocast(*settings)
+    context.__enter__()
+    return context
+
+
+def _exit_autocast(context: torch.autocast) -> None:
+    context.__exit__(None, None, None)
+
+
+# Under a tracer, torch's own two only leave a node behind, and switch nothing.
+_TRACEABLE = {torch.amp._enter_autocast: _enter_autocast, torch.amp._exit_autocast: _exit_autocast}
 _ORIGIN = ("stack_trace", "nn_module_stack")
 
 
