@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from porosx.decompositions.table import decomposition, is_small
+from porosx.decompositions.table import LARGE, decomposition, is_small
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ def _from_front(index: Tensor, size: int) -> Tensor:
     return torch.where(index < 0, index + size, index)
 
 
-@decomposition(aten.one_hot)
+@decomposition(aten.one_hot, declines="the number of classes is left to the data")
 def one_hot(x: Tensor, classes: int) -> Tensor:
     if not statically_known_true(classes >= 0):
         return NotImplemented
@@ -41,7 +41,7 @@ def take(x: Tensor, index: Tensor) -> Tensor:
     return x.flatten()[index.flatten()].reshape(index.shape)
 
 
-@decomposition(aten.put)
+@decomposition(aten.put, declines="it accumulates into large tensors")
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).reshape(x.shape)
 
@@ -70,7 +70,11 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, source.flatten().index_select(0, order).reshape(x.shape), x)
 
 
-@decomposition(aten.index_put.default, aten._unsafe_index_put.default)
+@decomposition(
+    aten.index_put.default,
+    aten._unsafe_index_put.default,
+    declines="it accumulates into large tensors, or a mask comes with other indices",
+)
 def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Tensor:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if all(index.dtype != torch.bool for _, index in given):
@@ -126,7 +130,7 @@ def _combine(x: Tensor, dim: int, hits: Tensor, source: Tensor, reduce: str, inc
     return (total if include_self else torch.where(count > 0, total, x)).to(dtype)
 
 
-@decomposition(aten.scatter_reduce.two)
+@decomposition(aten.scatter_reduce.two, declines=LARGE)
 def scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -146,18 +150,18 @@ def scatter_reduce(
     return _combine(target, dim, hits, source, reduce, include_self).reshape(x.shape)
 
 
-@decomposition(aten.scatter_add.default)
+@decomposition(aten.scatter_add.default, declines=LARGE)
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return scatter_reduce(x, dim, index, source, "sum")
 
 
-@decomposition(aten.scatter.reduce, aten.scatter.value_reduce)
+@decomposition(aten.scatter.reduce, aten.scatter.value_reduce, declines=LARGE)
 def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) -> Tensor:
     source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
     return scatter_reduce(x, dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
 
 
-@decomposition(aten.index_reduce)
+@decomposition(aten.index_reduce, declines=LARGE)
 def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -169,6 +173,6 @@ def index_reduce(
     return _combine(target, dim, hits, source, reduce, include_self).reshape(x.shape)
 
 
-@decomposition(aten.index_add.default)
+@decomposition(aten.index_add.default, declines=LARGE)
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     return index_reduce(x, dim, index, source if alpha == 1 else (source * alpha).to(x.dtype), "sum")

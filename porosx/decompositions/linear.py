@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from porosx.decompositions.table import decomposition, is_small
+from porosx.decompositions.table import LARGE, decomposition, is_small
 
 aten = torch.ops.aten
 
@@ -19,6 +19,8 @@ def cross(x: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
 
 @decomposition(aten.addr, in_float=True)
 def addr(x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    if x.dtype == left.dtype == right.dtype == torch.bool:
+        alpha, beta = bool(alpha), bool(beta)
     product = left.unsqueeze(1) * right * alpha
     return product + x * beta if beta else product
 
@@ -40,7 +42,7 @@ def bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None) -> T
     return result if bias is None else result + bias
 
 
-@decomposition(aten.cdist, aten._cdist_forward, in_float=True)
+@decomposition(aten.cdist, aten._cdist_forward, in_float=True, declines=LARGE)
 def cdist(x: Tensor, other: Tensor, order: float, compute_mode: int | None) -> Tensor:
     differences = x.unsqueeze(-2) - other.unsqueeze(-3)
     return (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from porosx.decompositions.table import decomposition, is_small
+from porosx.decompositions.table import LARGE, decomposition, is_small
 
 aten = torch.ops.aten
 
@@ -49,7 +49,7 @@ def isclose(x: Tensor, other: Tensor, rtol: float, atol: float, equal_nan: bool)
     return close | (error.isfinite() & (error <= atol + (rtol * other).abs()))
 
 
-@decomposition(aten.isin.Tensor_Tensor)
+@decomposition(aten.isin.Tensor_Tensor, declines=LARGE)
 def isin(x: Tensor, tests: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     if not is_small(x.numel(), tests.numel()):
         return NotImplemented

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from porosx.decompositions.indexing import positions
-from porosx.decompositions.table import MAX_INTERMEDIATE, decomposition, is_small
+from porosx.decompositions.table import LARGE, MAX_INTERMEDIATE, decomposition, is_small
 
 aten = torch.ops.aten
 
@@ -160,12 +160,12 @@ def _count_below(edges: Tensor, x: Tensor, right: bool, out_int32: bool) -> Tens
     return (~(edges > x if right else edges >= x)).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
-@decomposition(aten.bucketize.Tensor)
+@decomposition(aten.bucketize.Tensor, declines=LARGE)
 def bucketize(x: Tensor, edges: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
     return _count_below(edges, x, right, out_int32)
 
 
-@decomposition(aten.searchsorted.Tensor)
+@decomposition(aten.searchsorted.Tensor, declines=LARGE)
 def searchsorted(
     edges: Tensor,
     x: Tensor,

@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_INTERMEDIATE = 1 << 24
 """Elements. Some decompositions compare every element with every other, which pays only on small tensors."""
+LARGE = "the tensors are large"
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,20 @@ class Decomposition:
     """Takes the op's arguments in its schema's order. It returns `NotImplemented` for a form it cannot do."""
     in_float: bool = False
     """Whether to compute half types in float32 and round once at the end, as eager's kernels do."""
+    declines: str = ""
+    """The forms that it cannot do, for the list of operators."""
 
 
 TABLE: dict[OpOverload, Decomposition] = {}
 
 
-def decomposition(*ops: Any, in_float: bool = False) -> Callable[[Function], Function]:
+def decomposition(*ops: Any, in_float: bool = False, declines: str = "") -> Callable[[Function], Function]:
     """Register a function for overloads, or for every overload of an op."""
 
     def register(function: Function) -> Function:
         for op in ops:
             for overload in [op] if isinstance(op, OpOverload) else _tensor_overloads(op):
-                TABLE[overload] = Decomposition(function, in_float)
+                TABLE[overload] = Decomposition(function, in_float, declines)
         return function
 
     return register

@@ -1,0 +1,255 @@
+"""Samples for ops that have no OpInfo, and for forms and values that PyTorch's samples leave out."""
+
+import math
+import operator
+
+import torch
+from torch.nn import functional
+
+from tests.operators.cases import Call
+
+aten = torch.ops.aten
+
+
+def scalar_operands(make):
+    x = make(3, 4)
+    for function in (torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge):
+        yield Call(function, x, 2)
+        yield Call(function, x, -0.5)
+    mask = make(3, 1, dtype=torch.bool)
+    yield Call(torch.where, mask, x, 0.5)
+    yield Call(torch.where, mask, 1, x)
+    yield Call(torch.where, mask, 1.0, 0)
+    yield Call(torch.masked_fill, x, mask, -math.inf)
+    for function in (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift):
+        yield Call(function, x, 3)
+        yield Call(function, x, 5)
+
+
+def large_integers(make):
+    x = make(6)
+    if x.dtype not in (torch.int32, torch.int64):
+        return
+    info = torch.iinfo(x.dtype)
+    x = x.new_tensor([2**24 + 15, info.max, -7, info.min + 1, info.max - 1, 2**24 + 16])
+    for function in (
+        torch.bitwise_and,
+        torch.bitwise_or,
+        torch.bitwise_xor,
+        torch.eq,
+        torch.lt,
+        torch.maximum,
+    ):
+        yield Call(function, x, x.roll(3))
+    for function in (torch.amax, torch.amin, torch.argmax, torch.sort, torch.argsort):
+        yield Call(function, x)
+    yield Call(torch.sum, x // 8)
+    yield Call(torch.cumsum, x // 8, 0)
+    yield Call(torch.remainder, x, 16)
+    yield Call(torch.floor_divide, x, 3)
+    yield Call(torch.bitwise_right_shift, x, x.new_tensor([0, 1, 2, 30, info.bits - 1, 70]))
+    yield Call(torch.index_select, x, 0, make(4, low=0, high=6))
+
+
+def special_values(make):
+    x = make(4, 5)
+    if not x.is_floating_point():
+        return
+    x[0, 2], x[1, 1], x[1, 3], x[2], x[3, 0] = math.nan, math.inf, -math.inf, -math.inf, -0.0
+    tests = (torch.isnan, torch.isinf, torch.isfinite, torch.signbit, torch.logical_not, torch.nan_to_num)
+    for function in (*tests, torch.max, torch.min, torch.argmax, torch.tril, torch.nansum, torch.Tensor.bool):
+        yield Call(function, x)
+    extremes = (torch.amax, torch.amin, torch.max, torch.min, torch.argmin, torch.cummax)
+    for function in (*extremes, torch.logsumexp, torch.sum, torch.cumsum, torch.any, torch.logcumsumexp):
+        yield Call(function, x, 1)
+    for function in (torch.eq, torch.ne, torch.le, torch.ge, torch.maximum, torch.fmin, torch.isclose):
+        yield Call(function, x, x.roll(1, 0))
+    yield Call(torch.sort, x, stable=True)
+    yield Call(torch.sort, x, stable=True, descending=True)
+    yield Call(lambda x: x.topk(3).values, x)
+    yield Call(lambda x: x.median(1).values, x)
+    yield Call(lambda x: x.nanmedian(1).values, x)
+    yield Call(torch.linalg.vector_norm, x, math.inf, 1)
+
+
+def ties(make):
+    for length in (7, 300, 3000):
+        x = make(2, length, low=0, high=3, dtype=torch.int64).to(make().dtype)
+        yield Call(torch.sort, x, stable=True)
+        yield Call(torch.sort, x, stable=True, descending=True)
+        yield Call(torch.max, x, 1)
+        yield Call(torch.argmin, x, 1)
+
+
+def long_sums(make):
+    """A float16 accumulator would stall or overflow on these."""
+    if make().is_floating_point():
+        x = make(2, 5000, low=20, high=60)
+        for function in (torch.mean, torch.var, torch.std, torch.logsumexp):
+            yield Call(function, x, 1)
+        yield Call(torch.linalg.vector_norm, x, dim=1)
+        yield Call(torch.sum, x / 100, 1)
+        yield Call(torch.cumsum, x / 100, 1)
+
+
+def casts(make):
+    x = make(3, 4)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool):
+        yield Call(torch.Tensor.to, x, dtype)
+        yield Call(torch.Tensor.type_as, x, make(2, dtype=dtype))
+    yield Call(aten._to_copy, x, dtype=torch.float32)
+    yield Call(lambda x: x.T.contiguous(), x)
+    yield Call(aten.copy, x, make(4, dtype=torch.int32))
+
+
+def repeats(make):
+    yield Call(torch.repeat_interleave, make(2, 3), 2)
+    yield Call(torch.repeat_interleave, make(2, 3, 4), 3, dim=1)
+    yield Call(torch.repeat_interleave, make(2, 3), 2, dim=-1)
+
+
+def tensor_splits(make):
+    yield Call(torch.tensor_split, make(7, 3), 3)
+    yield Call(torch.tensor_split, make(3, 7), [1, 5], dim=1)
+    yield Call(torch.tensor_split, make(3, 7), [-2], dim=-1)
+
+
+def folds(make):
+    yield Call(functional.fold, make(2, 12, 12), (4, 5), 2)
+    yield Call(functional.fold, make(12, 9), (5, 6), (3, 2), (1, 2), 1, 2)
+
+
+def advanced_indexing(make):
+    x = make(4, 5, 6, 3)
+
+    def at(*shape, dtype=torch.int64):
+        return make(*shape, low=-3, high=3, dtype=dtype)
+
+    for indices in (
+        [at(7)],
+        [None, at(2, 2, dtype=torch.int32)],
+        [None, at(2, 1), at(7)],
+        [at(2), None, at(2)],
+        [None, at(2), None, at(7, 1)],
+        [at(2), at(2), at(2), at(2)],
+        [None, None, None, at()],
+        [at(0)],
+    ):
+        yield Call(aten.index, x, indices)
+
+
+def assignments(make):
+    """Writes, which reach the engine as scatters."""
+
+    def assign(x, where, value):
+        y = x.clone()
+        y[where] = value
+        return y
+
+    def update(x, other):
+        y = x.clone()
+        y[1:].mul_(other)
+        y[:, 0].zero_()
+        y.diagonal().fill_(1)
+        return y
+
+    def from_empty(x):
+        y, z = x.new_empty(x.shape), torch.empty_like(x)
+        return y.copy_(x), z.fill_(1), torch.empty(x.shape, device=x.device).fill_(2)
+
+    x, distinct = make(4, 5, 6), make(3, dtype=torch.int64).new_tensor([2, -1, 0])
+    yield Call(assign, x, (..., slice(1, 3)), 0)
+    yield Call(assign, x, slice(-2, None), make(5, 6))
+    yield Call(assign, x, (slice(None), slice(None, None, 2)), make(3, 1))
+    yield Call(assign, x, (-1, 2), make(6))
+    yield Call(assign, x, (slice(None), distinct), make(4, 3, 6))
+    yield Call(assign, x, (distinct, slice(None), distinct), make(3, 5))
+    yield Call(assign, x, (slice(None), distinct[:, None], distinct), make())
+    yield Call(assign, x, make(4, 5, 6, dtype=torch.bool), make())
+    yield Call(assign, x, make(4, 5, dtype=torch.bool), make(6))
+    yield Call(assign, x, (slice(None), make(5, dtype=torch.bool)), make(4, 1, 6))
+    yield Call(torch.index_put, x, [distinct.repeat(2)], make(6, 5, 6), accumulate=True)
+    yield Call(update, make(4, 5), make(5))
+    yield Call(from_empty, x)
+    yield Call(aten.zero, x)
+
+
+def one_hots(make):
+    yield Call(functional.one_hot, make(3, 2, low=0, high=2), 4)
+    yield Call(functional.one_hot, make(low=0, high=2), 2)
+
+
+def sized_factories(make):
+    """Sizes come from an input, so they are dynamic where it is."""
+    x = make(5, 3)
+    options = {"dtype": x.dtype, "device": x.device}
+    yield Call(lambda x: torch.arange(x.shape[0], **options), x)
+    yield Call(lambda x: torch.arange(x.shape[0], -2, -2, **options), x)
+    yield Call(lambda x: torch.arange(1, x.shape[0], **options), x)
+    yield Call(lambda x: torch.full((x.shape[0], 2), 1, **options), x)
+    yield Call(lambda x: torch.zeros(x.shape, **options), x)
+    yield Call(lambda x: torch.ones(x.shape, **options), x)
+    yield Call(lambda x: torch.eye(x.shape[0], 4, **options), x)
+    yield Call(lambda x: torch.linspace(-1, 1, x.shape[0], device=x.device), x)
+    yield Call(lambda x: x.new_full((2, x.shape[0]), 1), x)
+    yield Call(lambda x: x.new_zeros(x.shape[0]), x)
+    yield Call(lambda x: x.new_ones(x.shape[0]), x)
+
+
+def _recurrent(make, op, gates, states):
+    for layers, bias, both, batch_first in (
+        (1, True, False, False),
+        (2, True, True, True),
+        (1, False, True, False),
+    ):
+        directions, weights = 1 + both, []
+        for layer in range(layers):
+            for _ in range(directions):
+                shapes = [(gates * 4, 4 * directions if layer else 3), (gates * 4, 4)] + [
+                    (gates * 4,)
+                ] * 2 * bias
+                weights += [make(*shape, low=-0.5, high=0.5) for shape in shapes]
+
+        def run(x, weights, layers=layers, bias=bias, both=both, batch_first=batch_first):
+            start = x.select(int(batch_first), 0)[:, :1].expand(layers * (1 + both), -1, 4).contiguous()
+            state = [start, start * 0.5] if states == 2 else start
+            return op(x, state, weights, bias, layers, 0.0, False, both, batch_first)
+
+        yield Call(run, make(5, 2, 3, low=-1, high=1), weights)
+
+
+def lstms(make):
+    return _recurrent(make, torch.lstm, 4, 2)
+
+
+def grus(make):
+    return _recurrent(make, torch.gru, 3, 1)
+
+
+def rnns(make):
+    yield from _recurrent(make, torch.rnn_tanh, 1, 1)
+    yield from _recurrent(make, torch.rnn_relu, 1, 1)
+
+
+def cells(make):
+    for op, gates in (
+        (torch.lstm_cell, 4),
+        (torch.gru_cell, 3),
+        (torch.rnn_tanh_cell, 1),
+        (torch.rnn_relu_cell, 1),
+    ):
+        x, *state = (make(2, size, low=-1, high=1) for size in (3, 4, 4))
+        shapes = [(gates * 4, 3), (gates * 4, 4), (gates * 4,), (gates * 4,)]
+        weights = [make(*shape, low=-0.5, high=0.5) for shape in shapes]
+        yield Call(op, x, state if gates == 4 else state[0], *weights)
+        yield Call(op, x, state if gates == 4 else state[0], *weights[:2])
+
+
+def affine_grids(make):
+    yield Call(functional.affine_grid, make(2, 2, 3), (2, 1, 4, 5), align_corners=False)
+    yield Call(functional.affine_grid, make(2, 2, 3), (2, 1, 4, 5), align_corners=True)
+    yield Call(functional.affine_grid, make(2, 3, 4), (2, 1, 3, 4, 5), align_corners=False)
+
+
+def wrong_deconvolution(make):
+    yield Call(functional.conv_transpose3d, make(1, 8, 4, 4, 4), make(8, 8, 2, 2, 2), stride=2)
