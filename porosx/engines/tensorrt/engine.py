@@ -14,6 +14,7 @@ from porosx import ir
 from porosx.engines.base import Engine, Executable
 from porosx.engines.tensorrt import library, support
 from porosx.engines.tensorrt.network import Network
+from porosx.engines.tensorrt.sizes import static_number
 from porosx.engines.tensorrt.translate import describe, translate
 from porosx.errors import EngineError
 from porosx.signature import ShapeRange
@@ -112,8 +113,15 @@ def _ranges(segment: fx.GraphModule) -> dict[str, ShapeRange]:
         shapes = ir.shape_range(node)
         if shapes is None:
             raise EngineError(f"TensorRT needs a bound on the size of {node.name}, which has none")
-        if not ir.is_static(node.meta["val"]):
-            ranges[f"input_{index}"] = shapes
+        fake = node.meta["val"]
+        if not ir.is_static(fake):
+            # Tracing may have fixed a size that the range leaves open.
+            fixed = [static_number(size) for size in fake.shape]
+            ends = (
+                tuple(n if size is None else int(size) for n, size in zip(end, fixed, strict=True))
+                for end in shapes
+            )
+            ranges[f"input_{index}"] = ShapeRange(*ends)
     return ranges
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,20 @@ from porosx.engines.tensorrt.value import HALVES, Operand, Value
 
 _ON_BOOLEANS = {"SUM": "OR", "MAX": "OR", "PROD": "AND", "MIN": "AND"}
 _NEUTRAL = (("SUM", 0), ("SUB", 0), ("PROD", 1), ("DIV", 1))
+_IN_TORCH: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "SUM": torch.add,
+    "SUB": torch.sub,
+    "PROD": torch.mul,
+    "DIV": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "MAX": torch.maximum,
+    "MIN": torch.minimum,
+    "EQUAL": torch.eq,
+    "LESS": torch.lt,
+    "GREATER": torch.gt,
+    "AND": torch.logical_and,
+    "OR": torch.logical_or,
+    "XOR": torch.logical_xor,
+}
 _COMPARISONS = ("EQUAL", "LESS", "GREATER")
 _ARITHMETIC = ("SUM", "SUB", "PROD", "DIV", "POW")
 
@@ -32,12 +47,30 @@ class Network(Shaping):
         elif dtype in HALVES and operation in _ARITHMETIC and not (_fits(a, dtype) and _fits(b, dtype)):
             working = torch.float32
         left, right = self.align(self.cast(a, working), self.cast(b, working))
-        result = self.add("elementwise", left, right, getattr(self.trt.ElementWiseOperation, operation))
+        result = self._folded(operation, left, right)
+        if result is None:
+            result = self.add("elementwise", left, right, getattr(self.trt.ElementWiseOperation, operation))
         result.is_number = _is_number(a) and _is_number(b)
         return result if operation in _COMPARISONS else result.to(dtype)
 
+    def _folded(self, operation: str, a: Value, b: Value) -> Value | None:
+        """The result without a layer, where constants settle it."""
+        if a.constant is not None and b.constant is not None and operation in _IN_TORCH:
+            # A large broadcast is left to the engine, where it takes no memory.
+            size = math.prod(map(max, a.constant.shape, b.constant.shape))
+            if size <= max(a.constant.numel(), b.constant.numel(), 4096):
+                return self.constant(_IN_TORCH[operation](a.constant.cpu(), b.constant.cpu()))
+        # TensorRT-RTX fails to build `x & False` and `x | True`.
+        for flag, other in ((a, b), (b, a)):
+            if operation in ("AND", "OR") and flag.constant is not None and flag.constant.numel() == 1:
+                decides = bool(flag.constant) == (operation == "OR")
+                return copy.copy(self.expand(flag, other.shape) if decides else other)
+        return None
+
     def unary(self, operation: str, x: Value) -> Value:
         """A `UnaryOperation`. Integers become float32 first."""
+        if operation == "NOT" and x.constant is not None:
+            return self.like(x, self.constant(~x.constant))
         x = x if operation == "NOT" else x.floating()
         kind = getattr(self.trt.UnaryOperation, operation)
         return self._pointwise("unary", x, kind)
@@ -140,8 +173,9 @@ class Network(Shaping):
         return self.add("reduce", x, getattr(self.trt.ReduceOperation, operation), axes, keepdim)
 
     def softmax(self, x: Value, dim: int) -> Value:
-        result = self.add("softmax", self.with_rank(x, 1), axes=self.mask(x, [dim]))
-        return self.like(x, result) if x.ndim else self.reshape(result, [])
+        rows = self.with_rank(x, 2)  # The layer needs two dimensions.
+        result = self.add("softmax", rows, axes=self.mask(rows, [dim if x.ndim > 1 else -1]))
+        return self.like(x, self.squeeze(result, *range(rows.ndim - x.ndim)))
 
     def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
         """As `torch.matmul` on floating-point tensors; `transpose_b` swaps the last two dimensions of `b`."""

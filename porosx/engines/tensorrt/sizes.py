@@ -101,7 +101,7 @@ def scaled(net: Network, size: Size, scale: float, up: bool = False) -> Size:
     # Where size * ratio is whole, the float64 product may just miss it: 100 * 0.29 is 28.999999999999996.
     # It does so once the scale's own error has grown to half of the gap between floats, which is
     # in the upper part of each span between two powers of two.
-    error = (Fraction(scale) - ratio) / Fraction(scale) * (1 if up else -1)
+    error = (Fraction(scale) - ratio) / (ratio or 1) * (1 if up else -1)
     if error <= Fraction(1, 2**54):
         return result
     powers = [2**bits for bits in range(-1, 24)]
