@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+from porosx.passes.cancel_shuffles import cancel_shuffles
 from porosx.passes.decompose import decompose
 from porosx.passes.fold_batch_norm import fold_batch_norm
 from porosx.passes.fold_constants import fold_constants
+from porosx.passes.fold_norm_affine import fold_norm_affine
 from porosx.passes.fold_scales import fold_scales
+from porosx.passes.fuse_attention import fuse_attention
 from porosx.passes.lower_precision import lower_precision
 from porosx.passes.mark_ranges import mark_ranges
+from porosx.passes.merge_branches import merge_branches
+from porosx.passes.merge_siblings import merge_siblings
+from porosx.passes.pad_channels import pad_channels
+from porosx.passes.patches_as_product import patches_as_product
 from porosx.passes.remove_dead_code import remove_dead_code
 from porosx.passes.remove_duplicates import remove_duplicates
 from porosx.passes.remove_mutation import remove_mutation
 from porosx.passes.remove_no_ops import remove_no_ops
+from porosx.passes.space_to_depth import space_to_depth
 from porosx.passes.user_pass import UserPass
 from porosx.pipeline import Pass, PassContext, register_pass, unregister_pass, user_passes
 
 __all__ = ["BUILT_IN", "SPEED_PASSES", "default_passes", "register_pass", "unregister_pass", "user_passes"]
 
-SPEED_PASSES: list[Pass] = []
+SPEED_PASSES: list[Pass] = [
+    space_to_depth,
+    patches_as_product,
+    merge_branches,
+    merge_siblings,
+    pad_channels,
+    fuse_attention,
+    cancel_shuffles,
+    fold_norm_affine,
+]
 
 BUILT_IN: list[Pass] = [
     remove_mutation,

@@ -26,6 +26,7 @@ CONVOLUTIONS = names("""conv1d conv2d conv3d conv_transpose1d conv_transpose2d c
 MATRIX_PRODUCTS = names("matmul mm bmm mv addmm baddbmm addbmm addmv einsum tensordot linalg_matmul")
 RESHAPES = names("view _unsafe_view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
 PERMUTES = names("permute transpose t numpy_T mT swapaxes swapdims movedim moveaxis")
+ACTIVATIONS = names("relu relu6 hardtanh leaky_relu elu gelu silu mish hardswish hardsigmoid sigmoid tanh")
 SPLITS = names("split split_with_sizes chunk tensor_split unsafe_split unsafe_split_with_sizes unsafe_chunk")
 
 

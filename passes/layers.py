@@ -70,6 +70,30 @@ class Layer:
         """How many the result has."""
         return self.weight.shape[1] * self.groups if self.is_transposed else self.weight.shape[0]
 
+    @property
+    def is_dense_convolution(self) -> bool:
+        """Whether it is a forward convolution of a batch, with numeric padding, no groups and no dilation."""
+        if self.is_linear or self.is_transposed or self.groups != 1 or isinstance(self.given["padding"], str):
+            return False
+        return set(self.per_axis("dilation")) == {1} and self.node.meta["val"].ndim == self.weight.ndim
+
+    @property
+    def kernel(self) -> list[int]:
+        return list(self.weight.shape[2:])
+
+    def per_axis(self, name: str) -> list[int]:
+        """The stride, padding or dilation along each spatial axis."""
+        given = self.given[name]
+        given = [given] if isinstance(given, int) else list(given)
+        return given * len(self.kernel) if len(given) == 1 else given
+
+    def add_copy(self, weight: torch.Tensor, bias: torch.Tensor | None, **changes: Any) -> fx.Node:
+        """The same op with other weights and arguments, at the graph's insertion point."""
+        graph = self.node.graph.owning_module
+        changes["weight"] = ir.add_constant(graph, weight)
+        changes["bias"] = None if bias is None else ir.add_constant(graph, bias)
+        return ir.add_call(graph, self.node.target, *(self.given | changes).values(), like=self.node)
+
     def absorb(self, scale: torch.Tensor, shift: torch.Tensor, context: PassContext) -> bool:
         """Make the layer compute `result * scale + shift`, for float64 vectors over its channels.
 
@@ -96,11 +120,17 @@ class Layer:
         largest = peak(weight)
         return max(largest, peak(bias)) < limits.max and not 0 < largest < 16 * limits.tiny
 
-    def set(self, weight: torch.Tensor, bias: torch.Tensor | None, **changes: Any) -> None:
+    def set(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         """Give the layer new constants. The old ones, which others may share, are not written."""
         graph, dtype, old = self.node.graph.owning_module, self.weight.dtype, self.node.all_input_nodes
         with graph.graph.inserting_before(self.node):
-            changes["weight"] = ir.add_constant(graph, weight.to(dtype))
-            changes["bias"] = None if bias is None else ir.add_constant(graph, bias.to(dtype))
-        set_arguments(self.node, **changes)
+            new = [None if one is None else ir.add_constant(graph, one.to(dtype)) for one in (weight, bias)]
+        set_arguments(self.node, weight=new[0], bias=new[1])
         drop_constants(graph, old)
+
+
+def joined_bias(layers: list[Layer]) -> torch.Tensor | None:
+    """The bias of one layer that computes the channels of several."""
+    if all(layer.bias is None for layer in layers):
+        return None
+    return torch.cat([one.weight.new_zeros(one.channels) if one.bias is None else one.bias for one in layers])

@@ -45,6 +45,9 @@ def lower_precision(graph: fx.GraphModule, context: PassContext) -> None:
     peaks = overflow.measure(graph, context.samples) if dtype == torch.float16 else {}
     planner = _Planner(graph, dtype, memory, peaks)
     lowered = {node for node in graph.graph.nodes if planner.runs_low(node)}
+    for node in reversed(graph.graph.nodes):
+        if node not in lowered and planner.may_cast_first(node, lowered):
+            lowered.add(node)
     _Caster(graph, dtype, memory, planner.needs).apply(lowered)
 
 
@@ -97,6 +100,15 @@ class _Planner:
         if low:
             self.low.add(node)
         return low
+
+    def may_cast_first(self, node: fx.Node, lowered: set[fx.Node]) -> bool:
+        """Whether an op only moves values that are then cast anyway, and so can move half the bytes."""
+        name = ir.op_name(node)
+        if name not in rules.MOVES or self.needs[node] is not Need.NOTHING or not _floats(node):
+            return False
+        if not all(user in lowered and not _is_mask(node, user) for user in node.users):
+            return False
+        return not node.meta.get("overflow") and aliasing.is_aten(node) and self._can_retype(node, name)
 
     def _need_of(self, magnitude: float) -> Need:
         if self.largest < magnitude < math.inf:

@@ -61,8 +61,6 @@ class _Tensor:
     parent: _Tensor | None = None
     writable: bool = True
     """Whether every view between it and the root has an inverse."""
-    seen_by_caller: bool = False
-    """Whether it may be the very object that the caller or the model holds."""
     value: fx.Node | None = None
     version: int = -1
     behind: bool = False
@@ -80,6 +78,11 @@ class _Memory:
     version: int = 0
     last_write: fx.Node | None = None
 
+    @property
+    def is_external(self) -> bool:
+        """Whether it outlives the call, as an input or as state."""
+        return self.root.node.op != "call_function"
+
 
 class _Plan:
     """The tensor that each node of a written group stands for."""
@@ -90,6 +93,8 @@ class _Plan:
         self.writes: set[fx.Node] = set()
         self.reshaped: set[fx.Node] = set()
         """Ops such as `unsqueeze_`, after which their argument has another shape."""
+        self._held = {node for node in graph.graph.nodes if node.op != "call_function"}
+        """The nodes that may be the very object that the caller or the model holds."""
         self._attributes: dict[int, _Tensor] = {}
 
     def add(self, node: fx.Node) -> bool:
@@ -99,10 +104,9 @@ class _Plan:
         if not isinstance(node.meta.get("val"), torch.Tensor):
             return not aliasing.is_unknown(node) or not aliasing.aliased(node)
         if node.op == "get_attr":
-            tensor = _Tensor(node, seen_by_caller=True)
-            self.tensors[node] = self._attributes.setdefault(id(ir.attribute(node)), tensor)
+            self.tensors[node] = self._attributes.setdefault(id(ir.attribute(node)), _Tensor(node))
         elif (parent := parent_of(node)) is None:
-            self.tensors[node] = _Tensor(node, seen_by_caller=node.op == "placeholder")
+            self.tensors[node] = _Tensor(node)
         else:
             return not aliasing.is_unknown(node) and self._add_view(View(node, parent, node.target))
         return node.meta["val"].layout == torch.strided
@@ -111,13 +115,13 @@ class _Plan:
         parent = self.tensors.get(view.parent)
         if parent is None:
             return False
-        if ir.op_name(view.node) in _WRITE_NOTHING and not view.node.meta.get("keep"):
-            self.tensors[view.node] = parent
-            return True
-        writable = parent.writable and view.is_invertible
-        self.tensors[view.node] = _Tensor(
-            view.node, view, parent, writable, parent.seen_by_caller and view.is_whole
-        )
+        name = ir.op_name(view.node)
+        if view.parent in self._held and name != "aten::detach" and view.is_whole:
+            self._held.add(view.node)
+        if name in _WRITE_NOTHING and parent.memory.is_external and not view.node.meta.get("keep"):
+            self.tensors[view.node] = parent  # no later pass would remove it from written memory
+        else:
+            self.tensors[view.node] = _Tensor(view.node, view, parent, parent.writable and view.is_invertible)
         return True
 
     def _add_write(self, node: fx.Node) -> bool:
@@ -125,15 +129,15 @@ class _Plan:
         destination, name = self.tensors.get(aliasing.written(node)[0]), ir.op_name(node)
         if destination is None:
             return False
+        if aliasing.written(node)[0] in self._held:
+            self._held.add(node)
         if name in _WRITE_NOTHING and not aliasing.is_random(node):
             self.tensors[node] = destination
             return True
         if name in RESHAPES or name in PERMUTES:
             self.reshaped.add(node)
             op = out_of_place.twin(node.target)
-            return (
-                bool(op) and not destination.seen_by_caller and self._add_view(View(node, source(node), op))
-            )
+            return bool(op) and node not in self._held and self._add_view(View(node, source(node), op))
         self.tensors[node] = destination
         self.writes.add(node)
         changes_metadata = torch.Tag.inplace_view in node.target.tags
@@ -224,16 +228,16 @@ class _Rewriter:
     def _write_back(self, output: fx.Node) -> None:
         """Bring the roots up to date, so that outputs are views of them, and copy into inputs and state."""
         returned = [self.tensors[node] for node in output.all_input_nodes if node in self.tensors]
-        held = [tensor for tensor in self.tensors.values() if tensor.memory.root.seen_by_caller]
+        held = [tensor for tensor in self.tensors.values() if tensor.memory.is_external]
         finals = []
         for memory in dict.fromkeys(tensor.memory for tensor in (*returned, *held)):
             if memory.last_write is not None:
                 value = self._refresh(memory.root)
                 memory.root.version = memory.version = memory.version + 1
-                if memory.root.seen_by_caller:
+                if memory.is_external:
                     finals.append((memory.root, memory.last_write, value))
         for tensor in returned:
-            if not tensor.memory.root.seen_by_caller:
+            if not tensor.memory.is_external:
                 self._refresh(tensor)
         for root, write, value in finals:
             root.value = add_like(self.graph, write, aten.copy_.default, root.node, value)

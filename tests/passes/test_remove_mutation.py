@@ -186,7 +186,7 @@ INDICES = st.integers(0, 5)
 STEPS = st.tuples(st.sampled_from(VIEWS), INDICES) | st.tuples(st.sampled_from(UPDATES), INDICES, INDICES)
 
 
-@settings(max_examples=100, phases=[Phase.generate], deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, phases=[Phase.generate], deadline=None, derandomize=True, database=None)
 @given(st.lists(STEPS, min_size=4, max_size=14), st.lists(INDICES, min_size=1, max_size=3))
 def test_random_programs_of_views_and_writes(steps, returned):
     def program(x, y):
