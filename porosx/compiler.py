@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -60,8 +61,8 @@ def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Rep
         _publish(report, options)
         return report
     with _compiling(model, inputs, options, building=False) as job:
-        capture = next(job.faithful_captures())
-        report, _ = job.lower(capture, job.lowerer(capture).plan)
+        verifier = next(job.faithful_captures())
+        report, _ = job.lower(verifier.captured, job.lowerer(verifier).plan)
     _publish(report, options)
     return report
 
@@ -143,12 +144,13 @@ class _Job:
     def compile(self) -> PorosModule:
         routes = self.faithful_captures()
         while True:
-            capture = next(routes)
-            report, lowered = self.lower(capture, self.lowerer(capture).lower)
+            verifier = next(routes)
+            capture = verifier.captured
+            report, lowered = self.lower(capture, self.lowerer(verifier).lower)
             if self.options.require_full_compilation:
                 require_full(report.segments)
             module = PorosModule(self._link(capture, lowered), report, self.options)
-            report.check = self._check_whole(capture, module, [one for region in lowered for one in region])
+            report.check = self._check_whole(verifier, module, [one for region in lowered for one in region])
             if report.check.verdict != "mismatch":
                 break
             self.rejected.append(f"{capture.route}: the compiled model differs, as {report.check.detail}")
@@ -161,31 +163,28 @@ class _Job:
         self._warn(report, [line for region in lowered for one in region for line in one.failures])
         return module
 
-    def faithful_captures(self) -> Iterator[Capture]:
-        """Each route's capture, if it computes what the model does. When none is left, an error."""
+    def faithful_captures(self) -> Iterator[Verifier]:
+        """A verifier for each route's capture that computes what the model does; then an error."""
         self.stage("capturing")
         try:
             for capture in captures(self.source, self.groups, self.options):
-                check = (
-                    self.verifier(capture).capture(capture, self.calls) if self.options.verify else Check()
-                )
+                keep_state = functools.partial(preserved, self.source, capture.shell)
+                verifier = Verifier(self.options, self.device, capture, self.calls, keep_state)
+                check = verifier.capture() if self.options.verify else Check()
                 if check.verdict == "mismatch":
                     self.rejected.append(
                         f"{capture.route}: its graph differs from the model, as {check.detail}"
                     )
                 else:
-                    yield capture
+                    yield verifier
         except CaptureError as error:
             if not self.rejected:
                 raise
             raise CaptureError("\n".join([str(error), *self.rejected])) from error
         raise CaptureError("\n".join([f"{self.source.name} cannot be captured faithfully", *self.rejected]))
 
-    def verifier(self, capture: Capture) -> Verifier:
-        return Verifier(self.options, self.device, functools.partial(preserved, self.source, capture.shell))
-
-    def lowerer(self, capture: Capture) -> Lowerer:
-        return Lowerer(self.options, self.device, self.engine, self.verifier(capture), self.stage)
+    def lowerer(self, verifier: Verifier) -> Lowerer:
+        return Lowerer(self.options, self.device, self.engine, verifier, self.stage)
 
     def lower(self, capture: Capture, lower: Callable[..., Lowered]) -> tuple[Report, list[list[Lowered]]]:
         """Apply `lower` to each trace of each region, and report on them in execution order."""
@@ -240,12 +239,16 @@ class _Job:
             self.home,
         )
 
-    def _check_whole(self, capture: Capture, module: PorosModule, lowered: list[Lowered]) -> Check:
+    def _check_whole(self, verifier: Verifier, module: PorosModule, lowered: list[Lowered]) -> Check:
         if not self.options.verify:
             return Check()
+        capture, bound = verifier.captured, 0.0
+        if capture.shell is None:  # Each program is then the whole model, for its shapes.
+            if all(one.cached for one in lowered):
+                return max((one.check for one in lowered), key=lambda c: (c.verdict != "verified", c.error))
+            bound = max(one.check.bound or 0.0 for one in lowered)
         self.stage("verifying the whole model")
-        calls = [call for call in self.calls if module._compiled.accepts(call)]
-        check = self.verifier(capture).model(capture, module, calls)
+        check = verifier.model(module, bound if math.isfinite(bound) else 0.0)
         doubts = [one.check for one in lowered if one.check.verdict == "inconclusive"]
         if check.verdict == "mismatch" and (capture.shell is not None or doubts) and check.error is not None:
             # The capture is faithful and each graph matches it, so rounding has changed a decision.

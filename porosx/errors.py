@@ -1,5 +1,6 @@
 """The errors and the warning that porosx raises on purpose."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -50,6 +51,7 @@ class PorosWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the first line on the stack that belongs to neither porosx nor torch."""
     libraries = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+    libraries += (contextlib.__file__,)
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(libraries):
         frame, level = frame.f_back, level + 1

@@ -4,7 +4,7 @@ A graph is an `fx.GraphModule` whose
 
 - placeholders are tensors, traced as contiguous, and whose output is one flat tuple of tensors and numbers;
 - `call_function` nodes are op overloads before dispatch (`aten.conv2d.default`, not `aten.convolution`),
-  `operator.getitem`, or arithmetic on symbolic numbers (`aten.sym_size.int`, `operator.mul`, `torch.sym_max`);
+  `operator.getitem`, or arithmetic on symbolic numbers (`aten.sym_size.int`, `operator.mul`);
 - `get_attr` nodes are tensors set directly on the module. They are constants, shared with the model and so
   never written, unless `meta["state"]` is set: those are the model's state, which calls read and write.
 
@@ -21,9 +21,10 @@ The marking pass also sets `graph.meta["symbols"]`, the `Range` of each bounded 
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,6 +134,23 @@ def outputs(graph: fx.GraphModule) -> list[Any]:
 def calls(graph: fx.GraphModule) -> Iterator[fx.Node]:
     """The `call_function` nodes, in order. The graph may be edited meanwhile."""
     return (node for node in graph.graph.nodes if node.op == "call_function")
+
+
+def state(graph: fx.GraphModule) -> list[torch.Tensor]:
+    """The real tensors of the model's state that a graph uses."""
+    return [attribute(node) for node in graph.graph.find_nodes(op="get_attr") if node.meta.get("state")]
+
+
+@contextlib.contextmanager
+def preserving(graphs: Iterable[fx.GraphModule], device: torch.device) -> Iterator[None]:
+    """Undo afterwards all that running the graphs can change: their state, and torch's generators."""
+    saved = [(tensor, tensor.clone()) for graph in graphs for tensor in state(graph)]
+    try:
+        with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+            yield
+    finally:
+        for tensor, before in saved:
+            tensor.detach().copy_(before)
 
 
 def fake_mode(graph: fx.GraphModule) -> FakeTensorMode:

@@ -207,6 +207,9 @@ class PorosOptions:
         if self.use_fp16 and self.use_bf16:
             raise OptionError("use_fp16 and use_bf16 are both set; choose one")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return checked_options, (self.to_dict(),)  # torch's op objects cannot be pickled.
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PorosOptions) and self.to_dict() == other.to_dict()
 

@@ -79,7 +79,7 @@ def _list_readings(items: list[Any], binder: Binder) -> list[Reading]:
     found = []
     if binder.accepts(tuple(items), {}) and first != "list":
         found.append(arguments)
-    # Beside a reading as arguments, examples are plausible only for one required tensor, and if they are alike.
+    # Beside a reading as arguments, examples are plausible only if alike, and for one required tensor.
     alike = len({(item.dtype, len(_shape(item))) for item in items}) == 1
     rival = alike and (len(_required(binder)) == 1 or not binder.names)
     if takes_one and first != "list" and len(items) > 1 and (rival or not found):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class Built:
     check: Check
     seconds: float = 0.0
     cached: bool = False
+    key: str = ""
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Builder:
     verifier: Verifier | None
     cache: EngineCache | None
 
-    def build(self, piece: Piece, samples: Samples, *, keep: bool = True) -> Built | str:
+    def build(self, piece: Piece, samples: Callable[[], Samples], *, keep: bool = True) -> Built | str:
         """The engine for a piece, or why there is none. Only a piece to `keep` enters the cache."""
         start = time.perf_counter()
         cache = self.cache if keep else None
@@ -48,10 +49,10 @@ class Builder:
         if isinstance(built, Built):
             if cache and not (built.cached and entry and entry.check == built.check):
                 cache.put(key, Entry(built.plan, built.executable.kernel_cache(), built.check))
-            built.seconds = time.perf_counter() - start
+            built.key, built.seconds = key, time.perf_counter() - start
         return built
 
-    def _attempt(self, piece: Piece, samples: Samples, entry: Entry | None) -> Built | str:
+    def _attempt(self, piece: Piece, samples: Callable[[], Samples], entry: Entry | None) -> Built | str:
         stage = "build"
         try:
             plan = entry.plan if entry else self.engine.build(piece.graph)
@@ -61,7 +62,7 @@ class Builder:
             stage = "run"
             check = entry.check if entry else Check()
             if self.verifier and check.verdict == "unchecked":
-                check = self.verifier.segment(piece.graph, session, samples)
+                check = self.verifier.segment(piece.graph, session, samples())
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # An engine is foreign code, and so is a user's converter.

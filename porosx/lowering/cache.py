@@ -37,7 +37,7 @@ class Entry:
     check: Check
 
 
-def key_of(segment: fx.GraphModule, engine: Engine) -> str:
+def key_of(segment: fx.GraphModule, engine: Engine, *more: str) -> str:
     """Passes need no place of their own in the key: the segment is what they made."""
     digest = xxhash.xxh3_128()
     options = [getattr(engine.options, name) for name in _BUILD_OPTIONS]
@@ -49,7 +49,7 @@ def key_of(segment: fx.GraphModule, engine: Engine) -> str:
         registry.fingerprint(),
         options,
     )
-    digest.update(repr(setting).encode())
+    digest.update(repr((setting, more)).encode())
     numbers = {node: f"%{number}" for number, node in enumerate(segment.graph.nodes)}
     for node in segment.graph.nodes:
         called = node.target if isinstance(node.target, ir.OpOverload) else ir.op_name(node)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
 
 from torch import fx
 
@@ -24,13 +23,11 @@ class Isolator:
         partitioner: Partitioner,
         builder: Builder,
         samples: Samples,
-        preserved: Callable[[], AbstractContextManager[Any]],
         stage: Callable[[str], None],
     ) -> None:
         self._partitioner = partitioner
         self._builder = builder
-        self._samples = samples if builder.verifier else []
-        self._preserved = preserved
+        self._samples = samples
         self._stage = stage
         self._budget = MAX_TRIAL_BUILDS
         self._cuts: set[fx.Node] = set()
@@ -56,11 +53,17 @@ class Isolator:
                 else:
                     self._narrow(piece.nodes, built)
 
-    def _prepare(self, runs: Sequence[Sequence[fx.Node]]) -> list[tuple[Piece, Samples]]:
-        pieces = [extract(self._partitioner, nodes, self._builder.engine.device) for nodes in runs]
-        with self._preserved():
-            samples = boundary_values(self._partitioner.graph, pieces, self._samples)
-        return list(zip(pieces, samples, strict=True))
+    def _prepare(self, runs: Sequence[Sequence[fx.Node]]) -> list[tuple[Piece, Callable[[], Samples]]]:
+        """Each run as a piece, and its inputs. An engine that is cached as verified never asks for those."""
+        graph, device = self._partitioner.graph, self._builder.engine.device
+        pieces = [extract(self._partitioner, nodes, device) for nodes in runs]
+
+        @functools.cache
+        def values() -> list[Samples]:
+            with ir.preserving([graph], device):
+                return boundary_values(graph, pieces, self._samples)
+
+        return [(piece, lambda number=number: values()[number]) for number, piece in enumerate(pieces)]  # type: ignore[misc]
 
     def _narrow(self, nodes: list[fx.Node], failure: str) -> None:
         """Refuse or cut at least once among `nodes`, which fail together."""

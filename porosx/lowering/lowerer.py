@@ -17,7 +17,7 @@ from porosx.capture.result import Trace
 from porosx.engines import Engine
 from porosx.errors import PassError, PorosError
 from porosx.lowering.build import Builder, Built, Samples
-from porosx.lowering.cache import EngineCache
+from porosx.lowering.cache import EngineCache, Entry, key_of
 from porosx.lowering.describe import describe
 from porosx.lowering.isolate import Isolator
 from porosx.options import PorosOptions
@@ -43,6 +43,8 @@ class Lowered:
     program: Program | None = None
     failures: list[str] = field(default_factory=list)
     check: Check = field(default_factory=Check)
+    cached: bool = False
+    """Whether the engines, and the check of the program that they are in, came from the cache."""
 
 
 @dataclass
@@ -71,8 +73,18 @@ class Lowerer:
             finish = functools.partial(self._finish, trace, partitioner, label, first_index)
             groups, engines, faults = self._build(partitioner, context.samples)
             segments, program = finish(groups, engines)
+            key = self._key(trace, program, [built for _, built in engines])
+            if (
+                key
+                and self._cache
+                and all(built.cached for _, built in engines)
+                and (known := self._cache.get(key))
+            ):
+                return Lowered(segments, records, program, failures + faults, known.check, cached=True)
             check = self._check(trace, program, context.samples)
             if check.verdict != "mismatch":
+                if key and self._cache:
+                    self._cache.put(key, Entry(b"", None, check))
                 break
             culprit = self._faulty_pass(trace, passes, context)
             if isinstance(culprit, UserPass):
@@ -130,7 +142,7 @@ class Lowerer:
         if isinstance(self.engine, str):
             return groups, [], []
         builder = Builder(self.engine, self.verifier if self.options.verify else None, self._cache)
-        isolator = Isolator(partitioner, builder, samples, self.verifier.preserved, self.stage)
+        isolator = Isolator(partitioner, builder, samples, self.stage)
         return *isolator.run(), isolator.failures
 
     def _finish(
@@ -165,6 +177,12 @@ class Lowerer:
             needs_dense=stride_dependent_inputs(trace.graph),
         )
         return segments, program
+
+    def _key(self, trace: Trace, program: Program, engines: Sequence[Built]) -> str | None:
+        """What the cache keeps the program's verdict under: both sides of the comparison."""
+        if isinstance(self.engine, str) or not (self.options.verify and self._cache and engines):
+            return None
+        return key_of(trace.graph, self.engine, key_of(program.graph, self.engine), *(b.key for b in engines))
 
     def _check(self, trace: Trace, program: Program, samples: Samples) -> Check:
         if not self.options.verify:

@@ -91,7 +91,7 @@ class Partitioner:
     def partition(
         self, refused: Mapping[fx.Node, Fallback] | None = None, cuts: Collection[fx.Node] = ()
     ) -> list[Group]:
-        """The groups in execution order. `refused` ops stay in PyTorch, and an engine starts anew at `cuts`."""
+        """The groups in execution order. `refused` ops stay in PyTorch; a new engine starts at `cuts`."""
         fallbacks = {**self._fallbacks, **(refused or {})}
         groups = [
             self._apply_threshold(Group(part, True)) if lowered else Group(part, False)
@@ -111,7 +111,7 @@ class Partitioner:
         return merged
 
     def _levels(self, fallbacks: Collection[fx.Node]) -> list[tuple[bool, list[fx.Node]]]:
-        """Each op at the earliest level that its inputs allow: PyTorch on even levels, the engine on odd ones.
+        """Each op at the earliest level that its inputs allow: PyTorch on even ones, the engine on odd.
 
         A level is then never higher than the longest alternating path to it, and no partition can do better.
         """

@@ -59,7 +59,7 @@ class Sizes:
     def rebuild(
         self, node: fx.Node, into: fx.Graph, made: dict[fx.Node, Any], read: Callable[[Dimension], fx.Node]
     ) -> Any:
-        """The size `node` in another graph. `read` gives one dimension there, and `made` remembers results."""
+        """The size `node` in another graph. `read` gives one dimension there; `made` holds results."""
         pending = [node]
         while pending:
             current = pending[-1]

@@ -11,6 +11,7 @@ from torch import fx
 from porosx import aliasing, ir
 from porosx.options import parse_op
 from porosx.partition.sizes import Sizes
+from porosx.passes.memory import reads_layout
 
 _LISTED = "listed in unsupport_op_list"
 _CONVOLUTIONS = {f"aten::conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -20,7 +21,6 @@ _SPELLINGS = {
     "aten::convolution": _CONVOLUTIONS,
     **{f"aten::max_pool{n}d_with_indices": {f"aten::max_pool{n}d"} for n in (1, 2, 3)},
 }
-_READS_STORAGE = {"aten::as_strided", "aten::as_strided_copy", "aten::as_strided_scatter", "aten::sym_stride"}
 
 
 class Fallback(NamedTuple):
@@ -47,18 +47,13 @@ def mark_unsupported(graph: fx.GraphModule, op_list: Iterable[Any]) -> None:
             node.meta["keep"] = _LISTED
 
 
-def reads_storage(node: fx.Node) -> bool:
-    """Whether an op's result depends on how its input lies in memory."""
-    return node.op == "call_function" and ir.op_name(node) in _READS_STORAGE
-
-
 class Memory:
     """The tensors whose memory matters, because an op writes to it or reads it raw."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         self.groups = aliasing.alias_groups(graph)
         self.written = {self.groups.get(t) for node in ir.calls(graph) for t in aliasing.written(node)}
-        raw = {self.groups.get(node.all_input_nodes[0]) for node in ir.calls(graph) if reads_storage(node)}
+        raw = {self.groups.get(node.all_input_nodes[0]) for node in ir.calls(graph) if reads_layout(node)}
         self.pinned = (self.written | raw) - {None}
         self.raw = raw
 

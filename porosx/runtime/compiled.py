@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from porosx import ir
 from porosx.binding import Binder
 from porosx.capture import Source
 from porosx.capture.result import Shell
@@ -35,7 +36,7 @@ class Compiled:
     device: torch.device
     binder: Binder
     signatures: list[Signature]
-    """The calls that were compiled for. Without a shell they are those of the one region's programs."""
+    """The calls that were compiled for. Without a shell, those of the one region's programs."""
     regions: list[CompiledRegion]
     original: Callable[..., Any] | None
     """What a miss runs. Where there is none, a miss is an error."""
@@ -43,7 +44,7 @@ class Compiled:
     source: Source | None = None
     """The private copy of the model, for its weights, attributes and other methods."""
     home: torch.device | None = None
-    """Where the user's model is, if not on `device`. Arguments from there go to `device`, and results back."""
+    """Where the user's model is, if not on `device`. Arguments are moved from there, and results back."""
 
     def __post_init__(self) -> None:
         self._offloaded = False
@@ -72,13 +73,12 @@ class Compiled:
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """Afterwards the model's state and the random generators are as they were."""
-        state = [(tensor, tensor.clone()) for program in self.programs for tensor in program.state]
-        try:
-            with preserved(self.source, self.shell):
-                yield
-        finally:
-            for tensor, saved in state:
-                tensor.copy_(saved)
+        with self.graphs_preserved(), preserved(self.source, self.shell):
+            yield
+
+    def graphs_preserved(self) -> contextlib.AbstractContextManager[None]:
+        """Quicker than `preserved`, and enough where only programs run: no shell, and no miss."""
+        return ir.preserving([program.graph for program in self.programs], self.device)
 
 
 @contextlib.contextmanager
@@ -125,7 +125,7 @@ def _miss_handler(compiled: Compiled, stats: Stats, policy: str) -> OnMiss:
         if compiled.original is None:
             raise ShapeMissError(f"{message}, and there is no original model to fall back on. {advice}")
         if first.acquire(blocking=False):
-            warn(f"{message}. Such calls run in PyTorch, and are counted in stats.misses. {advice}")
+            warn(f"{message}. Such calls run the original model, and are counted in stats.misses. {advice}")
         compiled.reload()
         with plain_inference(compiled.device):
             return _without_gradients(call).run(compiled.original)

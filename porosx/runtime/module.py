@@ -38,7 +38,7 @@ class PorosModule(nn.Module):
         return self._forward(*args, **kwargs)
 
     def warmup(self, inputs: Any) -> None:
-        """Do on the current stream all that a first call with `inputs` would do. State and inputs are unchanged.
+        """Do on the current stream all that first calls with `inputs` would do, changing no state.
 
         `inputs` takes the forms that `compile` takes.
         """
@@ -46,7 +46,9 @@ class PorosModule(nn.Module):
         self._warm_up(concrete_calls(inputs, compiled.binder, compiled.signatures, compiled.device))
 
     def _warm_up(self, calls: Sequence[Call]) -> None:
-        with torch.no_grad(), self._compiled.preserved():
+        compiled = self._compiled
+        graphs_only = compiled.shell is None and all(map(compiled.accepts, calls))
+        with torch.no_grad(), compiled.graphs_preserved() if graphs_only else compiled.preserved():
             for call in calls:
                 for _ in range(_WARM_UP_CALLS):
                     call.clone().run(self._forward)

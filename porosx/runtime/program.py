@@ -104,7 +104,7 @@ class Program:
         self.engines = sum(part.executable is not None for part in self.parts)
         self.scratch_bytes = max((p.executable.scratch_bytes for p in self.parts if p.executable), default=0)
         self.written = analysis.written_inputs(graph)
-        self.state = [ir.attribute(n) for n in graph.graph.find_nodes(op="get_attr") if n.meta.get("state")]
+        self.state = ir.state(graph)
         self.obstacle = analysis.capture_obstacle(graph, device) or next(
             (f"{p.engine} cannot be recorded" for p in self.parts if not _capturable(p)), None
         )

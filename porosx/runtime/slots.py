@@ -20,7 +20,7 @@ _MAX_STREAMS_REMEMBERED = 256
 
 
 class Workspace:
-    """A slot's GPU resources: a private stream, memory for its graphs, and the engines' one activation buffer."""
+    """A slot's private stream, memory for its graphs, and the one activation buffer of its engines."""
 
     def __init__(self, device: torch.device, scratch_bytes: int, stats: Stats) -> None:
         self.stats = stats
@@ -103,7 +103,7 @@ class GpuSlots:
             return self._by_stream[caller]
 
     def _session_for_callers_graph(self, executable: Executable) -> Session:
-        """The caller's graph refers to this session for as long as the module lives, so nothing else may use it."""
+        """The caller's graph will refer to the session, so it is kept, and nothing else uses it."""
 
         def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             stream = cuda.take_stream(self._index)

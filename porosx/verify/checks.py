@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -27,8 +28,12 @@ _SUCCESSIVE_CALLS = 3
 
 @dataclass(frozen=True)
 class Verifier:
+    """Checks one capture, and what is made from it."""
+
     options: PorosOptions
     device: torch.device
+    captured: Capture
+    calls: Sequence[Call]
     preserved: Callable[[], AbstractContextManager[Any]]
     """Restores the model's state and the random generators, so that each side starts from the same."""
 
@@ -60,7 +65,7 @@ class Verifier:
         low = self.options.compute_dtype
 
         def outcomes(function: Run) -> list[list[Any]]:
-            with self.preserved():
+            with ir.preserving([captured], self.device):
                 return [_with_writes(function, sample) for sample in samples]
 
         sides = (
@@ -75,71 +80,78 @@ class Verifier:
         trials = [Trial(*trial) for trial in zip(*sides, strict=True)]
         return judge(trials, _floor([captured], low, self._tf32), self.options.tolerance)
 
-    def capture(self, capture: Capture, calls: Sequence[Call]) -> Check:
+    def capture(self) -> Check:
         """The captured graphs, run op by op, against the original: the same kernels, so the same numbers."""
         with reference.exact_float32():
-            check = self._whole(capture, _interpreted(capture, ir.execute), calls, low=None, tf32=False)
-            if check.verdict == "mismatch" and capture.shell is not None:
+            check = self._whole(_interpreted(self.captured, ir.execute), low=None, tf32=False)
+            if check.verdict == "mismatch" and self.captured.shell is not None:
                 # A shell still runs code that may read a clock or a file. A lone graph would have frozen it.
-                again = self._whole(capture, capture.original, calls, low=None, tf32=False)
+                again = self._whole(self.captured.original, low=None, tf32=False)
                 if again.verdict == "mismatch":
                     return Check("inconclusive", detail="the model itself gives other results on each run")
         return check
 
-    def model(self, capture: Capture, forward: Callable[..., Any], calls: Sequence[Call]) -> Check:
-        """The compiled model against the original."""
-        low = self.options.compute_dtype
+    def model(self, forward: Callable[..., Any], floor: float = 0.0) -> Check:
+        """The compiled model against the original. `floor` is a bound that is already known to be due."""
+        options = self.options
         return self._whole(
-            capture, forward, calls, low=low, tf32=self._tf32, tolerance=self.options.tolerance
+            forward, low=options.compute_dtype, tf32=self._tf32, floor=floor, tolerance=options.tolerance
         )
+
+    @functools.cached_property
+    def _graphs(self) -> list[fx.GraphModule]:
+        return [trace.graph for region in self.captured.regions for trace in region.traces]
+
+    @functools.cached_property
+    def _sequence(self) -> list[Call]:
+        """Successive calls, since state that was frozen shows only from the second."""
+        calls = list(self.calls)
+        if self.captured.shell is None:  # Capture may have narrowed the signature.
+            signatures = [trace.signature for trace in self.captured.regions[0].traces]
+            calls = [call for call in calls if any(s.mismatch(*call.flatten()) is None for s in signatures)]
+        return [calls[-1 - index % len(calls)] for index in range(max(len(calls), _SUCCESSIVE_CALLS))]
+
+    @functools.cached_property
+    def _expected(self) -> list[tuple[list[Any], Any]]:
+        with self.preserved(), reference.exact_float32():
+            return [_outcome(self.captured.original, call) for call in self._sequence]
+
+    def _outcomes(self, forward: Callable[..., Any]) -> list[tuple[list[Any], Any]]:
+        with self.preserved() if self.captured.shell else ir.preserving(self._graphs, self.device):
+            return [_outcome(forward, call) for call in self._sequence]
 
     def _whole(
         self,
-        capture: Capture,
         forward: Callable[..., Any],
-        calls: Sequence[Call],
         *,
         low: torch.dtype | None,
         tf32: bool,
+        floor: float = 0.0,
         tolerance: float | None = None,
     ) -> Check:
-        """Over successive calls, since state that was frozen shows only from the second."""
-        sequence = [calls[-1 - index % len(calls)] for index in range(max(len(calls), _SUCCESSIVE_CALLS))]
-
-        def outcomes(function: Callable[..., Any]) -> list[tuple[list[Any], Any]]:
-            with self.preserved():
-                return [_outcome(function, call) for call in sequence]
-
         def rounded_graph(graph: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
             results = _writing_back(reference.run_rounded, graph, inputs, tf32=tf32, low=low)
-            fakes = ir.value(ir.outputs(graph))
-            return [
-                r.to(f.dtype) if isinstance(r, torch.Tensor) else r
-                for r, f in zip(results, fakes, strict=True)
-            ]
+            pairs = zip(results, ir.value(ir.outputs(graph)), strict=True)
+            return [real.to(fake.dtype) if isinstance(real, torch.Tensor) else real for real, fake in pairs]
 
-        with reference.exact_float32():
-            expected = outcomes(capture.original)
+        expected = self._expected
         try:
-            got = outcomes(forward)
+            got = self._outcomes(forward)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             return Check("mismatch", detail=f"it raised {type(error).__name__}: {summary(error)}")
-        for (_, kinds), (_, expected_kinds) in zip(got, expected, strict=True):
-            if kinds != expected_kinds:
-                return Check("mismatch", detail="its result has another structure, dtype or device")
+        if [kinds for _, kinds in got] != [kinds for _, kinds in expected]:
+            return Check("mismatch", detail="its result has another structure, dtype or device")
 
-        graphs = [trace.graph for region in capture.regions for trace in region.traces]
-        floor = _floor(graphs, low, tf32)
+        floor = max(floor, _floor(self._graphs, low, tf32))
         trials = [Trial(ours[0], theirs[0], None) for ours, theirs in zip(got, expected, strict=True)]
         check = judge(trials, floor, tolerance)
         if check.verdict == "mismatch" and tolerance is None:
             with reference.exact_float32():
-                for trial, (values, _) in zip(
-                    trials, outcomes(_interpreted(capture, rounded_graph)), strict=True
-                ):
-                    trial.rounded = values
+                rounded = self._outcomes(_interpreted(self.captured, rounded_graph))
+            for trial, (values, _) in zip(trials, rounded, strict=True):
+                trial.rounded = values
             check = judge(trials, floor)
         return check
 
@@ -153,7 +165,7 @@ def _floor(graphs: Sequence[fx.GraphModule], low: torch.dtype | None, tf32: bool
 
 
 def _outcome(function: Callable[..., Any], call: Call) -> tuple[list[Any], Any]:
-    """A call's numbers, those that it wrote to its arguments included, and everything else about its result."""
+    """A call's numbers, with those in its arguments afterwards, and all else about its result."""
     call = call.clone()
     values, structure = flatten(call.run(function), (torch.Tensor, float))
     values += call.flatten()[0]

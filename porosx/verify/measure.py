@@ -21,7 +21,7 @@ _MASKED = 6e4  # An additive mask is "very negative", and how negative depends o
 
 
 def relative_error(got: Any, expected: Any) -> float:
-    """Relative L2 error of floats, the share that differs of integers, and infinite for the wrong kind of value.
+    """Relative L2 error of floats, the share that differs of integers, and infinite for a wrong shape.
 
     Where PyTorch's value is NaN any value passes, and where it is infinite only the same infinity does.
     """

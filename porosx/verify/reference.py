@@ -71,7 +71,7 @@ def run_exact(
     before: Callable[[fx.Node, Any, Any], None] = lambda node, args, kwargs: None,
     after: Callable[[fx.Node, Any], None] = lambda node, result: None,
 ) -> list[Any]:
-    """The graph with float32 wherever it has a half type. The callbacks see each op's arguments and result."""
+    """The graph with float32 wherever it has a half type. The callbacks watch each op."""
 
     def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
         before(node, args, kwargs)

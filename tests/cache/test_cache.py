@@ -1,0 +1,100 @@
+import multiprocessing
+import os
+import time
+
+import pytest
+import torch
+
+import porosx
+from porosx import atomic
+from porosx.lowering.cache import EngineCache, Entry
+from porosx.report.records import Check
+from tests.support.small import assert_near, compiled, convnet, image
+
+KEY = "0" * 32
+
+
+def was_cached(model, x, **options):
+    module = compiled(model, x, **options)
+    (segment,) = module.report.segments
+    assert_near(module(x), model(x), 2e-2)
+    return segment.cached
+
+
+def test_what_the_key_depends_on(device):
+    model, x = convnet(device), image(device)
+    assert [was_cached(model, x), was_cached(model, image(device))] == [False, True]
+    assert not was_cached(model, x, cache_dir=None)
+    assert not was_cached(model, image(device, batch=2))
+    assert not was_cached(model, x, use_fp16=True)
+    weight = model[3].weight.view(-1)
+    weight[301] = torch.nextafter(weight[301], weight[301] + 1)
+    assert not was_cached(model, x)
+
+
+def test_an_entry_that_was_not_verified_is_verified_on_use():
+    model, x = convnet(), image()
+    assert compiled(model, x, verify=False).report.error is None
+    for _ in range(2):
+        report = compiled(model, x).report
+        assert (
+            report.segments[0].cached
+            and report.segments[0].check.verdict == report.check.verdict == "verified"
+        )
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b""]
+)
+def test_a_damaged_entry_is_rebuilt(damage, tmp_path):
+    model, x = convnet(), image()
+    was_cached(model, x, cache_dir=tmp_path)
+    for path in tmp_path.iterdir():
+        path.write_bytes(damage(path.read_bytes()))
+    assert [was_cached(model, x, cache_dir=tmp_path) for _ in range(2)] == [False, True]
+
+
+def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(porosx.PorosWarning, match="cannot be written") as caught:
+        assert not was_cached(convnet(), image(), cache_dir=tmp_path / "file" / "cache")
+    assert len([one for one in caught if one.category is porosx.PorosWarning]) == 1
+
+
+def test_the_entry_used_longest_ago_goes_first_and_other_files_stay(tmp_path, monkeypatch):
+    monkeypatch.setenv("POROSX_CACHE_BYTES", "2500")
+    (tmp_path / "mine.engine").write_bytes(bytes(5000))
+    cache, keys = EngineCache(tmp_path), [digit * 32 for digit in "abc"]
+    for age, key in enumerate(keys[:2]):
+        cache.put(key, Entry(bytes(1000), None, Check()))
+        os.utime(tmp_path / f"{key}.engine", (age, age))
+    cache.get(keys[0])
+    cache.put(keys[2], Entry(bytes(1000), None, Check()))
+    assert [cache.get(key) is not None for key in keys] == [True, False, True]
+    assert (tmp_path / "mine.engine").exists()
+
+
+def write_for_ever(folder, byte):
+    while True:
+        EngineCache(folder).put(KEY, Entry(bytes([byte]) * (4 << 20), None, Check()))
+
+
+def test_writers_side_by_side_and_killed_leave_a_whole_entry(tmp_path):
+    cache = EngineCache(tmp_path)
+    cache.put(KEY, Entry(bytes(4 << 20), None, Check()))
+    context = multiprocessing.get_context("fork")
+    while not list(tmp_path.glob(f".*{atomic.PARTIAL}")):  # Until a kill has landed inside a write.
+        writers = [context.Process(target=write_for_ever, args=(tmp_path, byte)) for byte in (1, 2)]
+        for writer in writers:
+            writer.start()
+        for _ in range(10):
+            time.sleep(0.02)
+            assert len(set(cache.get(KEY).plan[::1000])) == 1
+        for writer in writers:
+            writer.kill()
+            writer.join()
+    assert len(cache.get(KEY).plan) == 4 << 20
+    for path in tmp_path.glob(f".*{atomic.PARTIAL}"):
+        os.utime(path, (0, 0))
+    cache.put(KEY, Entry(b"plan", None, Check()))
+    assert [path.name for path in tmp_path.iterdir()] == [f"{KEY}.engine"]

@@ -1,0 +1,193 @@
+"""A faulty engine, converter or pass never reaches the user's result."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import porosx
+from porosx import ir
+from porosx.engines import Executable, make_engine
+from porosx.errors import EngineError
+from porosx.verify.measure import Trial, judge, relative_error
+from tests.support.small import Function, assert_near, compiled, convnet, engines, image, in_torch
+
+
+@pytest.fixture
+def spoil(monkeypatch, device):
+    """Make the device's real engine misbehave on segments that hold all of some ops."""
+    engine = type(make_engine("auto", porosx.PorosOptions(), torch.device(device)))
+    build, load, spoiled = engine.build, engine.load, set()
+
+    def install(ops, results=None, at=None):
+        class Spoiled(Executable):
+            def __init__(self, real):
+                self.real = real
+
+            def session(self, scratch=None):
+                run = self.real.session()
+                return lambda inputs: [results(output) for output in run(inputs)]
+
+        def building(self, segment):
+            guilty = set(ops) <= {ir.op_name(node) for node in ir.calls(segment)}
+            if guilty and at == "build":
+                raise EngineError("no tactic")
+            plan = build(self, segment)
+            spoiled.update([plan] if guilty else [])
+            return plan
+
+        def loading(self, plan, kernel_cache=None):
+            if plan in spoiled and at == "load":
+                raise EngineError("no kernel")
+            real = load(self, plan, kernel_cache)
+            return Spoiled(real) if plan in spoiled else real
+
+        monkeypatch.setattr(engine, "build", building)
+        monkeypatch.setattr(engine, "load", loading)
+
+    return install
+
+
+FAULTS = {
+    "constant": ({"results": lambda y: torch.full_like(y, 0.25)}, "does not match"),
+    "ten percent too much": ({"results": lambda y: y * 1.1}, "does not match"),
+    "nan": ({"results": lambda y: y * math.nan}, "not finite"),
+    "build": ({"at": "build"}, "no tactic"),
+    "load": ({"at": "load"}, "no kernel"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_only_the_guilty_op_stays_in_pytorch(fault, spoil, device):
+    how, reason = FAULTS[fault]
+    spoil(["aten::max_pool2d"], **how)
+    model, x = convnet(device), image(device)
+    with pytest.warns(porosx.PorosWarning, match=f"aten::max_pool2d.*{reason}") as caught:
+        module = compiled(model, image(device))
+    assert len([one for one in caught if one.category is porosx.PorosWarning]) == 1
+    assert in_torch(module) == ["aten::max_pool2d"] and len(engines(module)) == 2
+    assert reason in module.report.segments[1].reason
+    assert_near(module(x), model(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_fp16": True}], ids=["fp32", "fp16"])
+@pytest.mark.parametrize("example", [torch.zeros, torch.randn, lambda shape: torch.full(shape, math.nan)])
+def test_an_engine_that_repeats_its_first_answer_is_rejected(example, options, spoil, device):
+    first = {}
+    spoil(["aten::conv2d"], lambda y: first.setdefault(y.shape, y).clone())
+    model = convnet(device)[:1]
+    with pytest.warns(porosx.PorosWarning, match="does not match"):
+        module = compiled(model, example((1, 3, 16, 16)).to(device), **options)
+    assert in_torch(module) == ["aten::conv2d"]
+
+
+def test_an_engine_that_is_wrong_only_at_the_end_of_a_range_is_rejected(spoil, device):
+    spoil(["aten::tanh"], lambda y: y * 1.1 if y.shape == (8, 9) else y)
+    examples = [(torch.randn(shape, device=device),) for shape in ((8, 2), (1, 9), (4, 4))]
+    with pytest.warns(porosx.PorosWarning, match="does not match"):
+        assert in_torch(compiled(Function(torch.tanh), examples, is_dynamic=True)) == ["aten::tanh"]
+
+
+def test_a_fault_of_two_ops_together_splits_the_engine(spoil, device):
+    spoil(["aten::relu", "aten::tanh"], lambda y: y * 1.1)
+    model, x = convnet(device), image(device)
+    with pytest.warns(porosx.PorosWarning, match="split"):
+        module = compiled(model, x)
+    assert module.report.coverage == 1 and len(engines(module)) == 2
+    assert_near(module(x), model(x))
+
+
+def test_tolerance_replaces_the_bound(spoil, device):
+    spoil(["aten::tanh"], lambda y: y * 1.1)
+    module = compiled(convnet(device), image(device), tolerance=0.2)
+    assert module.report.coverage == 1 and module.report.error == pytest.approx(0.1, rel=0.05)
+
+
+def test_a_failed_engine_is_an_error_under_require_full_compilation(spoil, device):
+    spoil(["aten::tanh"], at="build")
+    with pytest.raises(porosx.PorosError, match=r"aten::tanh.*no tactic"):
+        compiled(convnet(device), image(device), require_full_compilation=True)
+
+
+def test_a_users_pass_that_changes_the_result_is_named():
+    def swap(graph):
+        for node in graph.graph.nodes:
+            if node.target is torch.ops.aten.tanh.default:
+                node.target = torch.ops.aten.sigmoid.default
+
+    porosx.register_pass(swap)
+    try:
+        with pytest.raises(porosx.PorosError, match="'swap' changes the model's result"):
+            compiled(convnet(), image())
+    finally:
+        porosx.unregister_pass(swap)
+
+
+@pytest.mark.parametrize(
+    "rank", [lambda x: x.topk(5), lambda x: x.argmax(1), lambda x: x.sort(1), lambda x: x.max(1)]
+)
+def test_ties_are_no_mismatch(rank, device):
+    module = compiled(Function(lambda x: rank(x.clamp(-0.1, 0.1))), torch.randn(4, 32, device=device))
+    assert module.report.coverage == 1 and len(engines(module)) == 1 and not module.report.notes
+
+
+def test_a_bound_that_proves_nothing_is_inconclusive(device):
+    module = compiled(Function(lambda x: x * 1e-6 + 1), torch.randn(64, device=device))
+    assert module.report.check.verdict == module.report.segments[0].check.verdict == "inconclusive"
+
+
+def test_generated_indices_stay_valid(device):
+    class Tables(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.small, self.large = nn.Embedding(3, 4), nn.Embedding(500, 4)
+
+        def forward(self, ids):
+            return self.small(ids[:, 0]) + self.large(ids[:, 1])
+
+    model, ids = Tables().to(device).eval(), torch.tensor([[0, 499], [2, 300], [1, 77]], device=device)
+    for example in (
+        ids,
+        torch.zeros_like(ids),
+        torch.full_like(ids, 1 << 50),
+        porosx.Input((3, 2), dtype=ids.dtype),
+    ):
+        module = compiled(model, example)
+        assert module.report.coverage == 1
+        assert_near(module(ids), model(ids).detach())
+
+
+@pytest.mark.gpu
+def test_a_3d_deconvolution_is_right_whatever_tensorrt_makes_of_it(recwarn):
+    layers = [nn.Conv3d(4, 8, 3, padding=1), nn.ConvTranspose3d(8, 8, 2, 2), nn.Conv3d(8, 4, 3, padding=1)]
+    model = nn.Sequential(*layers).cuda().eval()
+    module = porosx.compile(torch.jit.script(model), [torch.randn(1, 4, 8, 8, 8).cuda()])
+    x = torch.randn(1, 4, 8, 8, 8).cuda()
+    assert_near(module(x), model(x).detach())
+    print(module.report)
+    if "rtx 1.4" in make_engine("tensorrt", module.options, x.device).version().lower():
+        assert in_torch(module) == ["aten::conv_transpose3d"] and len(engines(module)) == 2
+        assert "does not match" in module.report.segments[1].reason
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "error"),
+    [
+        ([1.1, 0.0], [1.0, 0.0], 0.1),
+        ([5.0, 1.0], [math.nan, 1.0], 0.0),
+        ([math.nan, 1.0], [5.0, 1.0], math.inf),
+        ([-math.inf, 1.1], [-math.inf, 1.0], 0.1),
+        ([1.0, 1.0], [math.inf, 1.0], math.inf),
+        ([-65504.0, 1.1], [-3e38, 1.0], 0.1),
+        ([1, 2, 3, 5], [1, 2, 3, 4], 0.25),
+        ([1.0], [1.0, 1.0], math.inf),
+    ],
+)
+def test_relative_error(got, expected, error):
+    assert relative_error(torch.tensor(got), torch.tensor(expected)) == pytest.approx(error, abs=1e-6)
+
+
+def test_a_small_output_is_judged_apart_from_a_large_one():
+    large, small = torch.full((100,), 1e6), torch.ones(2)
+    assert judge([Trial([large, small * 1.1], [large, small], None)], 1e-4).verdict == "mismatch"
