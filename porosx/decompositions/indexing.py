@@ -176,3 +176,26 @@ def index_reduce(
 @decomposition(aten.index_add.default, declines=LARGE)
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     return index_reduce(x, dim, index, source if alpha == 1 else (source * alpha).to(x.dtype), "sum")
+
+
+@decomposition(aten.embedding_bag, declines=LARGE)
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding: int | None = None,
+) -> list[Tensor]:
+    """The other three results serve only the backward pass."""
+    rows = weight.index_select(0, indices)
+    rows = rows if sample_weights is None else rows * sample_weights.unsqueeze(1)
+    bags = torch.bucketize(positions(indices, 0), offsets.long(), right=True) - 1
+    if padding is not None:
+        bags = bags.masked_fill(indices == padding % weight.shape[0], -1)
+    empty = weight.new_zeros(offsets.shape[0] - include_last_offset, weight.shape[1])
+    result = index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    return result if result is NotImplemented else [result]

@@ -81,6 +81,7 @@ def col2im(
     x: Tensor, size: list[int], kernel: list[int], dilation: list[int], padding: list[int], stride: list[int]
 ) -> Tensor:
     """One axis at a time, each output adds up the few windows that cover it."""
+    dtype = x.dtype
     counts = [(size[a] + 2 * padding[a] - dilation[a] * (kernel[a] - 1) - 1) // stride[a] + 1 for a in (0, 1)]
     x = x.reshape(*x.shape[:-2], x.shape[-2] // (kernel[0] * kernel[1]), *kernel, *counts).transpose(-3, -2)
     for axis in (1, 0):
@@ -94,7 +95,7 @@ def col2im(
             .sum(-1)
             .movedim(-1, -2 - axis)
         )
-    return x
+    return x.to(dtype)
 
 
 @decomposition(aten.repeat_interleave.self_int)

@@ -24,7 +24,8 @@ LARGE = "the tensors are large"
 @dataclass(frozen=True)
 class Decomposition:
     function: Callable[..., Any]
-    """Takes the op's arguments in its schema's order. It returns `NotImplemented` for a form it cannot do."""
+    """Takes the op's arguments in its schema's order. It returns `NotImplemented` for a form it cannot do,
+    and may leave out the last of several results."""
     in_float: bool = False
     """Whether to compute half types in float32 and round once at the end, as eager's kernels do."""
     declines: str = ""

@@ -245,6 +245,16 @@ def cells(make):
         yield Call(op, x, state if gates == 4 else state[0], *weights[:2])
 
 
+def norms_in_eval_mode(make):
+    """Most of PyTorch's samples update running statistics."""
+    for shape in ((2, 3, 7), (2, 3, 4, 5), (2, 3, 4, 2, 3)):
+        x, mean, variance, weight, bias = make(*shape), make(3), make(3, low=0.5), make(3), make(3)
+        yield Call(functional.instance_norm, x)
+        yield Call(functional.instance_norm, x, weight=weight, bias=bias, eps=0.5)
+        yield Call(functional.instance_norm, x, mean, variance, weight, bias, use_input_stats=False)
+        yield Call(functional.batch_norm, x, mean, variance, weight, bias)
+
+
 def affine_grids(make):
     yield Call(functional.affine_grid, make(2, 2, 3), (2, 1, 4, 5), align_corners=False)
     yield Call(functional.affine_grid, make(2, 2, 3), (2, 1, 4, 5), align_corners=True)

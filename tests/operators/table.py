@@ -20,12 +20,6 @@ def in_eval_mode(call):
     return not (call.kwargs.get("training") or call.kwargs.get("dropout_p"))
 
 
-def without_statistics_update(call):
-    updates = call.kwargs.get("training") or call.kwargs.get("use_input_stats", False)
-    statistics = call.kwargs.get("running_mean", call.args[1] if len(call.args) > 1 else None)
-    return not updates or statistics is None
-
-
 def values_at_indices(position, default):
     """Which of several equal elements is chosen is open, so indices are judged by what they point to."""
 
@@ -93,7 +87,7 @@ ROWS = [
         scatter_reduce.mean scatter_reduce.prod scatter_reduce.sum select_scatter slice_scatter take
         take_along_dim"""),
     *op_infos("index_copy index_put put scatter", rigid=1),
-    *op_infos("embedding", applies=lambda call: "max_norm" not in call.kwargs),
+    *op_infos("embedding embedding_bag", applies=lambda call: call.kwargs.get("max_norm") is None),
     *written(samples.advanced_indexing, samples.assignments, samples.one_hots),
     # Factories
     *op_infos("""arange eye fill full full_like linspace new_full new_ones new_zeros ones ones_like
@@ -104,8 +98,10 @@ ROWS = [
     *op_infos("""adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
         adaptive_max_pool2d adaptive_max_pool3d avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d
         max_pool3d"""),
+    *op_infos("max_unpool2d max_unpool3d"),
     *op_infos("group_norm layer_norm local_response_norm native_layer_norm rms_norm"),
-    *op_infos("batch_norm instance_norm", applies=without_statistics_update),
+    *op_infos("batch_norm instance_norm"),
+    *written(samples.norms_in_eval_mode, dtypes=FLOATS),
     *op_infos("""constant_pad_nd grid_sample interpolate.area interpolate.bicubic interpolate.bilinear
         interpolate.linear interpolate.nearest interpolate.nearest-exact interpolate.trilinear
         pad.circular pad.constant pad.reflect pad.replicate"""),
