@@ -137,9 +137,9 @@ class _Job:
         )
         self.calls = [call for group in self.groups for call in group.calls]
 
-    def _run_original(self, call: Call) -> None:
+    def _run_original(self, call: Call) -> Any:
         with quiet(), self.source.preserved(), torch.jit.optimized_execution(False):
-            call.run(self.source.module)
+            return call.run(self.source.module)
 
     def compile(self) -> PorosModule:
         routes = self.faithful_captures()

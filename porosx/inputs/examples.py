@@ -78,6 +78,8 @@ def _settle(candidates: list[Reading], maker: _Maker) -> tuple[Reading, list[Cal
             break
     if not ran:
         raise errors[0]
+    if len(ran) > 1:  # Given a list, `x * 2` runs too, but only repeats it.
+        ran = [(reading, calls) for reading, calls in ran if maker.computes(calls[-1])] or ran
     if len(ran) > 1:
         meanings = "; or ".join(reading.meaning for reading, _ in ran)
         raise InputError(f"the list given as inputs is ambiguous for {maker.binder}. It could be {meanings}")
@@ -118,6 +120,12 @@ class _Maker:
             )
             made.append(self._first_accepted(attempts))
         return made
+
+    def computes(self, call: Call) -> bool:
+        """Whether the model returns any tensor that it was not given."""
+        call = call.clone()
+        given = {id(tensor) for tensor in call.flatten()[0]}
+        return any(id(tensor) not in given for tensor in flatten(self._run(call))[0])
 
     def _tensor(self, leaf: torch.Tensor | Input, end: int, index_limit: int) -> torch.Tensor:
         if isinstance(leaf, Input):

@@ -76,7 +76,7 @@ def test_only_the_guilty_op_stays_in_pytorch(fault, spoil, device):
 def test_an_engine_that_repeats_its_first_answer_is_rejected(example, options, spoil, device):
     first = {}
     spoil(["aten::conv2d"], lambda y: first.setdefault(y.shape, y).clone())
-    model = convnet(device)[:1]
+    model = convnet(device)[:1].eval()
     with pytest.warns(porosx.PorosWarning, match="does not match"):
         module = compiled(model, example((1, 3, 16, 16)).to(device), **options)
     assert in_torch(module) == ["aten::conv2d"]
