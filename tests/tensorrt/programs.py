@@ -302,6 +302,8 @@ def transposed_convolutions(x, full, grouped, line, bias):
         "beyond the padding": F.conv_transpose2d(x, full, bias, 3, (0, 1), 2),
         "grouped": F.conv_transpose2d(x, grouped, bias, 2, 1, groups=2),
         "dilated": F.conv_transpose2d(x, full, None, dilation=2),
+        "strided and dilated": F.conv_transpose2d(x, full, bias, (3, 2), 1, (2, 3), dilation=(2, 4)),
+        "computed weight": F.conv_transpose2d(x, full * x[0, 0, 0, 0], bias, 2, dilation=2),
         "1-d": F.conv_transpose1d(x[:, :, 0], line, None, 2, 1, 1),
     }
 

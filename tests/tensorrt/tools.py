@@ -1,5 +1,3 @@
-import importlib.util
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ from porosx.engines.tensorrt.engine import TensorRTEngine
 from porosx.options import PorosOptions
 
 needs_tensorrt = pytest.mark.skipif(
-    not any(map(importlib.util.find_spec, library.FLAVOURS)), reason="TensorRT is not installed"
+    not any(map(library._is_installed, library.FLAVOURS)), reason="TensorRT is not installed"
 )
 
 

@@ -55,11 +55,9 @@ class Network(Shaping):
 
     def _folded(self, operation: str, a: Value, b: Value) -> Value | None:
         """The result without a layer, where constants settle it."""
-        if a.constant is not None and b.constant is not None and operation in _IN_TORCH:
-            # A large broadcast is left to the engine, where it takes no memory.
-            size = math.prod(map(max, a.constant.shape, b.constant.shape))
-            if size <= max(a.constant.numel(), b.constant.numel(), 4096):
-                return self.constant(_IN_TORCH[operation](a.constant.cpu(), b.constant.cpu()))
+        constants = [x.constant for x in (a, b) if x.constant is not None]
+        if len(constants) == 2 and operation in _IN_TORCH and _is_small(*constants):
+            return self.constant(_IN_TORCH[operation](*(tensor.cpu() for tensor in constants)))
         # TensorRT-RTX fails to build `x & False` and `x | True`.
         for flag, other in ((a, b), (b, a)):
             if operation in ("AND", "OR") and flag.constant is not None and flag.constant.numel() == 1:
@@ -88,7 +86,9 @@ class Network(Shaping):
 
     def where(self, condition: Value | bool, a: Operand, b: Operand) -> Value:
         operands = self.align(self.cast(condition, torch.bool), *self.promote(a, b))
-        result = self.add("select", *operands)
+        constants = [x.constant.cpu() for x in operands if x.constant is not None]
+        foldable = len(constants) == 3 and _is_small(*constants)
+        result = self.constant(torch.where(*constants)) if foldable else self.add("select", *operands)
         result.is_number = all(map(_is_number, (condition, a, b)))
         return result
 
@@ -167,9 +167,12 @@ class Network(Shaping):
 
     def reduce(self, operation: str, x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
         """A `ReduceOperation` over `dims`, in the type of `x`. With no `dims`, or 0-d, it is `x`."""
+        dims = list(dims)
         axes = self.mask(x, dims)
         if not axes or not x.ndim:
             return x
+        if x.constant is not None and operation == "SUM":
+            return self.constant(x.constant.sum(sorted(set(map(x.axis, dims))), keepdim), x.dtype)
         return self.add("reduce", x, getattr(self.trt.ReduceOperation, operation), axes, keepdim)
 
     def softmax(self, x: Value, dim: int) -> Value:
@@ -196,6 +199,12 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     for coefficient in reversed(coefficients[:-2]):
         result = result * x + coefficient
     return result
+
+
+def _is_small(*constants: torch.Tensor) -> bool:
+    """Whether they are worth broadcasting now. In the engine, a large broadcast takes no memory."""
+    size = math.prod(map(max, *(tensor.shape for tensor in constants)))
+    return size <= max(4096, *(tensor.numel() for tensor in constants))
 
 
 def _is_number(x: Operand) -> bool:

@@ -135,6 +135,9 @@ class Shaping(Layers):
         widths = [(0, 0)] * (x.ndim - len(widths)) + list(widths)
         if all(pair == (0, 0) for pair in widths):
             return x
+        flat: list[Any] = [width for pair in reversed(widths) for width in pair]
+        if x.constant is not None and mode == "FILL" and is_static([*flat, fill]):
+            return self.constant(torch.constant_pad_nd(x.constant, flat, fill))  # type: ignore[arg-type]
         shape = [size + (before + after) for size, (before, after) in zip(x.shape, widths, strict=True)]
         start = [-before for before, _ in widths]
         return self.slice(x, start, shape, mode=mode, fill=fill if mode == "FILL" else None)

@@ -105,10 +105,9 @@ def scaled(net: Network, size: Size, scale: float, up: bool = False) -> Size:
     if error <= Fraction(1, 2**54):
         return result
     powers = [2**bits for bits in range(-1, 24)]
-    lows = [max(math.floor(power / (error * 2**53)), int(power) - up) for power in powers]
-    highs = [int(2 * power) - up for power in powers]
-    inside = (whole > net.constant(lows)) & (whole <= net.constant(highs)) & rest.eq(0)
-    misses = net.reduce("SUM", inside.to(torch.int64), [0])
+    lows = net.constant([max(math.floor(power / (error * 2**53)), int(power) - up) for power in powers])
+    ends = net.constant([int(2 * power) - up + 1 for power in powers])
+    misses = net.reduce("SUM", ((whole > lows) & (whole < ends) & rest.eq(0)).to(torch.int64), [0])
     misses.is_number = True
     return result + misses if up else result - misses
 

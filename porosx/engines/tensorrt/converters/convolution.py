@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -74,6 +75,16 @@ def conv(
     )
 
 
+def _spread(net: Network, weight: Value, dilation: Sequence[int]) -> Value:
+    """A dilated kernel as a plain one, with zeros between its taps."""
+    for axis, step in enumerate(dilation, 2):
+        if step > 1:
+            widths = [(0, step - 1)] + [(0, 0)] * (weight.ndim - axis - 1)
+            spaced = net.flatten(net.pad(net.unsqueeze(weight, axis + 1), widths), axis, axis + 1)
+            weight = net.narrow(spaced, axis, 0, spaced.size(axis) - (step - 1))
+    return weight
+
+
 @convolution_converter(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 def conv_transpose(
     net: Network,
@@ -90,6 +101,8 @@ def conv_transpose(
     before, extra = planar(per_axis(padding, rank), 0), planar(per_axis(output_padding, rank), 0)
     # Padding crops the result, and output padding crops less from its end.
     after = [crop - more for crop, more in zip(before, extra, strict=True)]
+    if max(per_axis(stride, rank)) > 1:  # TensorRT takes a stride or a dilation, not both.
+        weight, dilation = _spread(net, weight, per_axis(dilation, rank)), [1]
     settings = {
         "stride_nd": planar(per_axis(stride, rank), 1),
         "dilation_nd": planar(per_axis(dilation, rank), 1),

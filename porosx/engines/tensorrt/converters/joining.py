@@ -60,7 +60,7 @@ def repeat(net: Network, x: Value, repeats: list[Size]) -> Value:
 @converter(aten.flip)
 def flip(net: Network, x: Value, dims: list[int]) -> Value:
     axes = {x.axis(dim) for dim in dims}
-    if not axes or not x.ndim:
+    if not axes or not x.ndim or 0 in x.sizes:
         return x
     start = [size - 1 if axis in axes else 0 for axis, size in enumerate(x.shape)]
     return net.slice(x, start, x.shape, [-1 if axis in axes else 1 for axis in range(x.ndim)])
