@@ -85,7 +85,7 @@ class Sizes:
     def __init__(self) -> None:
         self.env = ShapeEnv(duck_shape=False, specialize_zero_one=False)
         self.ranges: dict[sympy.Symbol, Range] = {}
-        self._hints: Point = {}
+        self.hints: Point = {}
         self._named: dict[str, sympy.Symbol] = {}
         self._required: list[sympy.Basic] = []
 
@@ -97,7 +97,7 @@ class Sizes:
         )
         # With no slack, an incidental `size != 1` would leave one size of 1..2, and fix the symbol to it.
         self.env.var_to_range[symbol] = ValueRanges(span.min - (span.min > 1), span.max + 1)
-        self.ranges[symbol], self._hints[symbol], self._named[name] = span, hint, symbol
+        self.ranges[symbol], self.hints[symbol], self._named[name] = span, hint, symbol
         return self.env.create_symintnode(symbol, hint=hint, source=source)  # type: ignore[return-value]
 
     def decide(self, condition: bool | torch.SymBool) -> bool | None:
@@ -128,7 +128,7 @@ class Sizes:
             return Range(size, size, size)
         expr = size.node.expr
         values = np.nan_to_num(evaluate(expr, self._points(expr.free_symbols)[0]), posinf=0, neginf=0)
-        return Range(int(np.min(values)), int(evaluate(expr, self._hints)), int(np.max(values)))
+        return Range(int(np.min(values)), int(evaluate(expr, self.hints)), int(np.max(values)))
 
     def settle(self, signature: Signature, is_right_at: Callable[[Point], bool]) -> Signature:
         """`signature`, narrowed to the sizes that the traced graph is right for."""
@@ -169,7 +169,7 @@ class Sizes:
     def _narrow(self, symbol: sympy.Symbol, low: int, high: int) -> None:
         old = self.ranges[symbol]
         low, high = max(low, old.min), min(high, old.max)
-        self.ranges[symbol] = Range(low, old.opt if low <= old.opt <= high else self._hints[symbol], high)
+        self.ranges[symbol] = Range(low, old.opt if low <= old.opt <= high else self.hints[symbol], high)
 
     def _unsettled(self, guards: Iterable[sympy.Basic]) -> list[sympy.Basic]:
         replaced = dict.fromkeys(self.env.replace(guard) for guard in guards)
@@ -242,7 +242,7 @@ class Sizes:
             return {symbol: axis.ravel() for symbol, axis in zip(ordered, grid, strict=True)}, True
         random = np.random.default_rng(0)
         marks = [
-            (span.min, self._hints[symbol], span.max) for symbol, span in zip(ordered, spans, strict=True)
+            (span.min, self.hints[symbol], span.max) for symbol, span in zip(ordered, spans, strict=True)
         ]
         corners = np.array(list(itertools.islice(itertools.product(*marks), 4096))).T
         points = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from porosx import ir
 from porosx.capture.guards import Point, Sizes, evaluate
+from porosx.capture.quiet import quiet
 from porosx.capture.result import Trace
 from porosx.errors import CaptureError
 from porosx.signature import Call, Examples, Signature
@@ -23,7 +23,6 @@ from porosx.structure import flatten
 
 aten = torch.ops.aten
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-_NOISY_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -39,23 +38,6 @@ def written_arguments(op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[st
     if given.get("training") or given.get("use_input_stats"):
         names += ["running_mean", "running_var"]
     return [leaf for name in names for leaf in tree_leaves(given.get(name)) if leaf is not None]
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Silence the tracebacks that PyTorch logs when an op fails on fake tensors."""
-    loggers = [logging.getLogger(name) for name in (*_NOISY_LOGGERS, "torch.fx.experimental.recording")]
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    for logger in loggers:
-        logger.addFilter(drop)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(drop)
 
 
 class Fakes:
@@ -246,11 +228,18 @@ def trace(
     return best, _narrowing(examples.signature, best.signature)
 
 
+def general_first(examples: Examples) -> list[Call]:
+    """The calls, with the optimum first unless it has a size of 0 or 1, which PyTorch treats specially."""
+
+    def special(call: Call) -> int:
+        return sum(size < 2 for size in sizes_of(examples.signature, call).values())
+
+    return sorted(examples.calls, key=special, reverse=True)[::-1]
+
+
 def _hints(examples: Examples) -> list[dict[str, int]]:
-    """Sizes to trace at: the optimum first, unless it has a 0 or 1, which PyTorch treats specially."""
-    every = [sizes_of(examples.signature, call) for call in reversed(examples.calls)]
-    distinct = [sizes for index, sizes in enumerate(every) if sizes not in every[:index]]
-    return sorted(distinct, key=lambda sizes: sum(size < 2 for size in sizes.values()))[:2]
+    every = [sizes_of(examples.signature, call) for call in general_first(examples)]
+    return [sizes for index, sizes in enumerate(every) if sizes not in every[:index]][:2]
 
 
 def _trace_at(

@@ -2,5 +2,6 @@
 
 from porosx.capture.torchscript.building import module_of
 from porosx.capture.torchscript.capture import capture_script
+from porosx.capture.torchscript.shell import ScriptShell
 
-__all__ = ["capture_script", "module_of"]
+__all__ = ["ScriptShell", "capture_script", "module_of"]

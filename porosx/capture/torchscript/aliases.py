@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
 import networkx as nx
@@ -37,9 +37,14 @@ def holds_container(value: Value) -> bool:
     return not _CONTAINERS.isdisjoint(nodes.kinds(value.type()))
 
 
-def _is_flat_container(value: Value) -> bool:
+def is_flat_container(value: Value) -> bool:
     inner = (nodes.kinds(part) for part in value.type().containedTypes())
     return value.type().kind() in ("ListType", "DictType") and all(map(_CONTAINERS.isdisjoint, inner))
+
+
+def is_generic(node: Node) -> bool:
+    """Whether an op works on containers of any type, and so passes their items on untouched."""
+    return _GENERIC.search(node.schema().partition("(")[2]) is not None
 
 
 def _holds_memory(value: Value) -> bool:
@@ -64,9 +69,18 @@ class Aliases:
             if node.kind() != "prim::Constant":
                 self._visit(node)
 
-    def sources(self, value: Value) -> set[Hashable]:
-        """All that a value's tensors may be views of. Two values may alias if they share a source."""
-        return {value, *nx.ancestors(self._flow, value)} if value in self._flow else {value}
+    def sources(self, value: Value, through: Container[Value] | None = None) -> set[Hashable]:
+        """All that a value's tensors may be views of. Two values may alias if they share a source.
+
+        With `through`, the search stops at any value that is not in it.
+        """
+        found, pending = {value}, [value]
+        for step in pending:
+            if step in self._flow and (through is None or step in through):
+                new = set(self._flow.predecessors(step)) - found
+                found |= new
+                pending += new
+        return found
 
     def family(self, value: Value | Key) -> Hashable:
         """Equal for values that may be, or hold, the same list or dict."""
@@ -95,12 +109,12 @@ class Aliases:
             self._operator(node, schema.arguments, inputs, outputs)
 
     def _operator(self, node: Node, parameters: list[Any], inputs: list[Value], outputs: list[Value]) -> None:
-        generic = _GENERIC.search(node.schema()) is not None
+        generic = is_generic(node)
         shares_all = generic or _UNDECLARED_VIEWS.match(node.kind())
         given = {parameter.name: value for parameter, value in zip(parameters, inputs, strict=False)}
         for parameter, value in zip(parameters, inputs, strict=False):
             declared = parameter.alias_info is not None and node.kind() != "aten::copy"
-            if declared or (shares_all and not _is_flat_container(value)):
+            if declared or (shares_all and not is_flat_container(value)):
                 self._connect((value, output) for output in outputs)
             elif shares_all:  # A new list of the same items.
                 self._flow.add_edges_from((value, output) for output in filter(_holds_memory, outputs))

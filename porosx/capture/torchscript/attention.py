@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from porosx.capture.torchscript.nodes import Stuck
 
 if TYPE_CHECKING:
     from porosx.capture.torchscript.symbolic import SymbolicWorld
@@ -111,3 +114,41 @@ def encoder_layer(
         else:
             x = op(aten.layer_norm.default, op(aten.add.Tensor, x, block(x)), [width], *norm, eps)
     return x
+
+
+class Padding:
+    """`nn.TransformerEncoder` packs a batch whose padding is all at the end into a nested tensor.
+
+    That gives the same as the masked, dense computation, except for zeros in the padding. So the batch
+    is taken to be such a one, stays dense, and gets its zeros only if it really is.
+    """
+
+    def __init__(self, world: SymbolicWorld) -> None:
+        self._world = world
+        self._checked = False
+        self._packed: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def intercept(self, kind: str, args: list[Any]) -> Any:
+        """The result of an op that makes or takes such a nested tensor; else `NotImplemented`."""
+        op = self._world.op
+        if kind == "aten::_nested_tensor_from_mask_left_aligned":
+            self._checked = True
+            return True
+        if kind == "aten::_nested_tensor_from_mask" and self._checked:
+            self._checked = False
+            return self._pack(op(aten.alias.default, args[0]), op(aten.logical_not.default, args[1]))
+        if not self._packed or not any(id(leaf) in self._packed for leaf in tree_leaves(args)):
+            return NotImplemented
+        x, padded = self._packed.get(id(args[0]), (None, None))
+        if kind == "aten::_transformer_encoder_layer_fwd" and padded is not None and args[-2] is None:
+            return self._pack(encoder_layer(self._world, *args[:-2], padded, _KEY_PADDING), padded)
+        if kind == "aten::to_padded_tensor" and padded is not None and args[2] is not None:
+            after_padding = op(aten.gt.Scalar, op(aten.cumsum.default, padded, 1), 0)
+            at_end = op(aten.all.default, op(aten.eq.Tensor, after_padding, padded))
+            blank = op(aten.unsqueeze.default, op(aten.logical_and.default, padded, at_end), 2)
+            return op(aten.masked_fill.Scalar, x, blank, args[1])
+        raise Stuck("it takes a nested tensor")
+
+    def _pack(self, x: Tensor, padded: Tensor) -> Tensor:
+        self._packed[id(x)] = x, padded
+        return x

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,36 +19,29 @@ def module_of(function: torch.jit.ScriptFunction) -> torch.jit.ScriptModule:
     return module_with({}, function.inlined_graph, function.schema.arguments)  # type: ignore[attr-defined]
 
 
+def with_hooks(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """A module whose `forward` does all that calling `module` does. Only a caller's graph holds hooks."""
+    if not module._c._get_forward_hooks() and not module._c._get_forward_pre_hooks():
+        return module
+    parameters = module.forward.schema.arguments[1:]
+    call = f"self.model({', '.join(parameter.name for parameter in parameters)})"
+    return _defined({"model": module}, [p.type for p in parameters], parameters, call, {})
+
+
 def module_with(
-    children: Mapping[str, torch.jit.ScriptModule], graph: Graph, parameters: Sequence[Any] | None = None
+    children: Mapping[str, torch.jit.ScriptModule], graph: Graph, parameters: Sequence[Any] = ()
 ) -> torch.jit.ScriptModule:
     """A module whose `forward` runs `graph` on its children, then its arguments.
 
     `parameters` are the schema's arguments that give those their names and defaults.
     """
-    module = _holder(children)
-    inputs = list(graph.inputs())[len(children) :]
-    names = [p.name for p in parameters] if parameters else [f"arg{index}" for index in range(len(inputs))]
-    names = [f"{name}_" if name == "self" or keyword.iskeyword(name) else name for name in names]
-    scope: dict[str, Any] = {"torch": torch, "Tensor": torch.Tensor}
-    declared = ["self"]
-    for index, (name, value) in enumerate(zip(names, inputs, strict=True)):
-        parameter = parameters[index] if parameters else None
-        if parameter is not None and parameter.kwarg_only and "*" not in declared:
-            declared.append("*")
-        default = (
-            f" = {_literal(parameter.default_value)}" if parameter and parameter.has_default_value() else ""
-        )
-        declared.append(f"{name}: {_annotation(value.type())}{default}")
-
-    # A method can only be made from source. This one calls a stand-in with the right types, whose
+    # A method can only be made from source. This one calls a stand-in with the right type, whose
     # call is then replaced by the graph.
     stand_in: Graph = torch._C.Graph()
-    result = stand_in.insertNode(stand_in.create("prim::Uninitialized", []))
-    stand_in.registerOutput(result.output().setType(next(graph.outputs()).type()))
-    scope["stand_in"] = torch._C._create_function_from_graph("stand_in", stand_in)
-    source = f"def forward({', '.join(declared)}):\n    return stand_in()\n"
-    module._c._define(module._concrete_type, source, scope.get)
+    stand_in.registerOutput(add(stand_in, "prim::Uninitialized", [], next(graph.outputs()).type()).output())
+    scope = {"stand_in": torch._C._create_function_from_graph("stand_in", stand_in)}
+    types = [value.type() for value in graph.inputs()][len(children) :]
+    module = _defined(children, types, parameters, "stand_in()", scope)
 
     body: Graph = module._c._get_method("forward").graph
     this, *arguments = body.inputs()
@@ -74,13 +68,46 @@ def attribute(graph: Graph, owner: Value, name: str, of: Type) -> Value:
     return add(graph, "prim::GetAttr", [owner], of).s_("name", name).output()
 
 
-def _holder(children: Mapping[str, torch.jit.ScriptModule]) -> Any:
-    """A ScriptModule with no methods, of a type of its own, that shares the children."""
-    holder = nn.Module()
+def pack(graph: Graph, values: Sequence[Value]) -> Value:
+    of = torch.TupleType([value.type() for value in values])
+    return add(graph, "prim::TupleConstruct", values, of).output()
+
+
+def function_of(node: Node) -> Any:
+    """A function that runs one node on its inputs, and returns a tuple of its outputs."""
+    graph: Graph = torch._C.Graph()
+    inputs = {value: graph.addInput().setType(value.type()) for value in dict.fromkeys(node.inputs())}
+    clone = graph.insertNode(graph.createClone(node, inputs.__getitem__))
+    graph.registerOutput(pack(graph, list(clone.outputs())))
+    return torch._C._create_function_from_graph("node", graph)
+
+
+def _defined(
+    children: Mapping[str, torch.jit.ScriptModule],
+    types: Sequence[Type],
+    parameters: Sequence[Any],
+    result: str,
+    scope: Mapping[str, Any],
+) -> Any:
+    """A ScriptModule that shares the children, and whose `forward` returns the expression `result`."""
+    holder = nn.Module().eval()
     for name, child in children.items():
         holder.add_module(name, child)
-    holder.training = False
-    return torch.jit._recursive.create_script_module(holder, lambda _: (), share_types=False)
+    module = torch.jit._recursive.create_script_module(holder, lambda _: (), share_types=False)
+    declared = ["self"]
+    for index, (of, parameter) in enumerate(itertools.zip_longest(types, parameters)):
+        name = parameter.name if parameter else f"arg{index}"
+        if parameter and parameter.kwarg_only and "*" not in declared:
+            declared.append("*")
+        default = (
+            f" = {_literal(parameter.default_value)}" if parameter and parameter.has_default_value() else ""
+        )
+        declared.append(
+            f"{name}{'_' * (name == 'self' or keyword.iskeyword(name))}: {_annotation(of)}{default}"
+        )
+    source = f"def forward({', '.join(declared)}):\n    return {result}\n"
+    module._c._define(module._concrete_type, source, {"torch": torch, **scope}.get)
+    return module
 
 
 def _annotation(of: Type) -> str:

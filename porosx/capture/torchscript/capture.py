@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from porosx.capture.quiet import quiet
 from porosx.capture.result import Capture, Region
+from porosx.capture.state import Snapshot
+from porosx.capture.torchscript import building
 from porosx.capture.torchscript.interpreter import Interpreter
 from porosx.capture.torchscript.program import Program
+from porosx.capture.torchscript.regions import capture_regions
 from porosx.capture.torchscript.symbolic import SymbolicWorld
 from porosx.capture.tracing import Tracer, trace
 from porosx.options import PorosOptions
@@ -22,9 +27,25 @@ def capture_script(
     options: PorosOptions,
     route: str = "torchscript",
 ) -> Capture:
-    """Capture `module.forward`, with one trace for each group of examples where it is straight-line code."""
-    program = Program(module)
+    """Capture `module.forward`: as one region if it is straight-line code, else as a shell around several."""
+    program = Program(building.with_hooks(module))
+    # Whatever stops a single graph, the survey meets it again and gives it as the reason for the shell.
+    with contextlib.suppress(Exception):
+        return _whole(program, groups, route, module)
+    devices = (spec.device for group in groups for spec in group.signature.tensors)
+    weights = (tensor.device for tensor in (*module.parameters(), *module.buffers()))
+    snapshot = Snapshot([module], next((d for d in (*devices, *weights) if d.type == "cuda"), None))
+    try:
+        with quiet(), torch.inference_mode(False), torch.no_grad(), torch.jit.optimized_execution(False):
+            regions, shell = capture_regions(program, groups, options.unconst_ops_thres)
+    finally:
+        snapshot.restore()
+    return Capture(route, regions, module, shell)
 
+
+def _whole(
+    program: Program, groups: Sequence[Examples], route: str, module: torch.jit.ScriptModule
+) -> Capture:
     def forward(tracer: Tracer, call: Call) -> Any:
         interpreter = Interpreter(SymbolicWorld(program, tracer), program.arguments(call))
         interpreter.run(program.graph.nodes())

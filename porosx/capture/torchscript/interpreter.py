@@ -22,6 +22,8 @@ class Interpreter:
     def __init__(self, world: World, values: dict[Value, Any]) -> None:
         self.world = world
         self.values = values
+        self.failed: Node | None = None
+        """The innermost node that has raised."""
 
     def run(self, sequence: Iterable[Node]) -> None:
         for node in sequence:
@@ -29,12 +31,16 @@ class Interpreter:
 
     def step(self, node: Node) -> None:
         args = self.read(node.inputs())
-        if node.kind() == "prim::If":
-            results = self._branch(node, args[0])
-        elif node.kind() == "prim::Loop":
-            results = self.loop(node, 0, *args)
-        else:
-            results = self.world.apply(node, args)
+        try:
+            if node.kind() == "prim::If":
+                results = self._branch(node, args[0])
+            elif node.kind() == "prim::Loop":
+                results = self.loop(node, 0, *args)
+            else:
+                results = self.world.apply(node, args)
+        except Exception:
+            self.failed = self.failed or node
+            raise
         self.bind(node.outputs(), results)
 
     def read(self, values: Iterable[Value]) -> list[Any]:
@@ -59,30 +65,39 @@ class Interpreter:
             index += 1
         return state
 
-    def _branch(self, node: Node, condition: Any) -> list[Any]:
+    def choose(self, node: Node, condition: Any) -> Block:
+        """The branch that every valid call takes."""
         then, otherwise = node.blocks()
-        if isinstance(condition, torch.SymBool) and isinstance(self.world, SymbolicWorld):
-            sizes = self.world.fakes.sizes
-            if _raises(then) != _raises(otherwise):  # A check of the sizes, which every valid call passes.
-                sizes.require(torch.sym_not(condition) if _raises(then) else condition)
-                return self.block(otherwise if _raises(then) else then)
-            if sizes.decide(condition) is None and _only_combines_conditions(node):
-                pairs = zip(self.block(then), self.block(otherwise), strict=True)
-                return [plain((condition & a) | (torch.sym_not(condition) & b)) for a, b in pairs]
-        return self.block(then if self.world.decide(condition) else otherwise)
+        is_check = isinstance(condition, torch.SymBool) and raises(then) != raises(otherwise)
+        if is_check and isinstance(self.world, SymbolicWorld):
+            self.world.fakes.sizes.require(torch.sym_not(condition) if raises(then) else condition)
+            return otherwise if raises(then) else then
+        return then if self.world.decide(condition) else otherwise
+
+    def merges(self, node: Node, condition: Any) -> bool:
+        """Whether a branch is part of a condition on sizes, such as `a and b`, and becomes one with it."""
+        if not isinstance(condition, torch.SymBool) or not isinstance(self.world, SymbolicWorld):
+            return False
+        return _only_combines_conditions(node) and self.world.fakes.sizes.decide(condition) is None
+
+    def _branch(self, node: Node, condition: Any) -> list[Any]:
+        if not self.merges(node, condition):
+            return self.block(self.choose(node, condition))
+        pairs = zip(*map(self.block, node.blocks()), strict=True)
+        return [plain((condition & a) | (torch.sym_not(condition) & b)) for a, b in pairs]
 
 
 def check_unrollable(node: Node, index: int, rounds: Any) -> None:
     """Raise `Stuck` if a loop that has reached round `index` should not be unrolled."""
     counted = isinstance(rounds, int) and rounds < 2**62
-    if index == (0 if counted and rounds > UNROLL_LIMIT else UNROLL_LIMIT):
-        if any(nodes.is_tensor(value) for value in nodes.defines([node])):
-            raise Stuck(f"the loop runs more than {UNROLL_LIMIT} times")
+    too_many = index == (0 if counted and rounds > UNROLL_LIMIT else UNROLL_LIMIT)
+    if too_many and any(map(nodes.is_tensor, nodes.defines([node]))):
+        raise Stuck(f"the loop runs more than {UNROLL_LIMIT} times")
     if index == _ROUNDS_LIMIT:
         raise Stuck(f"the loop runs more than {_ROUNDS_LIMIT} times")
 
 
-def _raises(block: Block) -> bool:
+def raises(block: Block) -> bool:
     return any(node.kind() == "prim::RaiseException" for node in block.nodes())
 
 

@@ -40,8 +40,15 @@ class Known:
         # By storage first, since a write through any view changes them all.
         self._recipes: dict[int, dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]]] = {}
         self._numbers: dict[int, tuple[torch.Tensor, Any]] = {}
+        self._lasting: dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]] = {}
 
-    def add(self, fake: torch.Tensor, recipe: Callable[[], torch.Tensor]) -> None:
+    def add_constant(self, fake: torch.Tensor, real: torch.Tensor) -> None:
+        self._lasting[id(fake)] = fake, real.detach
+
+    def forget_derived(self) -> None:
+        self._recipes.clear()
+
+    def _add(self, fake: torch.Tensor, recipe: Callable[[], torch.Tensor]) -> None:
         self._recipes.setdefault(storage_id(fake), {})[id(fake)] = fake, recipe
 
     def add_number(self, fake: torch.Tensor, number: Any) -> None:
@@ -51,6 +58,7 @@ class Known:
         for tensor in written:
             self._recipes.pop(storage_id(tensor), None)
             self._numbers.pop(storage_id(tensor), None)
+            self._lasting.pop(id(tensor), None)
 
     def derive(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         """Note how to compute `result`, if all that went into it is known."""
@@ -68,7 +76,7 @@ class Known:
 
         for index, leaf in enumerate(tree_leaves(result)):
             if isinstance(leaf, torch.Tensor):
-                self.add(leaf, lambda index=index: outputs()[index])  # type: ignore[misc]
+                self._add(leaf, lambda index=index: outputs()[index])  # type: ignore[misc]
 
     def recipe(self, value: Any) -> Callable[[], Any] | None:
         """A function that gives `value` with real tensors, or None if any part of it is unknown."""
@@ -79,7 +87,9 @@ class Known:
                 return None
             if not isinstance(leaf, torch.Tensor):
                 parts.append(lambda leaf=leaf: leaf)
-            elif entry := self._recipes.get(storage_id(leaf), {}).get(id(leaf)):
+            elif entry := self._lasting.get(id(leaf)) or self._recipes.get(storage_id(leaf), {}).get(
+                id(leaf)
+            ):
                 parts.append(entry[1])
             else:
                 return None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from porosx import ir
+from porosx.errors import summary
 
 # PyTorch's stubs for these classes leave out most of their methods.
 Graph = Any
@@ -25,6 +26,10 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 class Stuck(Exception):
     """A node cannot be part of a straight-line graph. The message is the reason that the report shows."""
+
+
+def reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Stuck) else f"it cannot be traced: {summary(error, 200)}"
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -6,7 +6,6 @@ built from it shares the module's state.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from porosx import ir
-from porosx.capture.torchscript import nodes
+from porosx.capture.torchscript import building, nodes
 from porosx.capture.torchscript.aliases import Aliases, Key, attribute_key, holds_container
 from porosx.capture.torchscript.nodes import Graph, Node, Value
 from porosx.capture.torchscript.objects import Held
@@ -23,6 +22,8 @@ from porosx.signature import Call
 
 _SETTINGS = {"BoolType", "IntType", "FloatType", "StringType", "NoneType", "OptionalType"}
 _NO_GRAD = "torch.autograd.grad_mode.no_grad"
+UNSET = torch.empty(0, device="cpu")
+"""The value of a tensor variable that a `return` or a `raise` has skipped."""
 
 
 class Program:
@@ -58,6 +59,11 @@ class Program:
             return not self.changes(node) and self.is_fixed(node.input())
         return value in self._roots
 
+    def is_free(self, node: Node) -> bool:
+        """Whether a node can be repeated anywhere."""
+        kind = node.kind()
+        return kind == "prim::Constant" or (kind == "prim::GetAttr" and self.is_fixed(node.output()))
+
     def resolve(self, value: Value) -> Any:
         """What a fixed value is."""
         if value in self._roots:
@@ -79,9 +85,18 @@ class Program:
             values[value] = _converted(given, value.type())
         return values
 
-    @functools.cached_property
-    def order(self) -> dict[Node, int]:
-        return {node: index for index, node in enumerate(nodes.walk(self.graph.nodes()))}
+    def prepare_for_splitting(self) -> None:
+        """Make every value fit to cross a region's border, and move what regions repeat out of their way."""
+        graph = self.graph
+        for node in graph.findAllNodes("prim::Uninitialized"):
+            for use in list(node.output().uses()):
+                with graph.insert_point_guard(node):
+                    use.user.replaceInput(use.offset, _placeholder(graph, node.output().type()))
+            node.destroy()
+        for node in reversed([node for node in nodes.walk(graph.nodes()) if self.is_free(node)]):
+            if node is not (first := next(iter(graph.nodes()))):
+                node.moveBefore(first)
+        self.aliases = Aliases(graph)
 
     def _find_assignments(self, graphs: list[Graph]) -> None:
         for graph in graphs:
@@ -145,6 +160,19 @@ def _assigns_itself(node: Node) -> bool:
             return False
         between = between.prev()
     return between is read
+
+
+def _placeholder(graph: Graph, of: nodes.Type) -> Value:
+    """Any value of a type, for a variable that a `return` or a `raise` leaves unset."""
+    kind = of.kind()
+    constants = {"TensorType": UNSET, "IntType": 0, "FloatType": 0.0, "BoolType": False}
+    constants |= {"StringType": "", "NoneType": None, "OptionalType": None}
+    if kind in constants:
+        return graph.insertConstant(constants[kind]).setType(of)
+    items = [_placeholder(graph, item) for item in of.elements()] if kind == "TupleType" else []
+    is_container = kind in ("TupleType", "ListType", "DictType")
+    maker = f"prim::{kind.removesuffix('Type')}Construct" if is_container else "prim::Uninitialized"
+    return building.add(graph, maker, items, of).output()
 
 
 def _converted(value: Any, of: nodes.Type) -> Any:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from porosx import ir
 from porosx.capture.torchscript import nodes, primitives, spellings
+from porosx.capture.torchscript.attention import Padding
 from porosx.capture.torchscript.known import Known
 from porosx.capture.torchscript.nodes import Node, Stuck
 from porosx.capture.torchscript.objects import Held
@@ -54,10 +55,12 @@ class Message(str):
 class SymbolicWorld(World):
     """Runs nodes on fakes, and raises `Stuck` at any that a graph cannot hold."""
 
-    def __init__(self, program: Program, fakes: Fakes) -> None:
+    def __init__(self, program: Program, fakes: Fakes, exact_values: bool = False) -> None:
+        """`exact_values` asks that every intermediate value be the model's own, not only the results."""
         super().__init__(program)
         self.fakes = fakes
         self.known = Known()
+        self.padding = None if exact_values else Padding(self)
 
     def decide(self, condition: Any) -> bool:
         decided = self.fakes.sizes.decide(condition)
@@ -77,7 +80,7 @@ class SymbolicWorld(World):
     def lift(self, tensor: torch.Tensor) -> torch.Tensor:
         fake = self.fakes.constant(tensor)
         if storage_id(tensor) not in self._state:
-            self.known.add(fake, tensor.detach)
+            self.known.add_constant(fake, tensor)
         return fake
 
     def _constant(self, node: Node) -> Any:
@@ -97,6 +100,9 @@ class SymbolicWorld(World):
     def _operate(self, node: Node, args: list[Any]) -> Any:
         kind = node.kind()
         leaves = tree_leaves(args)
+        if self.padding and (result := self.padding.intercept(kind, args)) is not NotImplemented:
+            self.fakes.mark(nodes.origin(node))
+            return result
         if kind in _REASONS:
             raise Stuck(_REASONS[kind])
         if kind in ("prim::Enter", "prim::Exit"):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from porosx.capture.torchscript import nodes, primitives
+from porosx import ir
+from porosx.capture.torchscript import building, nodes, primitives
 from porosx.capture.torchscript.nodes import Node, Stuck, Type
 from porosx.capture.torchscript.objects import Held, Instance
 from porosx.capture.torchscript.program import Program
 from porosx.capture.tracing import storage_id
 
+_CHECKS_VALUES = re.compile("multinomial|bernoulli|poisson|cross_entropy|assert")
 _CLASSES: dict[str, Any] = {
     "TensorType": torch.Tensor,
     "IntType": (int, torch.SymInt),
@@ -37,6 +40,8 @@ class World:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.attributes: dict[tuple[Held, str], Any] = {}
+        self.on_trial = False
+        """Whether the values are ones that the model was never meant to get here."""
         self._state = {storage_id(tensor) for tensor in program.state}
 
     def decide(self, condition: Any) -> bool:
@@ -90,15 +95,13 @@ class World:
         name = node.s("name")
         if not isinstance(owner, Held):
             return getattr(owner, name)
-        if (owner, name) not in self.attributes:
-            found = owner.get(name, node.output().type())
-            changes = self.program.changes(node)
-            self.attributes[owner, name] = tree_map_only(
-                torch.Tensor,
-                lambda t: t.detach().clone() if changes or storage_id(t) in self._state else t,
-                found,
-            )
-        return self.attributes[owner, name]
+        if (owner, name) in self.attributes:
+            return self.attributes[owner, name]
+        found = owner.get(name, node.output().type())
+        tensors = [leaf for leaf in tree_leaves(found) if isinstance(leaf, torch.Tensor)]
+        if self.program.changes(node) or not self._state.isdisjoint(map(storage_id, tensors)):
+            found = self.attributes[owner, name] = tree_map_only(torch.Tensor, torch.clone, found)
+        return found
 
     def _set(self, node: Node, owner: Any, value: Any) -> None:
         self.attributes[owner, node.s("name")] = value
@@ -107,22 +110,30 @@ class World:
         kind = node.kind()
         if kind in ("prim::Print", "prim::Enter", "prim::Exit", "aten::set_grad_enabled"):
             return None
-        if kind == "prim::tolist":
-            return args[0].tolist()
-        if kind == "aten::format":
-            return args[0].format(*args[1:])
         if kind == "aten::sort" and isinstance(args[0], list):
             return args[0].sort(reverse=args[1])
-        if kind == "prim::PythonOp":
-            return node.pyobj()(*tree_map_only(Held, Held.unwrapped, args))
-        if kind == "prim::CallMethod":
-            owner, *rest = tree_map_only(Held, Held.unwrapped, args)
-            return getattr(owner, node.s("name"))(*rest)
+        if self.on_trial and kind in ("prim::PythonOp", "prim::CallMethod"):
+            raise Stuck("it may have effects that cannot be undone")
+        args = tree_map_only(Held, Held.unwrapped, args)
         op = nodes.operator(node)
-        if op is None:
-            raise Stuck("porosx cannot run it outside TorchScript")
-        positional, keywords = nodes.split_arguments(op, tree_map_only(Held, Held.unwrapped, args))
-        return op(*positional, **keywords)
+        if op is None or kind == "aten::format":
+            results = building.function_of(node)(*dict(zip(node.inputs(), args, strict=True)).values())
+            return results[0] if len(results) == 1 else results
+        if self.on_trial and _may_abort_gpu(kind, args):
+            _call(op, tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), args))
+        return _call(op, args)
+
+
+def _call(op: ir.OpOverload, args: list[Any]) -> Any:
+    positional, keywords = nodes.split_arguments(op, args)
+    return op(*positional, **keywords)
+
+
+def _may_abort_gpu(kind: str, args: list[Any]) -> bool:
+    """A bad index or probability raises on the CPU, but on a GPU it makes the process unusable."""
+    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+    checks_values = _CHECKS_VALUES.search(kind) or not all(tensor.is_floating_point() for tensor in tensors)
+    return bool(checks_values) and any(tensor.is_cuda for tensor in tensors)
 
 
 def _is_instance(value: Any, declared: Type, of: Type) -> bool:

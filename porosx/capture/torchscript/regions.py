@@ -1,0 +1,138 @@
+"""Captures a model with control flow: survey it, split it, and trace each stretch."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from porosx.capture.result import Region, Trace
+from porosx.capture.torchscript import nodes
+from porosx.capture.torchscript.interpreter import Interpreter
+from porosx.capture.torchscript.nodes import Node
+from porosx.capture.torchscript.program import Program
+from porosx.capture.torchscript.shell import ScriptShell, build_shell
+from porosx.capture.torchscript.sightings import Sightings, Watcher, resized
+from porosx.capture.torchscript.split import Splitter, Stretch
+from porosx.capture.torchscript.survey import Findings, Survey
+from porosx.capture.torchscript.symbolic import SymbolicWorld
+from porosx.capture.torchscript.worlds import World
+from porosx.capture.tracing import Tracer, general_first, trace
+from porosx.signature import Call, Examples
+
+_PRECISE_ATTEMPTS = 4
+"""A stretch that cannot be traced loses the guilty node, and after so many attempts, all its nodes."""
+_MOST_CORNERS = 4
+
+
+def capture_regions(
+    program: Program, groups: Sequence[Examples], threshold: int
+) -> tuple[list[Region], ScriptShell]:
+    program.prepare_for_splitting()
+    findings = Findings()
+    for group in groups:
+        _survey(Watcher(World(program), {}), group, findings)
+    splitter = Splitter(program, findings, threshold)
+    traces: dict[Any, list[Trace]] = {}
+    attempts = 0
+    while pending := [stretch for stretch in splitter.split() if stretch.key not in traces]:
+        attempts += 1
+        sightings = {stretch.nodes[0]: Sightings(stretch.inputs, stretch.nodes[-1]) for stretch in pending}
+        _watch(program, groups, findings, sightings)
+        shapes_vary = any(group.signature.symbols for group in groups)
+        for stretch in pending:
+            tracer = _StretchTracer(program, stretch)
+            try:
+                traces[stretch.key] = tracer.traces(sightings[stretch.nodes[0]].examples(shapes_vary))
+            except Exception as error:  # Whatever it was, PyTorch can run these nodes.
+                if tracer.guilty is not None and attempts <= _PRECISE_ATTEMPTS:
+                    findings.stop_at(tracer.guilty, nodes.reason(error))
+                else:
+                    findings.stuck.update(dict.fromkeys(nodes.walk(stretch.nodes), nodes.reason(error)))
+    stretches = splitter.split()
+    found = [(_name(index, stretch), traces[stretch.key]) for index, stretch in enumerate(stretches)]
+    shell = build_shell(program, stretches, splitter.shell_ops(stretches))
+    return [Region(*one, original) for one, original in zip(found, shell.regions, strict=True)], shell
+
+
+class _StretchTracer:
+    def __init__(self, program: Program, stretch: Stretch) -> None:
+        self._program, self._stretch = program, stretch
+        self._interpreter: Interpreter | None = None
+
+    def traces(self, groups: list[Examples]) -> list[Trace]:
+        if not groups:
+            raise nodes.Stuck("no example reaches it")
+        return [trace(self._run, examples, self._program.state)[0] for examples in groups]
+
+    @property
+    def guilty(self) -> Node | None:
+        """The node of the stretch at which tracing failed."""
+        failed = self._interpreter.failed if self._interpreter else None
+        return failed if failed in set(nodes.walk(self._stretch.nodes)) else None
+
+    def _run(self, tracer: Tracer, call: Call) -> tuple[Any, ...]:
+        program, stretch = self._program, self._stretch
+        values = {
+            next(program.graph.inputs()): program.root,
+            **dict(zip(stretch.inputs, call.args, strict=True)),
+        }
+        self._interpreter = Interpreter(SymbolicWorld(program, tracer), values)
+        self._interpreter.run([*stretch.borrowed, *stretch.nodes])
+        return tuple(self._interpreter.read(stretch.outputs))
+
+
+def _survey(watcher: Watcher, group: Examples, findings: Findings) -> list[Call]:
+    """Survey one call, and others too while some branch has not been seen. Returns the calls left over."""
+    calls = general_first(group)
+    while calls:
+        survey = Survey(watcher, findings)
+        survey.run(group.signature, calls.pop(0))
+        if survey.complete:
+            break
+    return calls
+
+
+def _watch(
+    program: Program, groups: Sequence[Examples], findings: Findings, sightings: dict[Node, Sightings]
+) -> None:
+    """Run all the examples, the optimum first, and let `sightings` see what reaches each stretch."""
+    for group in groups:
+        watcher = Watcher(World(program), sightings)
+        optimum = group.calls[-1]
+        if general_first(group)[0] is not optimum:
+            _run(watcher, optimum)
+        for call in _survey(watcher, group, findings):
+            if call is not optimum:
+                _run(watcher, call)
+        watcher.world.on_trial = True
+        for call in _corners(group):
+            _run(watcher, call)
+
+
+def _run(watcher: Watcher, call: Call) -> None:
+    program = watcher.world.program
+    watcher.values = program.arguments(call.clone())
+    with contextlib.suppress(Exception):  # The survey has noted where the model cannot be followed.
+        watcher.run(program.graph.nodes())
+
+
+def _corners(group: Examples) -> Iterator[Call]:
+    """Calls with one size at its largest and the others at their smallest, such as the widest image."""
+    signature = group.signature
+    for largest in list(signature.symbols)[:_MOST_CORNERS] if len(signature.symbols) > 1 else ():
+        sizes = {name: span.max if name == largest else span.min for name, span in signature.symbols.items()}
+        yield resized(
+            group.calls[-1],
+            [sizes[d] if isinstance(d, str) else d for spec in signature.tensors for d in spec.shape],
+        )
+
+
+def _name(index: int, stretch: Stretch) -> str:
+    origins = [
+        nodes.origin(node) for node in nodes.walk(stretch.nodes) if any(map(nodes.is_tensor, node.outputs()))
+    ]
+    levels = zip(*(origin.module.split(".") for origin in origins), strict=False)
+    module = ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+    return f"region {index} ({module})" if module else f"region {index}"

@@ -1,0 +1,207 @@
+"""Fakes that follow real values through a model, to learn which sizes can vary and how far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from porosx import ir
+from porosx.capture.guards import evaluate
+from porosx.capture.state import is_dense
+from porosx.capture.torchscript.objects import Instance
+from porosx.capture.torchscript.primitives import plain
+from porosx.capture.tracing import Fakes
+from porosx.signature import Range
+
+_GROWTH_ROOM = 256
+"""A size that grows in a loop or comes from data, with no bound in sight, may reach at least this."""
+_TYPICAL = 4
+
+
+class Dimension(NamedTuple):
+    """What is known of one size of a tensor."""
+
+    identity: Any
+    """Equal for sizes that are always equal."""
+    span: Range
+    """Its `opt` is a size to generate an example with, where the data gave an empty tensor."""
+    from_data: bool
+
+
+def copied(value: Any, function: Callable[[Any], Any], memo: dict[int, Any] | None = None) -> Any:
+    """A copy of the containers and objects in `value`, with `function` applied to everything else."""
+    memo = {} if memo is None else memo
+    if not isinstance(value, list | tuple | dict | Instance | torch.Tensor):
+        return function(value)
+    if id(value) not in memo:
+        if isinstance(value, torch.Tensor):
+            memo[id(value)] = function(value)
+        else:
+            memo[id(value)] = _like(value, [copied(part, function, memo) for part in _parts(value)])
+    return memo[id(value)]
+
+
+def leaves(value: Any) -> list[Any]:
+    if not isinstance(value, list | tuple | dict | Instance):
+        return [value]
+    return [leaf for part in _parts(value) for leaf in leaves(part)]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _parts(value: Any) -> list[Any]:
+    value = value.fields if isinstance(value, Instance) else value
+    return list(value.values() if isinstance(value, dict) else value)
+
+
+def _like(value: Any, parts: list[Any]) -> Any:
+    if isinstance(value, Instance):
+        return Instance(_like(value.fields, parts))
+    if isinstance(value, dict):
+        return dict(zip(value, parts, strict=True))
+    return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+
+
+def _identity(size: Any) -> Any:
+    size = plain(size)
+    return size.node.expr if isinstance(size, ir.SYMBOLIC) else size
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def _alike(a: Any, b: Any) -> bool:
+    both = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    return both and (a.ndim, a.dtype, a.device) == (b.ndim, b.dtype, b.device)
+
+
+class Shadows:
+    """Makes the fakes for results that ops on fakes cannot give."""
+
+    def __init__(self, fakes: Fakes) -> None:
+        self.fakes = fakes
+        self._from_data: dict[sympy.Symbol, int] = {}
+        self._joined: dict[tuple[Any, ...], Any] = {}
+
+    def describe(self, size: Any) -> Dimension:
+        size = plain(size)
+        span, identity = self.fakes.sizes.span(size), _identity(size)
+        if isinstance(size, int) or identity.free_symbols.isdisjoint(self._from_data):
+            return Dimension(identity, span, False)
+        typical = int(evaluate(identity, self.fakes.sizes.hints | self._from_data))
+        return Dimension(identity, span._replace(opt=typical), True)
+
+    def is_data_sized(self, fake: torch.Tensor) -> bool:
+        sizes = (size for size in fake.shape if isinstance(size, torch.SymInt))
+        return any(not size.node.expr.free_symbols.isdisjoint(self._from_data) for size in sizes)
+
+    def unbounded(self, size: int) -> Any:
+        """A symbol for a size that is `size` now, and may be anything."""
+        return self._symbol(0, size, max(4 * size, _GROWTH_ROOM), from_data=True)
+
+    def loosened(self, value: Any) -> Any:
+        """`value` with a symbol for each integer, since any of them may end up as a size."""
+        if sum(type(leaf) is int for leaf in leaves(value)) > 16:
+            return value
+        return copied(value, lambda leaf: self.unbounded(leaf) if type(leaf) is int and leaf >= 0 else leaf)
+
+    def of(self, real: Any, inputs: Any) -> Any:
+        """A shadow of a result that only exists for real. A size like an input's is taken to be it."""
+        sizes = [size for tensor in tensors_in(inputs) for size in tensor.shape]
+        symbols = {_hint(size): size for size in reversed(sizes) if not isinstance(plain(size), int)}
+
+        def shadow(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            return self._resized(leaf, [symbols.get(n, n) for n in leaf.shape]) if is_dense(leaf) else None
+
+        return copied(real, shadow)
+
+    def bounded(self, fake: Any, real: Any, inputs: Any) -> Any:
+        """The result of an op such as `nonzero`, with a bounded symbol for each size that depends on data."""
+        tensors = tensors_in(inputs)
+        masks = [tensor for tensor in tensors if tensor.dtype == torch.bool]
+        most = max(self.fakes.sizes.span(plain(t.numel())).max for t in masks or tensors)
+        longest = max((self.fakes.sizes.span(plain(n)).max for t in tensors for n in t.shape), default=1)
+        reals = iter(tensors_in(real))
+        symbols: dict[Any, Any] = {}
+
+        def size(symbolic: Any, actual: int) -> Any:
+            if not free_unbacked_symbols(symbolic):
+                return symbolic
+            if _identity(symbolic) not in symbols:
+                # With several inputs and no mask, as in NMS, the op selects rows and not elements.
+                high = longest if len(tensors) > 1 and not masks else most
+                found = self._symbol(0, actual, high, True) if actual <= high else self.unbounded(actual)
+                symbols[_identity(symbolic)] = found
+            return symbols[_identity(symbolic)]
+
+        return copied(fake, lambda tensor: self._resized(tensor, map(size, tensor.shape, next(reals).shape)))
+
+    def varying_along(self, fake: torch.Tensor, dim: int) -> torch.Tensor:
+        shape = list(fake.shape)
+        shape[dim] = self.unbounded(_hint(shape[dim]))
+        return self._resized(fake, shape)
+
+    def caught_up(self, fake: Any, real: Any) -> Any:
+        """A shadow of `real`, given one from some rounds earlier in a loop."""
+        if _alike(fake, real) and is_dense(real):
+            if tuple(map(_hint, fake.shape)) == real.shape:
+                return fake
+            sizes = zip(fake.shape, real.shape, strict=True)
+            return self._resized(
+                fake, [old if _hint(old) == now else self.unbounded(now) for old, now in sizes]
+            )
+        if type(fake) is type(real) and isinstance(real, list | tuple | dict) and fake:
+            old = _parts(fake)
+            parts = [self.caught_up(old[min(i, len(old) - 1)], part) for i, part in enumerate(_parts(real))]
+            return _like(real, parts)
+        return self.of(real, fake)
+
+    def joined(self, taken: Any, other: Any, grows: bool = False) -> tuple[Any, bool]:
+        """A shadow of `taken` that covers `other` too, and whether they differ in more than sizes."""
+        if taken is other:
+            return taken, False
+        if isinstance(taken, torch.Tensor) and isinstance(other, torch.Tensor):
+            if not _alike(taken, other):
+                return taken, False
+            sizes = zip(taken.shape, other.shape, strict=True)
+            return self._resized(taken, [self._joined_size(a, b, grows) for a, b in sizes]), False
+        if not isinstance(taken, list | tuple | dict | Instance):
+            return taken, isinstance(other, torch.Tensor) or _identity(taken) != _identity(other)
+        same_kind = isinstance(other, tuple if isinstance(taken, tuple) else type(taken))
+        if not same_kind or len(_parts(taken)) != len(_parts(other)):
+            return taken, True
+        pairs = [self.joined(a, b, grows) for a, b in zip(_parts(taken), _parts(other), strict=True)]
+        return _like(taken, [part for part, _ in pairs]), any(varies for _, varies in pairs)
+
+    def _joined_size(self, taken: Any, other: Any, grows: bool) -> Any:
+        key = (_identity(taken), _identity(other), grows)
+        if key[0] == key[1]:
+            return taken
+        if key not in self._joined:
+            a, b = self.describe(taken), self.describe(other)
+            low, high = min(a.span.min, b.span.min), max(a.span.max, b.span.max)
+            if grows:
+                low, high = 0, max(high, 4 * _hint(taken), _GROWTH_ROOM)
+            self._joined[key] = self._symbol(low, _hint(taken), high, grows or a.from_data or b.from_data)
+        return self._joined[key]
+
+    def _symbol(self, low: int, size: int, high: int, from_data: bool) -> Any:
+        if low == high:
+            return low
+        sizes = self.fakes.sizes
+        symbol = sizes.new(f"size{len(sizes.ranges)}", Range(low, size, high), size)
+        if from_data:
+            self._from_data[symbol.node.expr] = max(size, min(high, _TYPICAL))
+        return symbol
+
+    def _resized(self, tensor: torch.Tensor, shape: Iterable[Any]) -> torch.Tensor:
+        return self.fakes.empty(list(shape), tensor.dtype, tensor.device)
