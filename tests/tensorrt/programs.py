@@ -314,7 +314,7 @@ def pooling(x):
         "max ceil": F.max_pool2d(x, 2, 2, 1, ceil_mode=True),
         "max ceil wide": F.max_pool2d(x, 3, 2, ceil_mode=True),
         "max dilated": F.max_pool2d(x, (2, 3), 2, 1, 2, ceil_mode=True),
-        "max 1-d": F.max_pool1d(x[0], 3, 2, 1),
+        "max 1-d": F.max_pool1d(x[0].movedim(0, -1), 3, 2, 1),
         "max 3-d": F.max_pool3d(x, 2, 1, 1),
         "avg": F.avg_pool2d(x, 3, 2, 1),
         "avg ceil": F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
