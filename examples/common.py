@@ -3,13 +3,17 @@
 import socket
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 
 import huggingface_hub as hub
 import torch
 import torchvision
+from huggingface_hub.constants import HF_HUB_OFFLINE
 from safetensors.torch import load_file
 from torch import nn
+
+warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HUB = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
@@ -36,7 +40,7 @@ def from_hub(repository: str) -> dict[str, torch.Tensor]:
 
 
 def from_torchvision(name: str) -> dict[str, torch.Tensor]:
-    if hub.constants.HF_HUB_OFFLINE:
+    if HF_HUB_OFFLINE:
         raise ConnectionError("HF_HUB_OFFLINE is set")
     socket.setdefaulttimeout(10)
     return dict(torchvision.models.get_model_weights(name)["DEFAULT"].get_state_dict())
