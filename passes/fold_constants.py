@@ -68,17 +68,20 @@ def fold_constants(graph: fx.GraphModule, context: PassContext) -> None:
 
 def _inline_static_numbers(graph: fx.GraphModule) -> None:
     for node in ir.calls(graph):
-        if not ir.is_scalar(node) or aliasing.is_unknown(node) or aliasing.has_effect(node):
-            continue
-        number, is_op = node.meta["val"], aliasing.is_aten(node)
-        if not node.all_input_nodes and not is_op:
-            number = node.target(*node.args, **node.kwargs)  # type: ignore[operator]
-        elif isinstance(number, torch.SymInt | int) and ir.op_name(node) in names("sym_size sym_numel"):
-            number = static(number)
-        else:
-            continue
-        if number is not None:
+        if node.target is aten._assert_scalar.default and node.args[0] is True:
+            graph.graph.erase_node(node)
+        elif ir.is_scalar(node) and (number := _static_number(node)) is not None:
             replace(node, number)
+
+
+def _static_number(node: fx.Node) -> Any:
+    is_arithmetic = not isinstance(node.target, ir.OpOverload)
+    if is_arithmetic and not node.all_input_nodes:
+        return node.target(*node.args, **node.kwargs)  # type: ignore[operator]
+    is_size = ir.op_name(node) in ("aten::sym_size", "aten::sym_numel") or (
+        is_arithmetic and not ir.is_getitem(node)
+    )
+    return static(node.meta["val"]) if is_size and type(node.meta["val"]) in (int, torch.SymInt) else None
 
 
 def _is_foldable(node: fx.Node, values: dict[fx.Node, Any], memory: Memory) -> bool:

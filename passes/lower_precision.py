@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from porosx import aliasing, ir
 from porosx.passes import overflow
@@ -54,6 +54,13 @@ def lower_precision(graph: fx.GraphModule, context: PassContext) -> None:
 def _floats(node: fx.Node) -> list[fx.Node]:
     """An op's float32 arguments."""
     return [used for used in node.all_input_nodes if any(t.dtype == torch.float32 for t in ir.tensors(used))]
+
+
+def _operands(node: fx.Node) -> list[float]:
+    """The plain numbers that an op computes with, as opposed to its sizes and axes."""
+    assert isinstance(node.target, ir.OpOverload)
+    pairs = zip(node.target._schema.arguments, ir.arguments(node).values(), strict=True)
+    return [given for one, given in pairs if isinstance(given, int | float) and "int" not in str(one.type)]
 
 
 def _positions(graph: fx.GraphModule) -> set[fx.Node]:
@@ -138,13 +145,7 @@ class _Planner:
             return False, Need.DIGITS if node in self.positions else Need.LOW
         if name in rules.AVERAGES:
             return False, self.needs[source(node)]
-        numbers = {
-            self._need_of(abs(number))
-            for number in tree_leaves((node.args, node.kwargs))
-            if isinstance(number, float) or (isinstance(number, int) and name not in rules.MOVES)
-        }
-        if name == "aten::masked_fill" and isinstance(node.args[2], int):
-            numbers.add(self._need_of(abs(node.args[2])))
+        numbers = {self._need_of(abs(number)) for number in _operands(node)}
         if Need.RANGE in numbers or (Need.RANGE in given and not self._shrinks(node, name)):
             return False, Need.RANGE
         if Need.RANGE in given:
