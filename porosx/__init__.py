@@ -15,6 +15,7 @@ from porosx.options import PorosOptions
 from porosx.pipeline import register_pass, unregister_pass
 from porosx.report.report import Report
 from porosx.runtime.module import PorosModule
+from porosx.storage import load, save
 from porosx.wrapper import Model
 
 __version__ = "0.1.0"
@@ -30,8 +31,10 @@ __all__ = [
     "compare",
     "compile",
     "explain",
+    "load",
     "register_converter",
     "register_pass",
+    "save",
     "unregister_converter",
     "unregister_pass",
 ]

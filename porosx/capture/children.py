@@ -18,7 +18,7 @@ from porosx.capture.effects import Effects, describe, find_effects, lasting_chan
 from porosx.capture.exporting import capture_export
 from porosx.capture.location import Locator
 from porosx.capture.objects import reachable
-from porosx.capture.python_shell import PythonShell, in_plain_inference, make_divertible, run_diverted
+from porosx.capture.python_shell import Child, PythonShell, in_plain_inference, make_divertible, run_diverted
 from porosx.capture.result import Capture, ShellOp
 from porosx.capture.scripting import capture_scripted, script
 from porosx.capture.source import Source
@@ -49,7 +49,11 @@ def capture_children(
         f"{search.paths[child]}: {note}" for child, one in search.captured.items() for note in one.notes
     ]
     ops = search.shell_ops()
-    shell = PythonShell(source.module, list(search.captured.items()), ops)
+    for child in search.captured:  # One may be inside another, which must not see that as a change.
+        make_divertible(child)
+    shell = PythonShell(source.module, [Child(*one) for one in search.captured.items()], ops)
+    for region, original in zip(regions, shell.originals, strict=True):
+        region.original = original
     return Capture("children", regions, source.module, shell, notes)
 
 

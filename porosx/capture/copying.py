@@ -47,10 +47,13 @@ class Move:
         return copied
 
 
-def private_copy(model: Any, move: Move) -> Any:
-    """A deep copy. What cannot be copied, such as a lock or an open file, is shared."""
+def private_copy(model: Any, move: Move, memo: dict[int, Any] | None = None) -> Any:
+    """A deep copy. What cannot be copied, such as a lock or an open file, is shared.
+
+    `memo` receives the copy of each object, by the original's id.
+    """
     found = [one for _, one in _owned(model)]
-    memo: dict[int, Any] = {}
+    memo = {} if memo is None else memo
     for one in found:
         if isinstance(one, torch.jit.ScriptModule):
             memo[id(one)] = _copy_script(one, move)

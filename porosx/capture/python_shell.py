@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from porosx.capture.result import Capture, ShellOp
+from porosx.capture.torchscript.program import Program
 
 Diversion = Callable[..., Any]
 # A context variable, so that bindings and threads can share one module, and with it all its state.
@@ -21,6 +22,9 @@ _diversions: contextvars.ContextVar[Mapping[nn.Module, Diversion] | None] = cont
 
 def make_divertible(child: nn.Module) -> None:
     """Let `run_diverted` replace calls to `child`. Outside it, the child behaves as before."""
+    entries = (vars(child).get(name) for name in ("forward", "_compiled_call_impl"))
+    if any(getattr(entry, "func", None) is _dispatch for entry in entries):
+        return
     if child._forward_hooks or child._forward_pre_hooks:  # They are part of the call that is replaced.
         vars(child)["_compiled_call_impl"] = functools.partial(_dispatch, child, child._call_impl)
     else:
@@ -78,12 +82,14 @@ class Attributes:
 class Child:
     """A captured child, which stays safe to run when it is called otherwise than in the examples."""
 
-    def __init__(self, module: nn.Module, capture: Capture) -> None:
-        self.module, self.capture = module, capture
+    def __init__(self, module: nn.Module, capture: Capture, usable: bool = True) -> None:
+        make_divertible(module)
+        self.module, self.capture, self._usable = module, capture, usable
         self._attributes = Attributes(module)
-        for region in capture.regions:
-            if region.original is module:
-                region.original = self._run_original
+        is_python = capture.route == "export"
+        self.originals = (
+            [self._run_original] if is_python else [region.original for region in capture.regions]
+        )
 
     def _run_original(self, *args: Any, **kwargs: Any) -> Any:
         result = self.module(*args, **kwargs)
@@ -94,25 +100,35 @@ class Child:
         forward = regions[0] if self.capture.shell is None else self.capture.shell.bind(regions)
 
         def diversion(plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            usable = in_plain_inference() and self._attributes.unchanged()
+            usable = self._usable and in_plain_inference() and self._attributes.unchanged()
             return (forward if usable else plain)(*args, **kwargs)
 
         return diversion
 
+    def copy(self, module: nn.Module) -> Child:
+        """The same for a copy of the module. TorchScript regions stay tied to this one's state, if any."""
+        original = getattr(self.capture.original, "function", self.capture.original)
+        tied = self.capture.route != "export" and bool(
+            Program(original).state or original.inlined_graph.findAllNodes("prim::SetAttr")
+        )
+        return Child(module, self.capture, self._usable and not tied and self._attributes.unchanged())
+
 
 class PythonShell:
-    def __init__(
-        self, root: nn.Module, children: Sequence[tuple[nn.Module, Capture]], ops: list[ShellOp]
-    ) -> None:
+    def __init__(self, root: nn.Module, children: Sequence[Child], ops: list[ShellOp]) -> None:
         self.root, self.ops = root, ops
-        for module, _ in children:
-            make_divertible(module)
-        self._children = [Child(module, capture) for module, capture in children]
+        self._children = children
+        self.originals = [original for child in children for original in child.originals]
+        """What each region runs when no graph fits."""
 
     def bind(self, regions: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
         remaining = iter(regions)
         diversions = {
-            child.module: child.bind([next(remaining) for _ in child.capture.regions])
-            for child in self._children
+            child.module: child.bind([next(remaining) for _ in child.originals]) for child in self._children
         }
         return torch.no_grad()(functools.partial(run_diverted, self.root, diversions))
+
+    def copy(self, copies: Mapping[int, Any]) -> PythonShell:
+        """The shell of a copy of the model. `copies` has the copy of each module, by the original's id."""
+        children = [child.copy(copies[id(child.module)]) for child in self._children]
+        return PythonShell(copies[id(self.root)], children, self.ops)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.jit import _recursive
 
 from porosx import ir
 from porosx.capture.effects import Effects, agree
@@ -54,10 +55,14 @@ def script(module: nn.Module) -> torch.jit.ScriptModule:
         "forward" in vars(part) for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)
     ):
         raise CaptureError("a forward method has been replaced on an instance")
+    # A failure leaves half-compiled types in torch's cache, which would spoil the user's own scripting.
+    cache, _recursive.concrete_type_store = _recursive.concrete_type_store, _recursive.ConcreteTypeStore()
     try:
         return torch.jit.script(module)
     except Exception as error:
         raise CaptureError(summary(error).rstrip(": ")) from error
+    finally:
+        _recursive.concrete_type_store = cache
 
 
 def capture_scripted(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -15,6 +17,13 @@ _KERNELS_ONLY = {"torchvision::roi_align", "torchvision::roi_pool", "torchvision
 # Whether these return a view or a copy depends on their input's strides.
 _VIEW_OR_COPY = {"aten::contiguous", "aten::reshape", "aten::reshape_as", "aten::flatten", "aten::ravel"}
 _READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+
+
+class Facts(NamedTuple):
+    """What only a graph's fake values tell, and a saved file therefore records."""
+
+    written: tuple[int, ...]
+    obstacle: str | None
 
 
 def written_inputs(graph: fx.GraphModule) -> tuple[int, ...]:

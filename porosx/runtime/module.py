@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,6 +59,43 @@ class PorosModule(nn.Module):
         """Time each segment on one call's arguments. Returns `report`, with `milliseconds` filled in."""
         profile(self._compiled, self.report, args, kwargs)
         return self.report
+
+    # Saving and copying. `porosx.storage` builds on this module, so it is imported late.
+
+    def save(self, path: str | os.PathLike[str], _extra_files: Mapping[str, Any] | None = None) -> None:
+        """As `porosx.save`. `torch.jit.save` calls this for a path, and `save_to_buffer` for a file."""
+        from porosx import storage
+
+        storage.write(storage.to_bytes(self, _extra_files), path)
+
+    def save_to_buffer(self, _extra_files: Mapping[str, Any] | None = None) -> bytes:
+        from porosx import storage
+
+        return storage.to_bytes(self, _extra_files)
+
+    def export_engines(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write each engine's raw plan into `folder`, with a manifest. Returns the plans' paths."""
+        from porosx import storage
+
+        return storage.export_engines(self, folder)
+
+    def __prepare_scriptable__(self) -> torch.jit.ScriptModule:
+        from porosx import storage
+
+        return storage.to_script(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from porosx import storage
+
+        return storage.from_bytes, (storage.to_bytes(self),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PorosModule:
+        from porosx import storage
+
+        return storage.duplicate(self)
+
+    def __copy__(self) -> PorosModule:
+        return PorosModule(self._compiled, self.report, self.options)
 
     def extra_repr(self) -> str:
         report = self.report

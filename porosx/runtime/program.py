@@ -92,6 +92,7 @@ class Program:
         *,
         use_cuda_graph: bool = True,
         needs_dense: Sequence[int] = (),
+        facts: analysis.Facts | None = None,
     ) -> None:
         self.graph = graph
         self.parts = list(parts)
@@ -103,9 +104,12 @@ class Program:
         """The inputs whose strides decide the result. Other strides than the traced ones are a miss."""
         self.engines = sum(part.executable is not None for part in self.parts)
         self.scratch_bytes = max((p.executable.scratch_bytes for p in self.parts if p.executable), default=0)
-        self.written = analysis.written_inputs(graph)
+        self.facts = facts or analysis.Facts(
+            analysis.written_inputs(graph), analysis.capture_obstacle(graph, device)
+        )
+        self.written = self.facts.written
         self.state = ir.state(graph)
-        self.obstacle = analysis.capture_obstacle(graph, device) or next(
+        self.obstacle = self.facts.obstacle or next(
             (f"{p.engine} cannot be recorded" for p in self.parts if not _capturable(p)), None
         )
         """Why the program cannot replay as one CUDA graph."""
@@ -131,15 +135,12 @@ class Program:
             return part.session(workspace.scratch)
 
         def replayed(part: Any) -> Any:
-            if not _capturable(part):
-                return direct(part)
-            inputs = ir.placeholders(part.graph) if part.graph else ir.placeholders(self.graph)
+            inputs = ir.placeholders(part.graph or self.graph)
             static = all(ir.is_static(node.meta["val"]) for node in inputs) and not self.signature.symbols
-            return Replayer(functools.partial(direct, part), workspace, static=static)
+            record = self.use_cuda_graph and _capturable(part)
+            return Replayer(functools.partial(direct, part), workspace, static=static, record=record)
 
-        if not self.use_cuda_graph:
-            return self.bind(direct)
-        if self.obstacle:
+        if self.obstacle or not self.use_cuda_graph:
             return self.bind(replayed)
         static = not self.signature.symbols
         return Replayer(functools.partial(self.bind, direct), workspace, static=static, written=self.written)

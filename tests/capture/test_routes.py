@@ -1,9 +1,9 @@
-import collections
 import dataclasses
 import functools
 import itertools
 import random
 import threading
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -79,7 +79,7 @@ def xs(count=3):
     return [torch.randn(2, 4) for _ in range(count)]
 
 
-Pair = collections.namedtuple("Pair", "first second")
+Pair = namedtuple("Pair", "first second")
 
 
 @dataclasses.dataclass
@@ -277,7 +277,9 @@ def branching(self, x):
     y = self.a(x)
     if x.sum() > 0:
         y = self.b(y)
-    return collections.OrderedDict(y=y)
+    result = OrderedDict()
+    result["y"] = y
+    return result
 
 
 def test_a_data_dependent_branch_is_scripted_and_never_traced():

@@ -1,0 +1,59 @@
+"""`copy.deepcopy` of a compiled model: the same engines, with state of its own."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+
+from porosx import ir
+from porosx.capture import Source
+from porosx.capture.copying import Move, private_copy
+from porosx.capture.python_shell import PythonShell
+from porosx.runtime.compiled import Compiled, CompiledRegion
+from porosx.runtime.module import PorosModule
+from porosx.runtime.program import Program, with_constants_on
+from porosx.storage.reading import from_bytes
+from porosx.storage.writing import to_bytes, unwrap
+
+
+def duplicate(module: PorosModule) -> PorosModule:
+    compiled = module._compiled
+    if isinstance(unwrap(compiled.original), torch.jit.ScriptModule):  # Its state is TorchScript's to copy.
+        return from_bytes(to_bytes(module), module.options)
+    with torch.inference_mode(False), torch.no_grad():
+        return PorosModule(_copy(compiled), copy.deepcopy(module.report), module.options.replace())
+
+
+def _copy(compiled: Compiled) -> Compiled:
+    move, copies = Move(None, None), {}
+    source, original, shell = compiled.source, compiled.original, compiled.shell
+    if source is not None:
+        compiled.reload()
+        original = private_copy(source.module, move, copies)
+        source = Source(original, source.name)
+    originals: list[Any] = [None] * len(compiled.regions)
+    if isinstance(shell, PythonShell):
+        shell = shell.copy(copies)
+        originals = shell.originals
+
+    def program(one: Program) -> Program:
+        if not one.state:
+            return one
+        graph = with_constants_on(one.graph, lambda node: ir.attribute(node).device)
+        for node in graph.graph.find_nodes(op="get_attr"):
+            if node.meta.get("state"):
+                tensor = ir.attribute(node)
+                setattr(graph, node.target, copies.setdefault(id(tensor), move.tensor(tensor)))
+        kept = {"use_cuda_graph": one.use_cuda_graph, "needs_dense": one.needs_dense, "facts": one.facts}
+        return Program(graph, one.parts, one.signature, one.outputs, one.device, **kept)  # type: ignore[arg-type]
+
+    regions = [
+        CompiledRegion(region.name, list(map(program, region.programs)), fallback)
+        for region, fallback in zip(compiled.regions, originals, strict=True)
+    ]
+    result = dataclasses.replace(compiled, regions=regions, original=original, shell=shell, source=source)
+    result.offload()
+    return result

@@ -1,0 +1,55 @@
+"""`compiled.export_engines`: the raw plans, for programs that do not use porosx."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from porosx import ir
+from porosx.engines import make_engine
+from porosx.errors import FileError
+from porosx.partition import engine_call
+from porosx.runtime.module import PorosModule
+from porosx.runtime.program import Part, Program
+from porosx.signature import dtype_name
+from porosx.storage.writing import write
+
+MANIFEST = "engines.json"
+
+
+def export_engines(module: PorosModule, folder: str | os.PathLike[str]) -> list[Path]:
+    """Write each engine's plan, named by its segment in the report, and a manifest. Returns the plans' paths."""
+    found = [
+        (node.meta["segment"], program, program.parts[node.args[0]])
+        for program in module._compiled.programs
+        for node in program.graph.graph.find_nodes(op="call_function", target=engine_call)
+    ]
+    found = [one for one in found if one[2].executable is not None and one[2].engine != "inductor"]
+    if not found:
+        raise FileError(f"{module.report.model} has no engine with a plan to export; see compiled.report")
+    folder = Path(folder).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"{folder} cannot be made: {error.strerror}") from None
+    paths, entries = [], []
+    for segment, program, part in found:
+        paths.append(
+            folder / f"segment_{segment}{make_engine(part.engine, module.options, part.device).suffix}"
+        )
+        write(part.plan, paths[-1])
+        about = {"file": paths[-1].name, "segment": segment, "engine": part.engine, "version": part.version}
+        entries.append(about | {"inputs": _inputs(part, program)})
+    write(json.dumps(entries, indent=2).encode(), folder / MANIFEST)
+    return paths
+
+
+def _inputs(part: Part, program: Program) -> list[dict[str, Any]]:
+    signature = program.signature
+    if part.graph is None:
+        inputs = [(spec.dtype, signature.shape_range(spec)) for spec in signature.tensors]
+    else:
+        inputs = [(node.meta["val"].dtype, ir.shape_range(node)) for node in ir.placeholders(part.graph)]  # type: ignore[misc]
+    return [{"dtype": dtype_name(dtype), **(shapes._asdict() if shapes else {})} for dtype, shapes in inputs]
