@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from tests.support.programs import assert_like_eager, assert_ran_in_engine, module
 
 
+@pytest.mark.filterwarnings("ignore:nothing was lowered")
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_integers_do_not_pass_through_floats(target, dtype):
     @module
@@ -15,7 +16,10 @@ def test_integers_do_not_pass_through_floats(target, dtype):
 
     compiled = target.compile(model, (target.tensor([1, 2, 3], dtype),))
     assert_like_eager(compiled, model, target.tensor([2**24 + 15, 2**31 - 1, -7], dtype))
-    assert_ran_in_engine(compiled)
+    if target.engine == "openvino":
+        assert "not exact" in compiled.report.segments[0].reason
+    else:
+        assert_ran_in_engine(compiled)
 
 
 def test_types_are_promoted_as_in_eager(target):

@@ -105,7 +105,8 @@ def test_a_tensor_without_dimensions(target):
 
     compiled = target.compile(model, (target.tensor(7),))
     assert_like_eager(compiled, model, target.tensor(4))
-    assert_ran_in_engine(compiled)
+    # OpenVINO would do the int64 arithmetic in 32 bits, so that stays in PyTorch.
+    assert_ran_in_engine(compiled, *(["aten::div"] if target.engine == "openvino" else []))
 
 
 @pytest.mark.parametrize("batches", [[2], [0], [4, 0, 2]], ids=["unseen", "example", "in-range"])
