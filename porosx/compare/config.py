@@ -68,12 +68,15 @@ class _Loader(yaml.SafeLoader):
 
 def read_config(path: str | os.PathLike[str]) -> Config:
     try:
-        documents = [one for one in yaml.load_all(Path(path).read_bytes(), _Loader) if one]
+        content = Path(path).read_bytes()
+        documents = [one for one in yaml.load_all(content, _Loader) if one]
     except OSError as error:
         raise FileError(f"the config file {path} cannot be read: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            hint = "; the file has no-break spaces, as text from a web page does: replace them with spaces"
         raise FileError(f"{path}{line}: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         cause = str(error).splitlines()[0]

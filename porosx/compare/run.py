@@ -147,7 +147,8 @@ def _random_calls(subject: Subject) -> list[Call]:
 def _build_all(
     subject: Subject, folder: Path, calls: list[Call], progress: Progress
 ) -> tuple[list[Row], dict[str, Timer]]:
-    rows, timers = [], {}
+    rows: list[Row] = []
+    timers = {}
     expected: list[Outputs] = []
     for variant in subject.variants(folder):
         progress.stage(f"building {variant.name}")
@@ -171,7 +172,7 @@ def _build(
     results = [subject.outputs(built.adapt(call).run(built.function)) for call in calls]
     results = [[(name, tensor.to("cpu", copy=True)) for name, tensor in result] for result in results]
     expected += [] if expected else results
-    file = built.file and built.file.relative_to(folder).as_posix()
+    file = built.file.relative_to(folder).as_posix() if built.file else None
     row = Row(variant.name, file, built.file_bytes, note=built.note)
     row.mean_error, row.max_error = _errors(results, expected)
     for (name, _), (_, tensor) in zip(expected[0], results[0], strict=True):

@@ -45,6 +45,7 @@ def export(segment: fx.GraphModule) -> bytes:
                 raise EngineError(f"{ir.op_name(node)} has no ONNX form: {_cause(error)}") from error
         for node in ir.outputs(segment):
             translator.add_output(translator.values[node], node.meta["val"])
+    translator.simplify()
     return serialise(translator.model)
 
 

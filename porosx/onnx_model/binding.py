@@ -55,7 +55,7 @@ class ArgumentError(InputError, TypeError):
 def in_order(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """One value for each input. A single mapping stands for keywords."""
     if len(args) == 1 and not kwargs and isinstance(args[0], Mapping):
-        args, kwargs = (), args[0]
+        return in_order(names, (), args[0])
     given = dict(zip(names, args, strict=False))
     problems = [
         *([f"{len(args)} arguments are given"] if len(args) > len(names) else []),

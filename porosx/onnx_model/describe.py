@@ -37,7 +37,7 @@ def report(
 
 def add_outcomes(report: Report, built: Sequence[Lowered]) -> None:
     for segment, lowered in zip(report.segments, built, strict=True):
-        segment.check, segment.build_seconds = lowered.check, lowered.seconds
+        segment.check, segment.build_seconds, segment.cached = lowered.check, lowered.seconds, lowered.cached
     checks = [lowered.check for lowered in built]
     report.check = max(checks, key=lambda check: (_VERDICTS.index(check.verdict), check.error or 0.0))
     report.precision = built[0].precision

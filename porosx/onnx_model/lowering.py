@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 
 import onnx_ir
 import torch
+import xxhash
+from torch import fx
 
 from porosx.engines import Engine, Executable, Session, make_engine
 from porosx.engines.onnx_plan import serialise
@@ -16,6 +19,7 @@ from porosx.engines.onnxruntime import OnnxRuntimeExecutable
 from porosx.engines.tensorrt import library
 from porosx.engines.tensorrt.engine import TensorRTEngine
 from porosx.errors import EngineError
+from porosx.lowering.cache import EngineCache, Entry, key_of
 from porosx.onnx_model import precision, tensorrt
 from porosx.onnx_model.examples import CPU
 from porosx.onnx_model.source import OnnxSource
@@ -35,6 +39,7 @@ class Lowered:
     precision: str
     check: Check
     seconds: float
+    cached: bool
 
 
 class OnHost(Executable):
@@ -81,16 +86,14 @@ class Lowerer:
 
     def lower(self, group: Examples, name: str, low: torch.dtype | None) -> Lowered:
         """Raises `EngineError`. A mismatch is left in the result's check."""
-        start, engine, signature = time.perf_counter(), self.engine(name, low), group.signature
-        plan = self.model_for(group, low)
+        start, engine = time.perf_counter(), self.engine(name, low)
+        model = self.model_for(group, low)
         if isinstance(engine, TensorRTEngine):
             if reason := self.tensorrt_obstacle(low):
                 raise EngineError(reason)
-            ranges = {spec.name: signature.shape_range(spec) for spec in signature.tensors}
-            plan = tensorrt.build(
-                engine, plan, {name: one for name, one in ranges.items() if one.min != one.max}
-            )
-        executable = engine.load(plan)
+            plan, executable, cached = self._through_parser(engine, model, group.signature)
+        else:
+            plan, executable, cached = model, engine.load(model), False
         if engine.device != self.device:
             executable = OnHost(executable, self.device)
         seconds = time.perf_counter() - start
@@ -104,7 +107,25 @@ class Lowerer:
         tf32 = name == "tensorrt" and self.options.use_nvidia_tf32
         check = self._check(samples, results, low, tf32) if self.options.verify else Check()
         part = Part(name, engine.version(), plan, executable, None, self.device)
-        return Lowered(part, PRECISIONS[low], check, seconds)
+        return Lowered(part, PRECISIONS[low], check, seconds, cached)
+
+    def _through_parser(
+        self, engine: TensorRTEngine, model: bytes, signature: Signature
+    ) -> tuple[bytes, Executable, bool]:
+        """The plan, the loaded engine, and whether it came from the cache."""
+        ranges = {spec.name: signature.shape_range(spec) for spec in signature.tensors}
+        ranges = {name: one for name, one in ranges.items() if one.min != one.max}
+        cache = None if self.options.cache_dir is None else EngineCache(self.options.cache_dir)
+        key = key_of(fx.GraphModule({}, fx.Graph()), engine, xxhash.xxh3_128_hexdigest(model), repr(ranges))
+        if cache and (entry := cache.get(key)):
+            with contextlib.suppress(EngineError):
+                return entry.plan, engine.load(entry.plan, entry.kernels), True
+        plan = tensorrt.build(engine, model, ranges)
+        executable = engine.load(plan)
+        if cache:
+            executable.session()  # TensorRT-RTX compiles its kernels now.
+            cache.put(key, Entry(plan, executable.kernel_cache(), Check()))
+        return plan, executable, False
 
     def tensorrt_obstacle(self, low: torch.dtype | None) -> str | None:
         if low is None and not self.options.use_nvidia_tf32 and library.is_rtx():

@@ -76,6 +76,11 @@ EXACT = {
         IMAGE,
         torch.ones(7, 7).tril(-1).log(),
     ),
+    "boolean mask": (
+        lambda x, m: F.scaled_dot_product_attention(x, x, x, m),
+        IMAGE,
+        torch.ones(7, 7).tril(-1) > 0,
+    ),
     "cat": (lambda x, none: torch.cat([x, none, x > 0], 1), IMAGE, torch.zeros(0)),
     "squeeze": (lambda x: (x.squeeze(1), x[:1, :, :1].squeeze((0, 1, 2)), x.amax(), x.amin((0, 1))), IMAGE),
     "broadcast copy": (lambda x, i: torch.ops.aten.copy(x, i), IMAGE, torch.arange(10)),
@@ -196,3 +201,9 @@ def test_integer_division_by_zero_is_an_error():
     )
     with pytest.raises(EngineError, match="zero"):
         session([INTEGERS, INTEGERS])
+
+
+def test_constants_are_folded_so_that_runtimes_can_fuse():
+    graph = graph_of(lambda x, w: F.hardtanh(F.conv2d(x, w), 0, 6), IMAGE, constants=[randn(4, 4, 1, 1)])
+    model = onnx.load_from_string(OnnxRuntimeEngine(PorosOptions(), CPU).build(graph))
+    assert {node.op_type for node in model.graph.node} <= {"Conv", "Clip", "Constant", "Identity"}

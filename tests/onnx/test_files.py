@@ -188,6 +188,13 @@ def test_an_op_that_the_parser_gets_wrong_is_still_right(tmp_path):
     assert_matches(porosx.compile(path, inputs), path, inputs)
 
 
+@pytest.mark.gpu
+def test_a_second_compilation_comes_from_the_cache(denoiser):
+    first, second = (porosx.compile(denoiser, example("cuda")) for _ in range(2))
+    assert [one.report.segments[0].cached for one in (first, second)] == [False, True]
+    assert_matches(second, denoiser, example("cuda"))
+
+
 def test_an_engine_that_does_not_match_is_rejected(denoiser):
     options = {"use_fp16": True, "tolerance": 1e-5}
     with pytest.warns(porosx.PorosWarning, match="onnxruntime in fp16 failed: it does not match"):

@@ -107,6 +107,17 @@ def bitwise_xor(x: Value, y: Value) -> Value:
     return op.Xor(x, y) if x.dtype == DataType.BOOL else op.BitwiseXor(x, y)
 
 
+@form(aten.gelu)
+def gelu(x: Value, approximate: str) -> Value:
+    """In the order of operations that runtimes recognise and fuse."""
+    if approximate == "tanh":
+        cubic = op.Add(x, op.Mul(op.Pow(x, cast(3, x.dtype)), cast(0.044715, x.dtype)))
+        curve = op.Tanh(op.Mul(cubic, cast(math.sqrt(2 / math.pi), x.dtype)))
+    else:
+        curve = op.Erf(op.Div(x, cast(math.sqrt(2), x.dtype)))
+    return op.Mul(op.Mul(x, cast(0.5, x.dtype)), op.Add(curve, cast(1, x.dtype)))
+
+
 @form(aten.softplus)
 def softplus(x: Value, beta: float, threshold: float) -> Value:
     scaled = _scaled(x, beta)
@@ -152,7 +163,7 @@ _ON_NUMBERS: dict[Any, Callable[..., Value]] = {
     torch.sym_max: op.Max,
     torch.sym_min: op.Min,
     torch.sym_sqrt: op.Sqrt,
-    torch._sym_sqrt: op.Sqrt,
+    torch._sym_sqrt: op.Sqrt,  # type: ignore[attr-defined]
     math.sqrt: op.Sqrt,
     torch.sym_not: lambda x: op.Equal(x, cast(0, x.dtype)),
     operator.and_: op.BitwiseAnd,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -50,9 +51,12 @@ def amin(x: Value, dims: list[int], keepdim: bool) -> Value:
 
 @form(aten.scaled_dot_product_attention)
 def attention(query: Value, key: Value, value: Value, mask: Value | None, *settings: Any) -> Value:
+    if mask is None:
+        return aten_scaled_dot_product_attention(query, key, value, None, *settings)
+    if not is_float(mask):  # For a boolean mask the function would search all of the scores for NaN.
+        shape, mask = mask.shape, op.Where(mask, cast(0, query.dtype), cast(-math.inf, query.dtype))
+        mask.shape, mask.dtype = shape, query.dtype
     result = aten_scaled_dot_product_attention(query, key, value, mask, *settings)
-    if mask is None or not is_float(mask):
-        return result
     # PyTorch gives zeros for a row that is masked throughout, and a plain softmax gives NaN.
     infinite = op.Cast(op.IsInf(mask, detect_positive=0), to=DataType.FLOAT)
     hidden = op.Greater(op.ReduceMin(infinite, [-1]), 0.0)

@@ -7,6 +7,7 @@ graphs already carry every shape and type, so this does only its last step.
 from __future__ import annotations
 
 import functools
+import logging
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import Any
 
 import onnx_ir
 import onnxscript
+import onnxscript.optimizer
 import torch
 from onnx_ir import DataType, Value
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
@@ -54,11 +56,10 @@ class Translator:
         graph = onnx_ir.Graph([], [], nodes=[], name="segment", opset_imports={"": OPSET})
         self.model = onnx_ir.Model(graph, ir_version=_IR_VERSION, producer_name="porosx")
         self.values: dict[fx.Node, Any] = {}
-        self._constants: dict[Any, Value] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        recorder = OpRecorder(op, self._constants)
+        recorder = OpRecorder(op, {})  # type: ignore[abstract]
         with onnxscript.evaluator.default_as(recorder):
             yield
         self.model.graph.extend(recorder.nodes)
@@ -68,6 +69,16 @@ class Translator:
             self.model.functions[identifier] = function
         if self.model.functions:
             InlinePass()(self.model)
+        RemoveUnusedNodesPass()(self.model)
+
+    def simplify(self) -> None:
+        """Fold the casts and size arithmetic of constants, which hide the patterns that runtimes fuse."""
+        logger = logging.getLogger("onnxscript.optimizer._constant_folding")
+        was_disabled, logger.disabled = logger.disabled, True  # It warns of each op that it leaves alone.
+        try:
+            onnxscript.optimizer.fold_constants(self.model, onnx_shape_inference=True)
+        finally:
+            logger.disabled = was_disabled
         RemoveUnusedNodesPass()(self.model)
 
     def add_input(self, node: fx.Node) -> None:
@@ -91,7 +102,7 @@ class Translator:
         return result
 
     def add_call(self, node: fx.Node) -> None:
-        fake = node.meta.get("val")
+        fake = node.meta["val"]
         if ir.is_scalar(node) and (number := fixed_number(fake)) is not None:
             self.values[node] = number
         elif ir.is_getitem(node):
