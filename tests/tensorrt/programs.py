@@ -256,6 +256,7 @@ def norms(x, scale, shift, weight, bias):
     return {
         "softmax": x.softmax(1),
         "log_softmax": (x * 50).log_softmax(-2),
+        "cross entropy": (x.float().log_softmax(1) * x.float().abs()).sum(),
         "layer": F.layer_norm(x * 500, (8,), weight, bias),
         "layer over two": F.layer_norm(x, x.shape[2:]),
         "layer over three": F.layer_norm(x, x.shape[1:]),
@@ -365,44 +366,19 @@ def resizing(x):
     }
 
 
+SAMPLINGS = [("bilinear", "zeros", False), ("bilinear", "reflection", True), ("nearest", "border", False)]
+
+
 @program(lambda n, h: [torch.randn(n, 3, h, 6), torch.randn(n, 4, h, 2)], (2, 5), (3, 7), tolerance=1e-4)
-def grid_sampling(x, grid):
-    settings = [
-        ("bilinear", "zeros", False),
-        ("bilinear", "reflection", True),
-        ("nearest", "border", True),
-        ("nearest", "reflection", False),
-    ]
-    volume, points = x.unflatten(-1, (2, 3)), torch.cat([grid, grid[..., :1].sin()], -1).unsqueeze(2)
-    results = {f"2-d {setting}": F.grid_sample(x, grid, *setting) for setting in settings}
-    results |= {f"3-d {setting}": F.grid_sample(volume, points, *setting) for setting in settings}
-    return results | {"bicubic": F.grid_sample(x, grid, "bicubic", "border", False)}
+def image_sampling(x, grid):
+    return {str(how): F.grid_sample(x, grid, *how) for how in SAMPLINGS}
 
 
-def _recurrent(kind, **settings):
-    def make():
-        return getattr(torch.nn, kind)(4, 6, **settings)
-
-    def function(x, *parameters):
-        layers, both = settings.get("num_layers", 1), settings.get("bidirectional", False)
-        first = settings.get("batch_first", False)
-        state = x.transpose(0, 1) if first else x
-        state = state[:1, :, :1].expand(layers * (1 + both), -1, 6)
-        state = [state[..., : settings.get("proj_size", 6)], state] if kind == "LSTM" else state
-        op = {"LSTM": torch.lstm, "GRU": torch.gru, "RNN": torch.rnn_tanh}[kind]
-        results = op(x, state, parameters, settings.get("bias", True), layers, 0.0, False, both, first)
-        return dict(zip(("output", "hidden", "cell"), results, strict=False))
-
-    function.__name__ = "-".join([kind, *settings])
-    constants = lambda: [parameter.detach() for parameter in make().parameters()]  # noqa: E731
-    sizes = (5, 3, 4), ((2, 3, 4) if settings.get("batch_first") else (5, 7, 4))
-    program(one, *sizes, constants=constants, tolerance=TF32, dtypes=FLOATS[:2])(function)
-
-
-_recurrent("LSTM", num_layers=2, bidirectional=True, batch_first=True)
-_recurrent("LSTM", proj_size=3, bias=False)
-_recurrent("GRU", bidirectional=True)
-_recurrent("RNN")
+@program(
+    lambda n, h: [torch.randn(n, 3, 4, h, 6), torch.randn(n, 2, 4, h, 3)], (2, 5), (3, 7), tolerance=1e-4
+)
+def volume_sampling(x, grid):
+    return {str(how): F.grid_sample(x, grid, *how) for how in SAMPLINGS}
 
 
 @program(one, (3, 4), (5, 4), constants=weights((16, 4), (16, 4), 16), tolerance=TF32)

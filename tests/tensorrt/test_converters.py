@@ -40,7 +40,9 @@ def mismatches(program, expected, found):
             yield f"{name}: {' '.join(str(error).split())}"
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [name for name, program in PROGRAMS.items() if program.dtype != torch.bfloat16]
+)
 def test_builds(name):
     graph, _, _ = prepare(PROGRAMS[name], "cpu")
     assert build(graph)

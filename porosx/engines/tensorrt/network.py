@@ -86,9 +86,11 @@ class Network(Shaping):
 
     def where(self, condition: Value | bool, a: Operand, b: Operand) -> Value:
         operands = self.align(self.cast(condition, torch.bool), *self.promote(a, b))
-        constants = [x.constant.cpu() for x in operands if x.constant is not None]
-        foldable = len(constants) == 3 and _is_small(*constants)
-        result = self.constant(torch.where(*constants)) if foldable else self.add("select", *operands)
+        constants = [x.constant for x in operands if x.constant is not None]
+        if len(constants) == 3 and _is_small(*constants):
+            result = self.constant(torch.where(*(tensor.cpu() for tensor in constants)))
+        else:
+            result = self.add("select", *operands)
         result.is_number = all(map(_is_number, (condition, a, b)))
         return result
 

@@ -180,6 +180,8 @@ class Shaping(Layers):
 
     def gather(self, x: Value, dim: int, indices: Value) -> Value:
         """As `numpy.take`: `dim` is replaced by the dimensions of `indices`, which must not be negative."""
+        if x.constant is not None and indices.constant is not None and x.ndim == 1:
+            return self.constant(x.constant.cpu()[indices.constant.cpu().long()])
         return self.add("gather", x, indices, x.axis(dim))
 
     def full(self, shape: Sequence[Size], fill: Operand, dtype: torch.dtype) -> Value:

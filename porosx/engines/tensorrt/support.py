@@ -37,10 +37,18 @@ def _is_float32(node: fx.Node) -> bool:
 
 
 def _number_reason(number: fx.Node) -> str | None:
-    known = sizes.static_number(number.meta["val"]) is not None
-    if known or number.target in sizes.RULES:
-        return None
-    return f"it takes a number from {ir.op_name(number)}, which an engine cannot compute"
+    """What keeps an engine from computing a number out of the sizes of its tensors."""
+    pending, seen = [number], {number}
+    while pending:
+        node = pending.pop()
+        if sizes.static_number(node.meta["val"]) is not None:
+            continue
+        if node.target not in sizes.RULES:
+            return f"it takes a number from {ir.op_name(node)}, which an engine cannot compute"
+        fresh = [used for used in node.all_input_nodes if ir.is_scalar(used) and used not in seen]
+        pending += fresh
+        seen.update(fresh)
+    return None
 
 
 def _tensor_reason(node: fx.Node, holder: fx.Node, device: torch.device) -> str | None:
