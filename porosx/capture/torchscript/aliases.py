@@ -114,6 +114,7 @@ class Aliases:
         given = {parameter.name: value for parameter, value in zip(parameters, inputs, strict=False)}
         for parameter, value in zip(parameters, inputs, strict=False):
             declared = parameter.alias_info is not None and node.kind() != "aten::copy"
+            declared |= generic and node.kind().startswith("prim::")
             if declared or (shares_all and not is_flat_container(value)):
                 self._connect((value, output) for output in outputs)
             elif shares_all:  # A new list of the same items.

@@ -63,7 +63,8 @@ def schema(node: Node) -> torch.FunctionSchema | None:
 
 @functools.cache
 def _parse(text: str) -> torch.FunctionSchema | None:
-    return None if text == "(no schema)" else torch._C.parse_schema(text)
+    """A schema with `...` in it says nothing of use."""
+    return None if text == "(no schema)" or "..." in text else torch._C.parse_schema(text)
 
 
 def operator(node: Node) -> ir.OpOverload | None:

@@ -94,7 +94,7 @@ class Splitter:
         if not self.findings.runs[node]:
             owner = node.owningBlock().owningNode()
             reachable = owner is None or owner in self.findings.dynamic
-            return "no example reaches it" if reachable and _is_work(node) else None
+            return (stuck or self.findings.unreached) if reachable and _is_work(node) else None
         if _is_work(node):
             return stuck or "it is one of a few small ops between control flow, which PyTorch runs faster"
         reads_tensor = node.kind().startswith("aten::") and any(map(nodes.is_tensor, node.inputs()))

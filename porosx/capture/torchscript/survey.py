@@ -26,6 +26,7 @@ from porosx.capture.torchscript.shadows import Shadows, copied, leaves, tensors_
 from porosx.capture.torchscript.sightings import Watcher
 from porosx.capture.torchscript.symbolic import DataDependentShape, SymbolicWorld
 from porosx.capture.tracing import Fakes, sizes_of
+from porosx.errors import summary
 from porosx.signature import Call, Signature
 
 _SHADOWED_ROUNDS = 2
@@ -43,6 +44,8 @@ class Findings:
     """Numbers, and containers of them, that vary with the shapes."""
     data_sized: set[Value] = field(default_factory=set)
     runs: collections.Counter[Node] = field(default_factory=collections.Counter)
+    unreached: str = "no example reaches it"
+    """Why a node that never ran stays in the shell."""
 
     def stop_at(self, node: Node, reason: str) -> None:
         self.stuck.setdefault(node, reason)
@@ -69,9 +72,11 @@ class Survey:
         for _ in range(2):
             self.real.values = self.program.arguments(call.clone())
             self.fake.values = self.program.arguments(Call.unflatten(inputs, signature.structure))
-            # What cannot be run here is left to TorchScript, and so is all that follows it.
-            with fakes.sizes.env.suppress_guards(), contextlib.suppress(Exception):
-                self._run(self.program.graph.block())
+            try:
+                with fakes.sizes.env.suppress_guards():
+                    self._run(self.program.graph.block())
+            except Exception as error:  # What cannot be run here is left to TorchScript, with all after it.
+                self.findings.unreached = f"the model cannot be followed up to it: {summary(error, 200)}"
             if not self._wants_later_call:
                 break
 
@@ -126,7 +131,7 @@ class Survey:
             results = self._shadow(node, args, real)
         except Exception as error:
             self._stop(node, nodes.reason(error))
-            results, varies = self._guess(node, args, real), True
+            results, varies = self._guess(node, args, real), varies or not self._is_steady(node)
         if varies and node in self._edits:
             self._varying.add(self._name(self._edits[node]))
         for value, result, actual in zip(outputs, results, real, strict=True):
@@ -139,6 +144,15 @@ class Survey:
             elif isinstance(actual, torch.Tensor):
                 result = self.shadows.caught_up(result, actual)
             self.fake.values[value] = result
+
+    def _is_steady(self, node: Node) -> bool:
+        """A list of tensors that the model only ever assigns as a whole is expected to keep its length."""
+        if node.kind() != "prim::GetAttr" or not nodes.kinds(node.output().type()) <= {
+            "ListType",
+            "TensorType",
+        }:
+            return False
+        return self._name(node.output()) not in map(self._name, self._edits.values())
 
     def _shadow(self, node: Node, args: list[Any], real: list[Any]) -> list[Any]:
         try:

@@ -137,6 +137,8 @@ class SymbolicWorld(World):
     def _plain(self, node: Node, args: list[Any]) -> Any:
         if not node.kind().startswith(("aten::", "prim::")) or node.isNondeterministic():
             raise Stuck("its result may differ from call to call")
+        if (schema := nodes.schema(node)) and schema.is_mutable and node.kind() != "aten::sort":
+            raise Stuck("it edits a list or dict in a way that porosx does not know")
         with self.fakes.suspended():
             return super()._operate(node, args)
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from porosx import ir
 from porosx.capture.torchscript import building, nodes, primitives
+from porosx.capture.torchscript.aliases import is_generic
 from porosx.capture.torchscript.nodes import Node, Stuck, Type
 from porosx.capture.torchscript.objects import Held, Instance
 from porosx.capture.torchscript.program import Program
@@ -26,6 +27,8 @@ _CLASSES: dict[str, Any] = {
     "ListType": list,
     "TupleType": tuple,
     "DictType": dict,
+    "AnyListType": list,
+    "AnyTupleType": tuple,
     "DeviceObjType": torch.device,
 }
 
@@ -116,7 +119,7 @@ class World:
             raise Stuck("it may have effects that cannot be undone")
         args = tree_map_only(Held, Held.unwrapped, args)
         op = nodes.operator(node)
-        if op is None or kind == "aten::format":
+        if op is None or is_generic(node):
             results = building.function_of(node)(*dict(zip(node.inputs(), args, strict=True)).values())
             return results[0] if len(results) == 1 else results
         if self.on_trial and _may_abort_gpu(kind, args):
