@@ -33,9 +33,9 @@ def keep(graph, name):
 
 
 def sharing(tensors):
-    """For each tensor, the first one that it shares memory with."""
+    """The pairs of positions at which tensors share memory."""
     storages = [aliasing.storage(one) for one in tensors if isinstance(one, torch.Tensor)]
-    return [storages.index(one) for one in storages]
+    return {(i, j) for j, one in enumerate(storages) for i in range(j) if storages[i] == one}
 
 
 def run(graph, *inputs):
@@ -54,13 +54,17 @@ def run(graph, *inputs):
 
 
 def assert_same(graph, function, *inputs, constants=(), **tolerances):
-    """The graph gives the function's outputs, leaves the same in its inputs, and shares memory as it does."""
+    """The graph gives the function's outputs and leaves the same in its inputs.
+
+    Its outputs are views of the same inputs, and share no other memory that the function's do not.
+    """
     ours, theirs = ([tensor.clone() for tensor in inputs] for _ in range(2))
     found = run(graph, *ours)
     with torch.no_grad():
         expected = tree_leaves(function(*theirs, *constants))
     torch.testing.assert_close([*found, *ours], [*expected, *theirs], equal_nan=True, **tolerances)
-    assert sharing([*ours, *found]) == sharing([*theirs, *expected])
+    now, before = sharing([*ours, *found]), sharing([*theirs, *expected])
+    assert now <= before and all(first >= len(inputs) for first, _ in before - now)
 
 
 def checked(passes, function, *inputs, constants=(), ranges=None, **settings):
