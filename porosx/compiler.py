@@ -146,7 +146,9 @@ class _Job:
         while True:
             verifier = next(routes)
             capture = verifier.captured
-            report, lowered = self.lower(capture, self.lowerer(verifier).lower)
+            lowerer = self.lowerer(verifier)
+            report, lowered = self.lower(capture, lowerer.lower)
+            report.notes += lowerer.notes
             if self.options.require_full_compilation:
                 require_full(report.segments)
             module = PorosModule(self._link(capture, lowered), report, self.options)

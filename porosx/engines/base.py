@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -17,6 +18,10 @@ Session = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 It takes tensors of any strides, writes to none, and returns new contiguous tensors that the caller owns.
 A shape outside the built range raises `OutOfProfileError`.
 """
+
+
+gpu_setup = threading.RLock()
+"""Held to record a CUDA graph, and to load an engine or a context, which would end any recording."""
 
 
 class Executable(ABC):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from porosx import ir
 from porosx.engines import Engine, Executable
 from porosx.errors import summary
 from porosx.lowering.cache import EngineCache, Entry, key_of
-from porosx.partition import Piece, SizeOf
+from porosx.partition import Partitioner, Piece, SizeOf, extract
 from porosx.report.records import Check
 from porosx.verify import Verifier, reference
 
@@ -23,6 +24,7 @@ Samples = Sequence[Sequence[torch.Tensor]]
 
 @dataclass
 class Built:
+    engine: Engine
     plan: bytes
     executable: Executable
     check: Check
@@ -63,16 +65,35 @@ class Builder:
             check = entry.check if entry else Check()
             if self.verifier and check.verdict == "unchecked":
                 check = self.verifier.segment(piece.graph, session, samples())
+            elif entry is None:
+                session(samples()[-1])
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # An engine is foreign code, and so is a user's converter.
             return f"{self.engine.name} failed to {stage} it: {summary(error)}"
         if check.verdict == "mismatch":
             return f"its {self.engine.name} engine does not match PyTorch: {check.detail}"
-        return Built(plan, executable, check, cached=entry is not None)
+        return Built(self.engine, plan, executable, check, cached=entry is not None)
 
 
-def boundary_values(graph: fx.GraphModule, pieces: Sequence[Piece], samples: Samples) -> list[Samples]:
+def prepare(
+    partitioner: Partitioner, runs: Sequence[Sequence[fx.Node]], samples: Samples, device: torch.device
+) -> list[tuple[Piece, Callable[[], Samples]]]:
+    """Each run of ops as a piece, and its inputs, which an engine cached as verified never asks for."""
+    pieces = [extract(partitioner, nodes, device) for nodes in runs]
+
+    @functools.cache
+    def values() -> list[Samples]:
+        with ir.preserving([partitioner.graph], device):
+            return _boundary_values(partitioner.graph, pieces, samples)
+
+    def values_of(number: int) -> Samples:
+        return values()[number]
+
+    return [(piece, functools.partial(values_of, number)) for number, piece in enumerate(pieces)]
+
+
+def _boundary_values(graph: fx.GraphModule, pieces: Sequence[Piece], samples: Samples) -> list[Samples]:
     """For each piece, the inputs that it gets when PyTorch runs the whole graph on each sample."""
     readers: dict[fx.Node, list[tuple[int, fx.Node]]] = {}
     for number, piece in enumerate(pieces):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
 from torch import fx
 
 from porosx import ir
-from porosx.lowering.build import Builder, Built, Samples, boundary_values
-from porosx.partition import Fallback, Group, Partitioner, Piece, extract
+from porosx.lowering.build import Builder, Built, Samples, prepare
+from porosx.partition import Fallback, Group, Partitioner, Piece
 from porosx.partition.extract import boundary
 
 MAX_TRIAL_BUILDS = 64
@@ -54,16 +53,7 @@ class Isolator:
                     self._narrow(piece.nodes, built)
 
     def _prepare(self, runs: Sequence[Sequence[fx.Node]]) -> list[tuple[Piece, Callable[[], Samples]]]:
-        """Each run as a piece, and its inputs. An engine that is cached as verified never asks for those."""
-        graph, device = self._partitioner.graph, self._builder.engine.device
-        pieces = [extract(self._partitioner, nodes, device) for nodes in runs]
-
-        @functools.cache
-        def values() -> list[Samples]:
-            with ir.preserving([graph], device):
-                return boundary_values(graph, pieces, self._samples)
-
-        return [(piece, lambda number=number: values()[number]) for number, piece in enumerate(pieces)]  # type: ignore[misc]
+        return prepare(self._partitioner, runs, self._samples, self._builder.engine.device)
 
     def _narrow(self, nodes: list[fx.Node], failure: str) -> None:
         """Refuse or cut at least once among `nodes`, which fail together."""

@@ -16,6 +16,7 @@ from porosx import ir
 from porosx.capture.result import Trace
 from porosx.engines import Engine
 from porosx.errors import PassError, PorosError
+from porosx.lowering.autotune import Tuner
 from porosx.lowering.build import Builder, Built, Samples
 from porosx.lowering.cache import EngineCache, Entry, key_of
 from porosx.lowering.describe import describe
@@ -57,6 +58,8 @@ class Lowerer:
     """The engine, or why there is none."""
     verifier: Verifier
     stage: Callable[[str], None]
+    notes: list[str] = field(default_factory=list)
+    """What autotuning has measured."""
 
     def plan(self, trace: Trace, label: str, first_index: int, dump_dir: Path | None) -> Lowered:
         """The partition, with nothing built."""
@@ -143,7 +146,12 @@ class Lowerer:
             return groups, [], []
         builder = Builder(self.engine, self.verifier if self.options.verify else None, self._cache)
         isolator = Isolator(partitioner, builder, samples, self.stage)
-        return *isolator.run(), isolator.failures
+        groups, engines = isolator.run()
+        if self.options.autotune:
+            tuner = Tuner(partitioner, builder, samples, self.stage)
+            groups, engines = tuner.run(groups, engines)
+            self.notes += tuner.notes
+        return groups, engines, isolator.failures
 
     def _finish(
         self,
@@ -154,15 +162,23 @@ class Lowerer:
         groups: list[Group],
         engines: list[tuple[Piece, Built]],
     ) -> tuple[list[Segment], Program]:
-        name, version = (
-            (TORCH, "") if isinstance(self.engine, str) else (self.engine.name, self.engine.version())
-        )
+        name = TORCH if isinstance(self.engine, str) else self.engine.name
         segments = describe(partitioner, groups, name, label, first_index)
         parts = []
-        for segment, (piece, built) in zip((s for s in segments if s.engine != TORCH), engines, strict=True):
+        for segment, (piece, built) in zip([s for s in segments if s.engine != TORCH], engines, strict=True):
             segment.check, segment.build_seconds, segment.cached = built.check, built.seconds, built.cached
             hosted = with_constants_on(piece.graph, lambda node: torch.device("cpu"))
-            parts.append(Part(name, version, built.plan, built.executable, hosted, self.device))
+            segment.engine = built.engine.name
+            parts.append(
+                Part(
+                    built.engine.name,
+                    built.engine.version(),
+                    built.plan,
+                    built.executable,
+                    hosted,
+                    self.device,
+                )
+            )
         pieces = (piece for piece, _ in engines)
         graph = assemble(
             partitioner, [next(pieces) if group.lowered else group for group in groups], self.device

@@ -11,20 +11,17 @@ import ctypes
 import functools
 import gc
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from porosx.engines.base import gpu_setup
 from porosx.errors import EngineError
 
 _NON_BLOCKING = 1
 _RELAXED = 2  # Only the capturing stream is restricted, so other threads carry on.
 _INVALID_CONTEXT = 201
-
-exclusive = threading.RLock()
-"""Held to capture, and to create what a capture in another thread would trip over."""
 
 current_device: Callable[[], int] = torch.cuda.current_device
 is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
@@ -68,17 +65,6 @@ def return_stream(stream: torch.cuda.ExternalStream) -> None:
     _spare_streams[stream.device.index].append(stream)
 
 
-@contextlib.contextmanager
-def relaxed_capture() -> Iterator[None]:
-    """Allow this thread to allocate and load kernels while the caller's own capture is under way."""
-    mode = ctypes.c_int(_RELAXED)
-    _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-    try:
-        yield
-    finally:
-        _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-
-
 class MemoryPool:
     """Memory that stays reserved for graphs that never run at the same time."""
 
@@ -109,7 +95,7 @@ class Graph:
         self._executable = ctypes.c_void_p()
         self._destroy = _driver().cuGraphExecDestroy
         stream, graph = ctypes.c_void_p(raw_stream(current_device())), ctypes.c_void_p()
-        with exclusive, _no_garbage_collection(), pool.serving_current_stream():
+        with gpu_setup, _no_garbage_collection(), pool.serving_current_stream():
             _call("cuStreamBeginCapture_v2", stream, _RELAXED)
             try:
                 try:

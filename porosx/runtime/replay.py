@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from porosx.errors import summary
+from porosx.engines.base import gpu_setup
+from porosx.errors import EngineError, summary
 from porosx.runtime import cuda
-from porosx.runtime.slots import Run, Workspace
+from porosx.runtime.slots import NOT_WARM, Run, Workspace
 
 MAX_GRAPHS = 8
 """For each slot and program; the one used longest ago goes first."""
@@ -22,7 +23,7 @@ class _Recording:
     """A graph, the sessions that it was recorded from, and the buffers that it reads and writes."""
 
     def __init__(self, run: Run, inputs: Sequence[torch.Tensor], written: Sequence[int]) -> None:
-        self._run = run
+        self.run = run
         self._written = written
         with torch.inference_mode(False):
             self._inputs = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
@@ -34,7 +35,7 @@ class _Recording:
         stream.wait_stream(caller)
         try:
             with torch.cuda.stream(stream):
-                outputs = self._run(self._inputs)
+                outputs = self.run(self._inputs)
         finally:
             caller.wait_stream(stream)
         self._note_aliases(outputs)
@@ -48,7 +49,7 @@ class _Recording:
 
     def capture(self, workspace: Workspace) -> None:
         with torch.cuda.stream(workspace.stream):
-            self._graph = cuda.Graph(lambda: self._run(self._inputs), workspace.pool)
+            self._graph = cuda.Graph(lambda: self.run(self._inputs), workspace.pool)
 
     def replay(self, inputs: Sequence[torch.Tensor], stream: int) -> list[Any]:
         self._copy_in(inputs)
@@ -76,31 +77,48 @@ class Replayer:
     """Runs like what `make` returns. Each graph has its own, as a context must not change shape under one."""
 
     def __init__(
-        self, make: Callable[[], Run], workspace: Workspace, *, static: bool, written: Sequence[int] = ()
+        self,
+        make: Callable[[], Run],
+        workspace: Workspace,
+        *,
+        static: bool,
+        record: bool = True,
+        written: Sequence[int] = (),
     ) -> None:
         self._make = make
         self._workspace = workspace
         self._static = static
+        self._recordable = record
         self._written = written
         self._direct: Run | None = None
+        self._claimed: list[Hashable] = []
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._seen: dict[Hashable, int] = {}
-        self._failed = False
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
         key = None if self._static else tuple([tensor.shape for tensor in inputs])
         recording = self._recordings.get(key)
+        if self._workspace.in_callers_graph:
+            return (recording.run if recording else self._claim_direct(key))(inputs)
         if recording is not None:
             if key is not None:
                 self._recordings.move_to_end(key)
             self._workspace.stats.graph_replays += 1
             return recording.replay(inputs, self._workspace.caller)
-        if not self._failed and self._recurs(key):
+        if self._recordable and self._recurs(key):
             return self._record(key, inputs)
         if self._direct is None:
-            with cuda.exclusive:
+            with gpu_setup:
                 self._direct = self._make()
+                return self._direct(inputs)
         return self._direct(inputs)
+
+    def _claim_direct(self, key: Hashable) -> Run:
+        """The sessions that have no graph yet can serve the caller's, for one shape."""
+        if self._direct is None or self._claimed not in ([], [key]):
+            raise EngineError(NOT_WARM)
+        self._claimed = [key]
+        return self._direct
 
     def _recurs(self, key: Hashable) -> bool:
         if self._static:
@@ -116,18 +134,17 @@ class Replayer:
         if len(self._recordings) >= MAX_GRAPHS:
             self._seen.clear()
             torch.cuda.current_stream().synchronize()  # The graph that goes may still be running.
-            self._recordings.popitem(last=False)
-        with cuda.exclusive:
-            run = self._make()
-            recording = _Recording(run, inputs, self._written)
+            with gpu_setup:
+                self._recordings.popitem(last=False)
+        with gpu_setup:  # A first run loads kernels.
+            recording = _Recording(self._make(), inputs, self._written)
             results = recording.warm_up(inputs, self._workspace.stream)
-            try:
-                recording.capture(self._workspace)
-            except Exception as error:
-                self._direct = run
-                self._failed = True
-                self._workspace.stats.capture_failures.add(summary(error))
-                return results
+        try:
+            recording.capture(self._workspace)
+        except Exception as error:
+            self._direct, self._recordable = recording.run, False
+            self._workspace.stats.capture_failures.add(summary(error))
+            return results
         self._recordings[key] = recording
         self._workspace.stats.graph_captures += 1
         return results

@@ -10,12 +10,15 @@ from typing import Any, Protocol
 import torch
 
 from porosx.engines import Executable, Session
+from porosx.engines.base import gpu_setup
+from porosx.errors import EngineError
 from porosx.runtime import cuda
 from porosx.runtime.stats import Stats
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 
 MAX_SLOTS = 8
+NOT_WARM = "before capturing a compiled module in your own CUDA graph, call its warmup() with the same shapes"
 _MAX_STREAMS_REMEMBERED = 256
 
 
@@ -29,6 +32,7 @@ class Workspace:
         self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
         self.caller = 0
         """The stream of the call that holds the slot."""
+        self.in_callers_graph = False
 
 
 class Runnable(Protocol):
@@ -47,7 +51,7 @@ class _Slot:
         self.runs: dict[Runnable, Run] = {}
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # CUDA may already be shut down.
+        with contextlib.suppress(Exception), gpu_setup:  # CUDA may already be shut down.
             self.done.synchronize()
             self.runs.clear()
             self.workspace.pool.release()
@@ -65,26 +69,29 @@ class GpuSlots:
         self._lock = threading.Lock()
         self._slots: list[_Slot] = []
         self._by_stream: dict[int, tuple[_Slot, torch.cuda.Stream]] = {}
-        self._kept: list[Session] = []
+        self._last: _Slot | None = None
+        self._kept: list[_Slot] = []
 
     def run(self, program: Runnable, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
         if cuda.current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self.run(program, inputs)
         if cuda.is_capturing():
-            return program.bind(self._session_for_callers_graph)(inputs)
+            return self._run_in_callers_graph(program, inputs)
         caller = cuda.raw_stream(self._index)
         slot, stream = self._by_stream.get(caller) or self._assign(caller)
         with slot.lock:
             workspace = slot.workspace
+            if workspace.in_callers_graph:  # It was given up while this call waited.
+                return self.run(program, inputs)
             if workspace.caller != caller:
                 stream.wait_event(slot.done)
                 workspace.caller = caller
+            self._last = slot
             try:
                 run = slot.runs.get(program)
                 if run is None:
-                    with cuda.exclusive:
-                        run = slot.runs[program] = program.bind_to(workspace)
+                    run = slot.runs[program] = program.bind_to(workspace)
                 return run(inputs)
             finally:
                 slot.done.record(stream)
@@ -102,22 +109,22 @@ class GpuSlots:
                 self._by_stream[caller] = slot, torch.cuda.current_stream()
             return self._by_stream[caller]
 
-    def _session_for_callers_graph(self, executable: Executable) -> Session:
-        """The caller's graph will refer to the session, so it is kept, and nothing else uses it."""
+    def _run_in_callers_graph(self, program: Runnable, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+        """Creating a context would end the caller's capture, so the slot used last is given up to it.
 
-        def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            stream = cuda.take_stream(self._index)
-            try:
-                with cuda.exclusive, cuda.relaxed_capture(), torch.cuda.stream(stream):
-                    session = executable.session()
-                    session([torch.zeros_like(tensor) for tensor in inputs])
-                    stream.synchronize()
-            finally:
-                cuda.return_stream(stream)
-            self._kept.append(session)
-            return session(inputs)
-
-        return run
+        The caller's graph then refers to its memory, so it leaves the pool and lives as long as the module.
+        """
+        with self._lock:
+            slot = self._last
+            if slot is None or program not in slot.runs:
+                raise EngineError(NOT_WARM)
+            if slot in self._slots:
+                self._slots.remove(slot)
+                self._kept.append(slot)
+                self._by_stream = {key: pair for key, pair in self._by_stream.items() if pair[0] is not slot}
+        with slot.lock:
+            slot.workspace.in_callers_graph = True
+            return slot.runs[program](inputs)
 
 
 class CpuSlots:

@@ -82,10 +82,13 @@ def test_a_busy_stream_does_not_hold_up_another():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("inputs", [porosx.Input((1, 3, 16, 16)), RANGE], ids=["static", "dynamic"])
-def test_inside_the_callers_own_capture(inputs):
+@pytest.mark.parametrize("warm", [True, False])
+def test_inside_the_callers_own_capture(inputs, warm):
     model = convnet("cuda")
     module = compiled(model, inputs, unsupport_op_list=POOL)
     x, graph = image("cuda"), torch.cuda.CUDAGraph()
+    if warm:
+        module.warmup(x)
     with torch.cuda.graph(graph):
         y = module(x)
     for _ in range(3):
@@ -130,7 +133,7 @@ def test_a_shape_is_captured_once_it_recurs_and_graphs_are_bounded():
 def test_an_op_that_cannot_be_captured_leaves_a_graph_for_each_engine():
     class Noisy(nn.Module):
         def forward(self, x):
-            return (x.tanh() + torch.rand_like(x)).exp()
+            return (x + torch.rand_like(x.tanh())).exp() + x.tanh()
 
     module = compiled(Noisy().eval(), image("cuda"))
     x = image("cuda")

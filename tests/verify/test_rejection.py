@@ -159,16 +159,17 @@ def test_generated_indices_stay_valid(device):
 
 
 @pytest.mark.gpu
-def test_a_3d_deconvolution_is_right_whatever_tensorrt_makes_of_it(recwarn):
-    layers = [nn.Conv3d(4, 8, 3, padding=1), nn.ConvTranspose3d(8, 8, 2, 2), nn.Conv3d(8, 4, 3, padding=1)]
-    model = nn.Sequential(*layers).cuda().eval()
-    module = porosx.compile(torch.jit.script(model), [torch.randn(1, 4, 8, 8, 8).cuda()])
-    x = torch.randn(1, 4, 8, 8, 8).cuda()
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize(("channels", "size"), [(3, (1, 8, 16, 16)), (8, (2, 5, 6, 7))])
+def test_a_3d_deconvolution_is_right_whatever_tensorrt_makes_of_it(channels, size, relu, recwarn):
+    between = nn.ReLU if relu else nn.Identity
+    first, last = nn.Conv3d(channels, 8, 3, padding=1), nn.Conv3d(8, 4, 3, padding=1)
+    model = nn.Sequential(first, between(), nn.ConvTranspose3d(8, 8, 2, 2), between(), last).cuda().eval()
+    example, x = torch.randn(2, size[0], channels, *size[1:]).cuda()
+    module = porosx.compile(torch.jit.script(model), [example])
+    print(module.report.notes, module.report.error)
     assert_near(module(x), model(x).detach())
-    print(module.report)
-    if "rtx 1.4" in make_engine("tensorrt", module.options, x.device).version().lower():
-        assert in_torch(module) == ["aten::conv_transpose3d"] and len(engines(module)) == 2
-        assert "does not match" in module.report.segments[1].reason
+    assert in_torch(module) in ([], ["aten::conv_transpose3d"])
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from porosx.engines.base import Executable, Session
+from porosx.engines.base import Executable, Session, gpu_setup
 from porosx.engines.tensorrt import library
 from porosx.errors import EngineError, OutOfProfileError
 
@@ -40,8 +39,7 @@ class TensorRTExecutable(Executable):
     def __init__(self, plan: bytes, device: torch.device, kernel_cache: bytes | None = None) -> None:
         trt = library.load()
         self.device = device
-        self._lock = threading.Lock()
-        with torch.cuda.device(device), library.collect_errors() as errors:
+        with gpu_setup, torch.cuda.device(device), library.collect_errors() as errors:
             runtime = trt.Runtime(library.logger())
             self.engine = runtime.deserialize_cuda_engine(plan)
             if self.engine is None:
@@ -81,14 +79,14 @@ class TensorRTExecutable(Executable):
         return tuple(low), tuple(high)
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
-        with self._lock, torch.cuda.device(self.device), library.collect_errors() as errors:
+        with gpu_setup, torch.cuda.device(self.device), library.collect_errors() as errors:
             context = self.engine.create_execution_context(self._config)
         if context is None:
             raise _failure("create an execution context", errors)
         return _Session(self, context, scratch)
 
     def kernel_cache(self) -> bytes | None:
-        with self._lock:
+        with gpu_setup:
             return None if self._kernels is None else bytes(self._kernels.serialize())
 
 

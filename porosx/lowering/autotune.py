@@ -1,0 +1,172 @@
+"""Time the engines on the parts of each segment, and keep the plan that is fastest as a whole."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby, pairwise
+
+from torch import fx
+
+from porosx import ir
+from porosx.engines import make_engine
+from porosx.lowering.build import Builder, Built, Samples, prepare
+from porosx.lowering.cache import Entry, key_of
+from porosx.lowering.stopwatch import measure
+from porosx.partition import Group, Partitioner, Piece
+from porosx.partition.support import why_not
+from porosx.report.flops import flops
+from porosx.report.records import TORCH, Check
+
+MAX_PARTS = 4
+_RIVALS = {"cuda": ("tensorrt", "inductor"), "cpu": ("onnxruntime", "openvino", "inductor")}
+_WORTH = 0.97  # A plan must beat the one in hand by more than the noise of timing.
+
+Plan = list[tuple[int, int, str]]
+"""Runs of a segment's nodes, as start, end and engine."""
+
+
+def narrow_points(partitioner: Partitioner, nodes: Sequence[fx.Node], parts: int = MAX_PARTS) -> list[int]:
+    """Up to `parts - 1` positions across which one tensor passes, that share the arithmetic most evenly."""
+    position = {node: index for index, node in enumerate(nodes)}
+    changes = [0] * (len(nodes) + 2)
+    for node, index in position.items():
+        readers = [position[user] for user in partitioner.dag.succ[node] if user in position]
+        changes[index + 1] += 1
+        changes[max(readers, default=index) + 1] -= 1
+    live = list(accumulate(changes))
+    work = [0, *accumulate(flops(node) for node in nodes)]
+    narrow = [i for i in range(1, len(nodes)) if live[i] == 1 and ir.is_product(nodes[i]) and work[i]]
+    nearest = (
+        min(narrow, key=lambda i: abs(work[i] - work[-1] * k / parts), default=0) for k in range(1, parts)
+    )
+    return sorted(set(nearest) - {0})
+
+
+class Tuner:
+    def __init__(
+        self, partitioner: Partitioner, builder: Builder, samples: Samples, stage: Callable[[str], None]
+    ) -> None:
+        self.partitioner, self.first, self.samples, self.stage = partitioner, builder, samples, stage
+        self.device = device = builder.engine.device
+        rivals = (make_engine(name, builder.engine.options, device) for name in _RIVALS[device.type])
+        usable = [engine for engine in rivals if engine.unavailable() is None]
+        self.builders = {e.name: Builder(e, builder.verifier, builder.cache) for e in usable}
+        self.builders[builder.engine.name] = builder
+        self.notes: list[str] = []
+
+    def run(
+        self, groups: list[Group], engines: list[tuple[Piece, Built]]
+    ) -> tuple[list[Group], list[tuple[Piece, Built]]]:
+        """The partition with each group split and given to engines as measured."""
+        tuned_groups: list[Group] = []
+        tuned_engines: list[tuple[Piece, Built]] = []
+        pending = iter(engines)
+        for group in groups:
+            held = [next(pending)] if group.lowered else []
+            if group.lowered or self._only_declined(group):
+                held = _Segment(self, group.nodes, held[0][1] if held else None).fastest() or held
+            tuned_groups += [Group(piece.nodes, True) for piece, _ in held] or [group]
+            tuned_engines += held
+        return tuned_groups, tuned_engines
+
+    def _only_declined(self, group: Group) -> bool:
+        """Whether the ops are in PyTorch for want of a converter, and not by the user's choice."""
+        ops = [node for node in group.nodes if ir.origin(node) and not ir.is_getitem(node)]
+        return bool(ops) and all(self.first.engine.supports(node) for node in ops)
+
+    def can_take(self, name: str, nodes: Sequence[fx.Node]) -> bool:
+        supports, whole = self.builders[name].engine.supports, self.partitioner
+        return not any(why_not(n, supports, whole.sizes, whole.memory) for n in nodes if not ir.is_getitem(n))
+
+
+class _Segment:
+    """The search over one group. `held` is the engine that it has, or None where it runs in PyTorch."""
+
+    def __init__(self, tuner: Tuner, nodes: list[fx.Node], held: Built | None) -> None:
+        self._tuner, self._nodes = tuner, nodes
+        self._default: Plan = [(0, len(nodes), held.engine.name if held else TORCH)]
+        self._built: dict[tuple[int, int, str], Built | None] = {self._default[0]: held}
+        self._pieces: dict[tuple[int, int], tuple[Piece, Callable[[], Samples]]] = {}
+
+    def fastest(self) -> list[tuple[Piece, Built]]:
+        """The engines of the best plan; none if that is PyTorch."""
+        first = self._tuner.first
+        key = key_of(
+            self._piece(0, len(self._nodes))[0].graph, first.engine, "autotune", *self._tuner.builders
+        )
+        if known := first.cache and first.cache.get(key):
+            plan, notes = json.loads(known.plan)
+        else:
+            notes = []
+            plan = self._search(notes)
+            if first.cache:
+                first.cache.put(key, Entry(json.dumps([plan, notes]).encode(), None, Check()))
+        self._tuner.notes += notes
+        engines = [(self._piece(start, end)[0], self._build(start, end, name)) for start, end, name in plan]
+        complete = [(piece, built) for piece, built in engines if built]
+        return complete if len(complete) == len(engines) else []
+
+    def _search(self, notes: list[str]) -> Plan:
+        tuner, count = self._tuner, len(self._nodes)
+        plans = [[(0, count, name)] for name in tuner.builders]
+        cuts = narrow_points(tuner.partitioner, self._nodes) if self._default[0][2] != TORCH else []
+        winners = []
+        for start, end in pairwise([0, *cuts, count]) if cuts else ():
+            times = self._time([[(start, end, name)] for name in tuner.builders])
+            notes.append(f"autotune, {self._label(start, end)}: {_listing(times)}")
+            winners.append((start, end, min(times)[1][0][2] if times else self._default[0][2]))
+        runs = (list(run) for _, run in groupby(winners, key=lambda winner: winner[2]))
+        plans.append([(run[0][0], run[-1][1], run[0][2]) for run in runs])
+        others = [
+            plan for index, plan in enumerate(plans) if plan and plan not in [self._default, *plans[:index]]
+        ]
+        times = self._time([self._default, *others])
+        best = min(times)[1] if min(times)[0] < _WORTH * times[0][0] else self._default
+        notes.append(f"autotune, {self._label(0, count)}: {_listing(times)}; kept {_name(best)}")
+        return best
+
+    def _piece(self, start: int, end: int) -> tuple[Piece, Callable[[], Samples]]:
+        if (start, end) not in self._pieces:
+            tuner = self._tuner
+            (self._pieces[start, end],) = prepare(
+                tuner.partitioner, [self._nodes[start:end]], tuner.samples, tuner.device
+            )
+        return self._pieces[start, end]
+
+    def _build(self, start: int, end: int, name: str) -> Built | None:
+        if (start, end, name) not in self._built:
+            self._tuner.stage(f"autotune: building {self._label(start, end)} with {name}")
+            able = self._tuner.can_take(name, self._nodes[start:end])
+            built = self._tuner.builders[name].build(*self._piece(start, end)) if able else None
+            self._built[start, end, name] = built if isinstance(built, Built) else None
+        return self._built[start, end, name]
+
+    def _time(self, plans: Sequence[Plan]) -> list[tuple[float, Plan]]:
+        """Seconds for each plan that builds. Every engine pays for its own changes of layout at its edges."""
+        runnable = [plan for plan in plans if all(run[2] == TORCH or self._build(*run) for run in plan)]
+        work = []
+        for plan in runnable:
+            steps = []
+            for start, end, name in plan:
+                (piece, samples), built = self._piece(start, end), self._built[start, end, name]
+                session = built.executable.session() if built else functools.partial(ir.execute, piece.graph)
+                steps.append(functools.partial(session, samples()[-1]))
+            work.append(lambda steps=steps: [step() for step in steps])
+        self._tuner.stage("autotune: timing")
+        replayed = self._tuner.device.type == "cuda" and self._tuner.first.engine.options.use_cuda_graph
+        return list(zip(measure(work, self._tuner.device, replayed), runnable, strict=True))
+
+    def _label(self, start: int, end: int) -> str:
+        origins = [origin for node in self._nodes[start:end] if (origin := ir.origin(node))]
+        ends = dict.fromkeys(origin.module or origin.op for origin in (*origins[:1], *origins[-1:]))
+        return " to ".join(ends)
+
+
+def _name(plan: Plan) -> str:
+    return " + ".join(name for _, _, name in plan)
+
+
+def _listing(times: Sequence[tuple[float, Plan]]) -> str:
+    return ", ".join(f"{_name(plan)} {seconds * 1e3:.3f} ms" for seconds, plan in times)

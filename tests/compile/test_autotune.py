@@ -1,0 +1,59 @@
+import pytest
+import torch
+from torch import nn
+
+import porosx
+from porosx import ir
+from porosx.lowering import autotune
+from porosx.partition import Partitioner
+from tests.support.graphs import graph_of
+from tests.support.small import Function, assert_near, compiled, convnet, engines, image
+
+
+def test_a_segment_is_cut_only_where_one_tensor_crosses():
+    def blocks(x, w):
+        for _ in range(4):
+            x = (x + (x @ w).relu() @ w).tanh()
+        return x
+
+    graph = graph_of(blocks, torch.randn(4, 4), constants=[torch.randn(4, 4)])
+    nodes = list(ir.calls(graph))
+    assert autotune.narrow_points(Partitioner(graph, lambda node: None), nodes) == [5, 10, 15]
+
+
+def test_the_inductor_engine_runs_any_size_in_its_range(device, tmp_path):
+    model = Function(lambda x: (x.sin() * 2 + 1).t())
+    module = compiled(
+        model, [(torch.randn(n, 3, device=device),) for n in (2, 9, 4)], is_dynamic=True, engine="inductor"
+    )
+    assert [segment.engine for segment in module.report.segments] == ["inductor"]
+    porosx.save(module, tmp_path / "model.pt")
+    for served in (module, porosx.load(tmp_path / "model.pt")):
+        for x in [torch.randn(n, 3, device=device) for n in (3, 3, 3, 8)]:
+            assert_near(served(x), model(x))
+        assert served.stats.engine_calls == 4
+
+
+def test_a_mixed_plan_is_kept_where_it_measures_fastest_and_is_cached(monkeypatch):
+    """The clock is scripted: each engine wins one part, and the mixed plan wins as a whole."""
+    clock = iter([[1, 2], [2, 1], [3, 3, 2]])
+    monkeypatch.setitem(autotune._RIVALS, "cpu", ("onnxruntime", "openvino"))
+    monkeypatch.setattr(autotune, "measure", lambda work, *_: [[run() for run in work], next(clock)][1])
+    pytest.importorskip("openvino")
+    model, x = convnet(), image()
+    for _ in range(2):
+        module = compiled(model, x, autotune=True)
+        assert [segment.engine for segment in module.report.segments] == ["onnxruntime", "openvino"]
+        assert "kept onnxruntime + openvino" in module.report.notes[-1]
+        assert_near(module(x), model(x))
+
+
+@pytest.mark.gpu
+def test_autotune_times_both_engines_and_stays_right():
+    layers = [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), Function(torch.special.i0)]
+    model, x = nn.Sequential(*layers).cuda().eval(), image("cuda", 8, 64)
+    module = compiled(model, x, autotune=True)
+    print(module.report)
+    assert any("tensorrt" in note and "inductor" in note and "kept" in note for note in module.report.notes)
+    assert engines(module) and not module.stats.capture_failures
+    assert_near(module(x), model(x).detach())
