@@ -12,7 +12,7 @@ from porosx.devices import choose_device, examples_device
 from porosx.engines.onnx_plan import serialise
 from porosx.engines.tensorrt import library
 from porosx.engines.tensorrt.engine import TensorRTEngine
-from porosx.errors import EngineError, OptionError, PorosError, warn
+from porosx.errors import EngineError, OptionError, PorosError, summary, warn
 from porosx.onnx_model import describe, examples, serving, tensorrt
 from porosx.onnx_model.binding import OnnxBinder
 from porosx.onnx_model.lowering import PRECISIONS, Lowered, Lowerer
@@ -102,10 +102,10 @@ class _Job:
                 if reason := self.lowerer.engine(name).unavailable():
                     raise EngineError(reason)
                 lowered = self.lowerer.lower(group, name, low)
-            except EngineError as error:
-                if last:
+            except Exception as error:  # A parser, a runtime and ONNX's own tools are all foreign code.
+                if last or isinstance(error, torch.OutOfMemoryError):
                     raise
-                failure = str(error)
+                failure = summary(error)
             else:
                 if lowered.check.verdict != "mismatch":
                     break

@@ -172,9 +172,9 @@ def _out_of_range(
         executable = OnnxRuntimeExecutable(plan, optimise=False)
         found = torch.stack([torch.stack(executable.run(sample)) for sample in samples])
         peaks |= zip(measured, (found.amax(0) * _HEADROOM).tolist(), strict=True)
-    return {
-        value for value, peak in peaks.items() if not peak <= _FP16.max or 0 < peak < _FP16.tiny * _HEADROOM
-    }
+    biases = {value for value, tensor in constants.items() if len(tensor.shape) == 1 and tensor.size > 1}
+    vanishing = {value for value, peak in peaks.items() if 0 < peak < _FP16.tiny * _HEADROOM} - biases
+    return vanishing | {value for value, peak in peaks.items() if not peak <= _FP16.max}
 
 
 def _retype_port(graph: onnx_ir.Graph, value: Value, dtype: DataType) -> None:

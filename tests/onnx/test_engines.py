@@ -60,6 +60,7 @@ EXACT = {
     "avg window in the padding": (lambda x: F.avg_pool2d(x, 2, 2, 1, ceil_mode=True), IMAGE),
     "avg ceil_mode, no pad": (lambda x: F.avg_pool2d(x, 2, ceil_mode=True), IMAGE),
     "adaptive": (lambda x: (F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (7, 5))), IMAGE),
+    "adaptive, uneven": (lambda x: (F.adaptive_avg_pool2d(x, 4), F.adaptive_avg_pool2d(x[0], (9, 5))), IMAGE),
     "bilinear": (lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"), IMAGE),
     "corners": (lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear", align_corners=True), IMAGE),
     "to one pixel": (lambda x: F.interpolate(x, size=(1, 3), mode="bilinear"), IMAGE),
@@ -107,7 +108,6 @@ def test_matches_eager(engine, case):
 
 
 DECLINED = {
-    "does not divide": (lambda x: F.adaptive_avg_pool2d(x, 4), IMAGE),
     "divisor_override": (lambda x: F.avg_pool2d(x, 2, divisor_override=3), IMAGE),
     "antialiasing": (lambda x: F.interpolate(x, size=3, mode="bilinear", antialias=True), IMAGE),
     "empty": (lambda x: F.unfold(x, 2), torch.zeros(0, 1, 5, 5)),

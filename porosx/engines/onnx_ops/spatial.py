@@ -129,12 +129,21 @@ def adaptive_avg_pool(axes: int, x: Value, output_size: Any) -> Value:
     wanted = _each(output_size, axes)
     if all(size == 1 for size in wanted):
         return _batched(x, axes, op.GlobalAveragePool)
-    kernel = []
-    for size, count in zip(sizes(x)[-axes:], wanted, strict=True):
-        if size is None or not count or size % count:
-            raise Unsupported("ONNX has no adaptive pooling to a size that does not divide the input's")
-        kernel.append(size // count)
-    return _batched(x, axes, lambda x: op.AveragePool(x, kernel_shape=kernel, strides=kernel))
+    if None in sizes(x)[-axes:]:
+        raise Unsupported("ONNX has no adaptive pooling of a dynamic size")
+    pairs = list(zip(_each(sizes(x)[-axes:], axes), wanted, strict=True))
+    if not any(size % count for size, count in pairs):
+        kernel = [size // count for size, count in pairs]
+        return _batched(x, axes, lambda x: op.AveragePool(x, kernel_shape=kernel, strides=kernel))
+    dtype = x.dtype
+    for axis, (size, count) in enumerate(pairs, start=-axes):
+        steps = torch.arange(count)[:, None] * size
+        first, last = steps // count, (steps + size - 1) // count
+        places = first + torch.arange(int((last - first).max()) + 1)
+        shares = ((places <= last).double() / (last - first + 1)).reshape(*places.shape, *[1] * (-axis - 1))
+        windows = op.Gather(x, constant(places.minimum(last)), axis=axis)
+        x = op.ReduceSum(op.Mul(windows, cast(constant(shares), dtype)), [axis], keepdims=0)
+    return x
 
 
 def _factors(axes: int, scales: Sequence[Any]) -> list[Any] | None:

@@ -14,6 +14,11 @@ from porosx.engines.onnx_ops.values import cast, form, is_float, op, sizes, vect
 aten = torch.ops.aten
 
 
+@form(aten.reshape, aten.view.default, aten._unsafe_view)
+def reshape(x: Value, shape: list[Any]) -> Value:
+    return op.Reshape(x, vector(shape), allowzero=1)
+
+
 @form(aten.squeeze)
 def squeeze(x: Value, dims: int | list[int] | None = None) -> Value:
     shape = sizes(x)
