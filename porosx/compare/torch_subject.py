@@ -87,8 +87,11 @@ class TorchSubject:
         adapt: Callable[[Call], Call] = Call.clone
         if setting.fp16_io:
             adapt = functools.partial(_flat, convert=to_half)
-            model = self._flat_model(model, half_io=True)
             inputs = [adapt(call).args for call in self.examples.calls]
+            model = self._flat_model(self._private_copy(), half_io=True)
+            if isinstance(self._source.module, torch.jit.ScriptModule):
+                with quiet():  # Only the casts are traced, so that they join the script in one graph.
+                    model = torch.jit.trace(model, adapt(self.examples.calls[-1]).args, check_trace=False)
             options.is_dynamic = bool(self.examples.signature.symbols)
         module = porosx.compile(model, inputs, options)
         if not module.report.coverage and options.unconst_ops_thres == -1:  # The model may just be tiny.

@@ -44,6 +44,10 @@ class OnnxBinder(Binder):
             return False
         return True
 
+    def to_json(self) -> list[Any]:
+        """With identifiers for names, which `Binder.from_json` needs."""
+        return [[f"input_{index}", *rest] for index, (_, *rest) in enumerate(super().to_json())]
+
     def __str__(self) -> str:
         return f"forward({', '.join(self.names)})"
 
