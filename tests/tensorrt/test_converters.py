@@ -7,7 +7,7 @@ from tests.support.graphs import graph_of
 from tests.tensorrt.programs import PROGRAMS
 from tests.tensorrt.tools import build, engine_for, needs_tensorrt
 
-pytestmark = needs_tensorrt
+pytestmark = [needs_tensorrt, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 ROUNDING = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -40,8 +40,12 @@ def mismatches(program, expected, found):
             yield f"{name}: {' '.join(str(error).split())}"
 
 
+SLOW = ("resizing-dynamic", "volume_sampling-dynamic", "image_sampling-dynamic", "padding-dynamic")
+"""Built only where they are also run, as the half types are."""
+
+
 @pytest.mark.parametrize(
-    "name", [name for name, program in PROGRAMS.items() if program.dtype != torch.bfloat16]
+    "name", [n for n in PROGRAMS if PROGRAMS[n].dtype == torch.float32 and n not in SLOW]
 )
 def test_builds(name):
     graph, _, _ = prepare(PROGRAMS[name], "cpu")

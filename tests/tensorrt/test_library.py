@@ -1,39 +1,62 @@
+import functools
 import subprocess
 import sys
 import threading
 
 import pytest
-
-from porosx.engines.tensorrt import library
-from tests.tensorrt.tools import needs_tensorrt
-
-WITHOUT_TENSORRT = """
-import sys
-sys.modules["tensorrt"] = sys.modules["tensorrt_rtx"] = None
 import torch
+
 from porosx.engines.tensorrt import library
 from porosx.errors import EngineError
 from tests.support.graphs import graph_of
-from tests.tensorrt.tools import reasons
+from tests.tensorrt.tools import needs_tensorrt, reasons
 
-graph = graph_of(lambda x: (x @ x).relu().lgamma().cholesky_inverse(), torch.eye(2))
-print(reasons(graph, use_nvidia_tf32=False)[-1])
-try:
-    library.load()
-except EngineError as error:
-    print(error)
+IMPORTS = """
+import sys
+from porosx.engines.tensorrt import engine, registry
+assert registry.built_in()
+print([name for name in sys.modules if name.startswith("tensorrt")])
 """
+
+
+@pytest.fixture
+def flavours(monkeypatch):
+    """Makes the loader look afresh, for modules of other names."""
+    monkeypatch.setattr(library, "_search", functools.cache(library._search.__wrapped__))
+    return lambda *names: monkeypatch.setattr(library, "FLAVOURS", names)
 
 
 def log_error(text):
     library.logger().log(library.load().ILogger.ERROR, text)
 
 
-def test_without_tensorrt_ops_are_still_judged_and_the_error_says_what_to_install(request):
-    command = [sys.executable, "-c", WITHOUT_TENSORRT]
+def test_the_converters_do_not_import_tensorrt(request):
+    command = [sys.executable, "-c", IMPORTS]
     done = subprocess.run(command, capture_output=True, text=True, cwd=request.config.rootpath)
-    assert "no converter for aten::cholesky_inverse" in done.stdout, done.stderr
-    assert 'TensorRT is not installed; install it with `pip install "porosx[tensorrt]"`' in done.stdout
+    assert done.stdout == "[]\n", done.stderr
+
+
+def test_without_tensorrt_ops_are_still_judged_and_the_error_says_what_to_install(flavours):
+    flavours("not_installed")
+    assert reasons(graph_of(lambda x: x @ x, torch.eye(2)), use_nvidia_tf32=False) == []
+    with pytest.raises(
+        EngineError, match=r'not installed; install it with `pip install "porosx\[tensorrt\]"`'
+    ):
+        library.load()
+
+
+@needs_tensorrt
+def test_a_broken_flavour_is_named_or_passed_over(flavours, monkeypatch, tmp_path):
+    (tmp_path / "broken_flavour.py").write_text("raise ImportError('libnvinfer.so is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    working = library.load()
+    flavours("broken_flavour")
+    library._search.cache_clear()
+    with pytest.raises(EngineError, match=r"broken_flavour does not work here \(libnvinfer.so is missing\)"):
+        library.load()
+    flavours("broken_flavour", working.__name__)
+    library._search.cache_clear()
+    assert library.load() is working
 
 
 @needs_tensorrt
