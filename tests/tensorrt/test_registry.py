@@ -138,7 +138,16 @@ def test_the_fingerprint_follows_code_and_captured_values():
         porosx.register_converter(swish)(function)
         return registry.fingerprint()
 
+    class Scaling:
+        def __init__(self, factor):
+            self.factor = factor
+
+        def __call__(self, net, x):
+            return x * self.factor
+
     functions = [
+        Scaling(2),
+        Scaling(3),
         scaling(2),
         scaling(3),
         scaling(torch.ones(2000)),
@@ -147,3 +156,4 @@ def test_the_fingerprint_follows_code_and_captured_values():
     ]
     assert len({fingerprint(function) for function in functions}) == len(functions)
     assert fingerprint(scaling(2)) == fingerprint(scaling(2))
+    assert fingerprint(Scaling(2)) == fingerprint(Scaling(2))

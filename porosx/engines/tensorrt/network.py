@@ -79,7 +79,7 @@ class Network(Shaping):
             "activation", x.floating(), getattr(self.trt.ActivationType, kind), **parameters
         )
 
-    def _pointwise(self, layer: str, x: Value, kind: Any, **parameters: float) -> Value:
+    def _pointwise(self, layer: str, x: Value, kind: Any, **parameters: Any) -> Value:
         # These layers need at least one dimension.
         result = self.add(layer, self.with_rank(x, 1), kind, **parameters)
         return self.like(x, result if x.ndim else self.reshape(result, []))

@@ -161,8 +161,9 @@ def _predicates(unless: Any) -> tuple[Predicate, ...]:
 def _resolve(op: Any) -> Op:
     found = getattr(op, "_opoverload", op)  # What `torch.library.custom_op` returns.
     if isinstance(op, str):
-        path = op.removeprefix("torch.ops.").replace("::", ".").split(".")
-        found = functools.reduce(lambda parent, name: getattr(parent, name, None), path, torch.ops)
+        found = torch.ops
+        for name in op.removeprefix("torch.ops.").replace("::", ".").split("."):
+            found = getattr(found, name, None)
     if not isinstance(found, Op):
         raise PorosError(
             f"{op!r} is not an op; write @register_converter(torch.ops.aten.relu), one overload such as "

@@ -16,7 +16,7 @@ from porosx.engines.tensorrt.value import Size, Value
 class Axis(NamedTuple):
     """One spatial dimension of a resize."""
 
-    index: int  # type: ignore[assignment]
+    dim: int
     old: Size
     new: Size
     factor: float | None
@@ -39,11 +39,11 @@ def _positions(net: Network, axis: Axis) -> Value:
 
 def _along(net: Network, weights: Value, x: Value, axis: Axis) -> Value:
     """Shaped to broadcast over the dimensions of `x` behind the axis."""
-    return net.unsqueeze(weights, *range(weights.ndim, weights.ndim + x.ndim - 1 - axis.index))
+    return net.unsqueeze(weights, *range(weights.ndim, weights.ndim + x.ndim - 1 - axis.dim))
 
 
 def _take(net: Network, x: Value, axis: Axis, positions: Value) -> Value:
-    return net.gather(x, axis.index, net.clamp(positions.to(torch.int32), 0, axis.old - 1))
+    return net.gather(x, axis.dim, net.clamp(positions.to(torch.int32), 0, axis.old - 1))
 
 
 def nearest(net: Network, x: Value, axis: Axis, distance: Value, exact: bool) -> Value:
@@ -85,4 +85,4 @@ def antialiased(net: Network, x: Value, axis: Axis, distance: Value, cubic: bool
         taps < axis.old, _cubic(net, offset, -0.5) if cubic else net.maximum(1 - offset, 0), 0
     )
     weights = weights / net.reduce("SUM", weights, [1], keepdim=True)
-    return net.reduce("SUM", _take(net, x, axis, taps) * _along(net, weights, x, axis), [axis.index + 1])
+    return net.reduce("SUM", _take(net, x, axis, taps) * _along(net, weights, x, axis), [axis.dim + 1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,8 +14,10 @@ from porosx.engines.tensorrt.value import Operand, Size, Value
 
 def product(sizes: Iterable[Size]) -> Size:
     """The product of sizes, with one layer for each dynamic one at most."""
-    ordered = sorted(sizes, key=lambda size: isinstance(size, Value))
-    return functools.reduce(lambda a, b: b if a == 1 else 0 if a == 0 else operator.mul(a, b), ordered, 1)
+    result: Size = 1
+    for size in sorted(sizes, key=lambda size: isinstance(size, Value)):
+        result = size if result == 1 else 0 if result == 0 else result * size
+    return result
 
 
 def is_static(sizes: Iterable[Any]) -> bool:

@@ -37,7 +37,8 @@ class Window(NamedTuple):
     def reach(self) -> int:
         return self.dilation * (self.size - 1) + 1
 
-    def count(self, length: Size) -> Size:
+    def stops(self, length: Size) -> Size:
+        """How many positions the window takes, which is the size of the result."""
         return (length + (self.before + self.after - self.reach)) // self.stride + 1
 
 
@@ -58,12 +59,12 @@ def _windows(
 def _rounded_up(window: Window, length: Size | None) -> Window:
     """`ceil_mode` as padding: enough for one more window, which must start before the input ends."""
     longer = window._replace(after=min(window.before + window.stride, window.reach) - 1)
-    return window if isinstance(length, int) and longer.count(length) == window.count(length) else longer
+    return window if isinstance(length, int) and longer.stops(length) == window.stops(length) else longer
 
 
 def _pool(net: Network, kind: str, x: Value, windows: Sequence[Window], count_padding: bool = False) -> Value:
     size, stride, _, before, after = zip(*windows, strict=True)
-    settings = {
+    settings: dict[str, Any] = {
         "stride_nd": planar(stride, 1),
         "pre_padding": planar(before, 0),
         "post_padding": planar(after, 0),
@@ -93,7 +94,7 @@ def max_pool(
         return _pool(net, "MAX", x, windows)
     # The layer has no dilation. A maximum can be taken axis by axis, over shifted slices.
     for dim, window in enumerate(windows, -len(windows)):
-        count = window.count(x.size(dim))
+        count = window.stops(x.size(dim))
         padded = net.pad(x, [(window.before, window.after)] + [(0, 0)] * (-dim - 1), fill=-math.inf)
         starts = range(0, window.reach, window.dilation)
         x = functools.reduce(

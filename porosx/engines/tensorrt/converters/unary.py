@@ -18,8 +18,18 @@ aten = torch.ops.aten
 Formula = Callable[[Network, Value], Value]
 
 # The fit of erfc(x) * exp(x * x) / t in t = 1 / (1 + x / 2), by its logarithm; relative error 1.2e-7.
-_ERFC = (-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806)
-_ERFC += (0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277)  # type: ignore[assignment]
+_ERFC = (
+    -1.26551223,
+    1.00002368,
+    0.37409196,
+    0.09678418,
+    -0.18628806,
+    0.27886807,
+    -1.13520398,
+    1.48851587,
+    -0.82215223,
+    0.17087277,
+)
 
 
 def _in_float32(formula: Formula) -> Formula:
