@@ -46,7 +46,9 @@ def bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None) -> T
 def cdist(x: Tensor, other: Tensor, order: float, compute_mode: int | None) -> Tensor:
     differences = x.unsqueeze(-2) - other.unsqueeze(-3)
     return (
-        torch.linalg.vector_norm(differences, order, -1) if is_small(differences.numel()) else NotImplemented
+        torch.linalg.vector_norm(differences, order, differences.ndim - 1)
+        if is_small(differences.numel())
+        else NotImplemented
     )
 
 

@@ -21,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
@@ -135,7 +136,8 @@ class _Recorder(TorchDispatchMode):
             return size
         if size not in self.sizes:
             symbol = self.sizes[size] = self.shapes.create_unbacked_symint()
-            self.shapes._constrain_range(symbol.node.expr, size.low, size.high)
+            low, high = -int_oo if size.low is None else size.low, int_oo if size.high is None else size.high
+            self.shapes._constrain_range(symbol.node.expr, low, high)
             self.symbols[symbol.node._expr] = fx.Proxy(source(), self.tracer)
         return self.sizes[size]
 

@@ -152,11 +152,12 @@ def median(x: Tensor) -> Tensor:
     return median_along(x.flatten(), 0, False)[0]
 
 
-def _count_below(edges: Tensor, x: Tensor, right: bool, out_int32: bool) -> Tensor:
+def _count_below(edges: Tensor, x: Any, right: bool, out_int32: bool) -> Tensor:
     """Negated comparisons, so that NaN falls after every edge."""
-    if not is_small(x.numel(), edges.shape[-1]):
-        return NotImplemented
-    x, edges = x.unsqueeze(-1), edges.unsqueeze(-2) if edges.ndim > 1 else edges
+    if isinstance(x, Tensor):
+        if not is_small(x.numel(), edges.shape[-1]):
+            return NotImplemented
+        x, edges = x.unsqueeze(-1), edges.unsqueeze(-2) if edges.ndim > 1 else edges
     return (~(edges > x if right else edges >= x)).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
@@ -165,10 +166,10 @@ def bucketize(x: Tensor, edges: Tensor, *, out_int32: bool = False, right: bool 
     return _count_below(edges, x, right, out_int32)
 
 
-@decomposition(aten.searchsorted.Tensor, declines=LARGE)
+@decomposition(aten.searchsorted.Tensor, aten.searchsorted.Scalar, declines=LARGE)
 def searchsorted(
     edges: Tensor,
-    x: Tensor,
+    x: Any,
     *,
     out_int32: bool = False,
     right: bool = False,

@@ -120,3 +120,19 @@ def meshgrid(tensors: list[Tensor], *, indexing: str = "ij") -> list[Tensor]:
 @decomposition(aten.copy.default)
 def copy(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     return source.to(x.dtype).expand(x.shape)
+
+
+@decomposition(aten.linspace.default, declines="the result is integers")
+def linspace(
+    start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None, **storage: Any
+) -> Tensor:
+    """Each half counts from its own end, so that both ends are exact."""
+    dtype = dtype or torch.get_default_dtype()
+    if not dtype.is_floating_point:
+        return NotImplemented
+    at = torch.arange(steps, dtype=torch.promote_types(dtype, torch.float32), device=device)
+    last = at.new_full((), torch.sym_max(steps - 1, 1))
+    step = at.new_full((), end - start) / last
+    return torch.where(at < torch.sym_max(steps // 2, 1), at * step + start, (at - last) * step + end).to(
+        dtype
+    )

@@ -34,6 +34,8 @@ class Row:
     """`canonical(call, outputs)` removes what PyTorch leaves open, such as the order of ties."""
     applies: Callable = lambda call: True
     """False for the samples that have no one right answer, such as dropout in training."""
+    scale: float = 1
+    """Of the floating-point inputs."""
     rigid: int | None = None
     """The position of a tensor that must stay sorted or distinct, and so cannot be made larger."""
 
@@ -101,8 +103,8 @@ def calls_of(row: Row, dtype, device):
     return [Call(info.op, sample.input, *sample.args, **sample.kwargs) for sample in samples]
 
 
-def _case(row: Row, call: Call, dtype) -> Case | None:
-    """None where the sample does not apply: eager refuses it, or it has a type that TensorRT does not."""
+def _case(row: Row, call: Call, dtype, device) -> Case | None:
+    """None where the sample does not apply: eager refuses it, or its types or device are not an engine's."""
     leaves, structure = tree_flatten((call.args, call.kwargs))
     slots = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
@@ -111,16 +113,19 @@ def _case(row: Row, call: Call, dtype) -> Case | None:
         args, kwargs = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], structure)
         return call.function(*args, **kwargs)
 
-    tensors = [leaves[slot].detach() for slot in slots]
+    tensors = [leaves[slot].detach().to(device) for slot in slots]
+    if row.scale != 1:
+        tensors = [tensor * row.scale if tensor.is_floating_point() else tensor for tensor in tensors]
     if not row.applies(call) or any(tensor.layout != torch.strided for tensor in tensors):
         return None
     count = 1 if row.weights else len(tensors)
     case = Case(row, call, dtype, tensors[:count], tensors[count:], function)
     try:
         outputs = case.eager(case.inputs)
-    except (RuntimeError, TypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError, IndexError):
         return None
-    return case if all(tensor.dtype in TYPES for tensor in (*tensors, *outputs)) else None
+    fits = all(tensor.dtype in TYPES and tensor.device.type == device for tensor in (*tensors, *outputs))
+    return case if fits else None
 
 
 def _spread(items: list, count: int, offset: int) -> list:
@@ -132,10 +137,10 @@ def _spread(items: list, count: int, offset: int) -> list:
     return [items[n] for n in dict.fromkeys([*first, *range(len(items))])]
 
 
-def cases_of(row: Row, calls, dtype, count: int):
+def cases_of(row: Row, calls, dtype, device, count: int):
     """The applicable cases, with a spread of `count` first."""
     for call in _spread(calls, count, DTYPES.index(dtype) + 1):
-        if (case := _case(row, call, dtype)) is not None:
+        if (case := _case(row, call, dtype, device)) is not None:
             yield case
 
 

@@ -3,14 +3,13 @@
 DECLINED = {
     "raises integers exactly only": "pow",
     "updates its running statistics": "batch_norm instance_norm",
-    "orders at most": "argsort sort",
-    # Its decomposition is a sort of more elements than TensorRT orders.
-    "no converter for aten::msort": "msort",
+    "no converter for aten::linspace": "linspace",
+    "orders at most": "argsort msort sort",
     # Its start is a tensor, so that it reads a value on the host.
     "torch cannot trace it": "narrow",
 }
 """Words from the reason, and the rows that have samples which are declined with it."""
 
 WRONG = {
-    "wrong_deconvolution": "TensorRT-RTX 1.4 runs it and is wrong, which verification finds",
+    "volume_deconvolutions": "TensorRT-RTX 1.4 can get it wrong, which is left for verification to find",
 }

@@ -16,6 +16,7 @@ from porosx.engines.tensorrt.engine import TensorRTEngine
 from porosx.errors import EngineError, summary
 from porosx.options import PorosOptions
 from porosx.passes.decompose import decompose
+from porosx.passes.fold_constants import fold_constants
 from porosx.passes.remove_dead_code import remove_dead_code
 from porosx.passes.remove_mutation import remove_mutation
 from porosx.pipeline import PassContext
@@ -75,8 +76,10 @@ def trials_of(row: Row, device, budget: Budget) -> list[Trial]:
             count = WRITTEN
             dynamic = WRITTEN if not trials and budget.types == len(DTYPES) else dynamic
         calls = calls_of(row, dtype, device)
-        static = list(itertools.islice(filter(None, map(_trace, cases_of(row, calls, dtype, count))), count))
-        cases = itertools.islice(cases_of(row, calls, dtype, dynamic), 4 * dynamic + 4)
+        static = list(
+            itertools.islice(filter(None, map(_trace, cases_of(row, calls, dtype, device, count))), count)
+        )
+        cases = itertools.islice(cases_of(row, calls, dtype, device, dynamic), 4 * dynamic)
         trials += [*static, *itertools.islice(filter(None, map(_trace_dynamic, cases)), dynamic)]
         if (types := types + bool(static)) == budget.types:
             break
@@ -89,8 +92,18 @@ def _trace(case: Case) -> Trial | None:
             graph = graph_of(case.function, *case.inputs, constants=case.constants, ranges=case.ranges)
     except Exception as error:
         return Trial(case, outcome="declined", detail=f"torch cannot trace it: {summary(error, 80)}")
+    _mend_lstm_states(graph)
     ops = tuple(dict.fromkeys(ir.op_name(node) for node in _tensor_ops(graph)))
     return Trial(case, graph, ops) if ops else None
+
+
+def _mend_lstm_states(graph):
+    """On a GPU, torch's fake LSTM gives its final states one dimension too many. Capture does not use it."""
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.lstm.input):
+        with ir.fake_mode(graph):
+            node.meta["val"] = (node.meta["val"][0], *map(torch.empty_like, ir.value(node.args[1])))
+        for user in node.users:
+            user.meta["val"] = node.meta["val"][user.args[1]]
 
 
 def _trace_dynamic(case: Case) -> Trial | None:
@@ -107,7 +120,9 @@ def _trace_dynamic(case: Case) -> Trial | None:
             if isinstance(size, torch.SymInt)
         }
         dynamic = not all(ir.is_static(node.meta["val"]) for node in ir.placeholders(trial.graph))
-        if dynamic and all(guard.expr.xreplace(larger) == sympy.true for guard in shapes.guards):
+        # Not knowing the range, `graph_of` may give a slice a size of its own, which capture does not.
+        sized = shapes.var_to_range.keys() <= larger.keys()
+        if dynamic and sized and all(guard.expr.xreplace(larger) == sympy.true for guard in shapes.guards):
             return trial
     return None
 
@@ -121,7 +136,9 @@ def lower(trial: Trial, engine: TensorRTEngine) -> None:
     graph = trial.graph
     context = PassContext(engine.options, engine.device, engine.name, engine.supports)
     try:
-        for step in (remove_mutation, remove_dead_code, decompose):
+        # Literals, as in `x[0] = 1`, are made on the host. Other constants are left for the converters.
+        literals = [fold_constants] if "aten::lift_fresh_copy" in trial.ops else []
+        for step in (remove_mutation, *literals, remove_dead_code, decompose):
             step(graph, context)
         for node in _tensor_ops(graph):
             if reason := engine.supports(node):

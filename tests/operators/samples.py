@@ -21,7 +21,8 @@ def scalar_operands(make):
     yield Call(torch.where, mask, 1, x)
     yield Call(torch.where, mask, 1.0, 0)
     yield Call(torch.masked_fill, x, mask, -math.inf)
-    for function in (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift):
+    shifts = () if x.dtype == torch.bool else (operator.lshift, operator.rshift)
+    for function in (operator.and_, operator.or_, operator.xor, *shifts):
         yield Call(function, x, 3)
         yield Call(function, x, 5)
 
@@ -41,8 +42,9 @@ def large_integers(make):
         torch.maximum,
     ):
         yield Call(function, x, x.roll(3))
-    for function in (torch.amax, torch.amin, torch.argmax, torch.sort, torch.argsort):
+    for function in (torch.amax, torch.amin, torch.argmax, torch.msort):
         yield Call(function, x)
+    yield Call(torch.sort, x, stable=True)
     yield Call(torch.sum, x // 8)
     yield Call(torch.cumsum, x // 8, 0)
     yield Call(torch.remainder, x, 16)
@@ -90,6 +92,39 @@ def long_sums(make):
         yield Call(torch.linalg.vector_norm, x, dim=1)
         yield Call(torch.sum, x / 100, 1)
         yield Call(torch.cumsum, x / 100, 1)
+
+
+def chained_reductions(make):
+    """TensorRT fuses these into one kernel."""
+    if make().is_floating_point():
+        x, weights = make(6, 3), make(6, 3, low=0, high=1)
+        yield Call(lambda x: x.logsumexp(1).sum(), x)
+        yield Call(lambda x: (x - x.logsumexp(1, True)).mean(), x)
+        yield Call(lambda x, weights: (x.softmax(1) * weights).sum(), x, weights)
+        yield Call(lambda x, weights: ((x - x.amax(1, True)) * weights).sum((0, 1)), x, weights)
+        yield Call(lambda x: functional.normalize(x).var(), x)
+        yield Call(lambda x: (x - x.mean(0)).amax(), x)
+        yield Call(lambda x, weights: (x * weights).sum(1).div(weights.sum(1)).argmax(), x, weights)
+
+
+def model_sizes(make):
+    """Long axes take other kernels than the short ones of PyTorch's samples."""
+    x = make(2, 30000)
+    yield Call(torch.argmax, x, -1)
+    yield Call(lambda x: x.topk(100).values, x)
+    yield Call(lambda x: x.topk(x.shape[0] + 1, largest=False).values, x)
+    yield Call(torch.cumsum, x > 0, 1)
+    yield Call(torch.gather, x, 1, make(2, 500, low=0, high=30000, dtype=torch.int64))
+    yield Call(functional.embedding, make(3, 40, low=0, high=500, dtype=torch.int64), make(500, 64))
+
+
+def bfloat16_values(make):
+    x, index = make(4, 70, dtype=torch.bfloat16), make(4, 1, low=0, high=70, dtype=torch.int64)
+    for function in (torch.sum, torch.std, torch.max, torch.cumsum, torch.logsumexp, torch.gt):
+        yield Call(function, x, 1)
+    yield Call(torch.sort, x, stable=True)
+    yield Call(torch.scatter, x, 1, index, 2)
+    yield Call(torch.triu, x)
 
 
 def casts(make):
@@ -242,7 +277,8 @@ def cells(make):
         shapes = [(gates * 4, 3), (gates * 4, 4), (gates * 4,), (gates * 4,)]
         weights = [make(*shape, low=-0.5, high=0.5) for shape in shapes]
         yield Call(op, x, state if gates == 4 else state[0], *weights)
-        yield Call(op, x, state if gates == 4 else state[0], *weights[:2])
+        if gates != 4:  # On a GPU, torch cannot trace an LSTM cell that has no bias.
+            yield Call(op, x, state[0], *weights[:2])
 
 
 def norms_in_eval_mode(make):
@@ -261,5 +297,8 @@ def affine_grids(make):
     yield Call(functional.affine_grid, make(2, 3, 4), (2, 1, 3, 4, 5), align_corners=False)
 
 
-def wrong_deconvolution(make):
-    yield Call(functional.conv_transpose3d, make(1, 8, 4, 4, 4), make(8, 8, 2, 2, 2), stride=2)
+def volume_deconvolutions(make):
+    """TensorRT-RTX 1.4 has been seen to get a kernel of 2 with a stride of 2 wrong."""
+    for shape in ((1, 8, 4, 4, 4), (2, 8, 8, 16, 16), (1, 8, 16, 32, 32)):
+        for bias in (None, make(8)):
+            yield Call(functional.conv_transpose3d, make(*shape), make(8, 8, 2, 2, 2), bias, stride=2)

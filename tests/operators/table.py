@@ -39,6 +39,14 @@ def values_at_indices(position, default):
     return canonical
 
 
+def sorted_by_indices(call, inputs, outputs):
+    if call.kwargs.get("stable") or not inputs[0].ndim:
+        return outputs
+    dim = call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else -1)
+    indices = outputs[-1].cpu()
+    return outputs[:-1], inputs[0].cpu().gather(dim, indices), indices.sort(dim).values
+
+
 ROWS = [
     # Arithmetic and maths
     *op_infos("""abs acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh ceil clamp clamp_max
@@ -57,21 +65,25 @@ ROWS = [
         logsigmoid mish prelu relu relu6 selu silu softmax softplus softshrink threshold"""),
     *op_infos("rrelu", applies=in_eval_mode),
     # Reductions, scans and order
-    *op_infos("""all amax amin aminmax any argmax argmin argsort count_nonzero cummax cummin cumprod
+    *op_infos("""all amax amin aminmax any argmax argmin count_nonzero cummax cummin cumprod
         cumsum cumulative_trapezoid diff dist linalg.vector_norm logcumsumexp logsumexp
         max.reduction_no_dim max.reduction_with_dim mean min.reduction_no_dim min.reduction_with_dim msort
-        nanmean nansum norm prod renorm sort std std.unbiased std_mean sum sum_to_size trace trapezoid var
+        nanmean nansum norm prod renorm std std.unbiased std_mean sum sum_to_size trace trapezoid var
         var.unbiased var_mean"""),
     *op_infos("bucketize", rigid=1),
     *op_infos("searchsorted", rigid=0),
+    *op_infos("sort argsort", canonical=sorted_by_indices),
     *op_infos("topk kthvalue", canonical=values_at_indices(2, -1)),
     *op_infos("median nanmedian", canonical=values_at_indices(1, -1)),
     *written(samples.ties, samples.long_sums),
+    *written(samples.chained_reductions, samples.model_sizes, dtypes=(*FLOATS, torch.int64)),
+    *written(samples.bfloat16_values, dtypes=FLOATS[:1]),
     # Products and distances
     *op_infos("""addbmm addmm addmv addr baddbmm bilinear bmm cdist cosine_similarity dot einsum inner
         kron linalg.cross linalg.multi_dot linalg.vander linalg.vecdot linear matmul mm mv normalize outer
         pairwise_distance tensordot vdot"""),
-    *op_infos("scaled_dot_product_attention", applies=in_eval_mode),
+    # At the samples' own scale the logits reach 100, where TF32's rounding moves the weights by 5%.
+    *op_infos("scaled_dot_product_attention", applies=in_eval_mode, scale=1 / 8),
     # Shapes
     *op_infos("""T atleast_1d atleast_2d atleast_3d block_diag broadcast_tensors broadcast_to
         cartesian_prod cat channel_shuffle chunk clone column_stack diag diag_embed diagflat diagonal
@@ -106,7 +118,7 @@ ROWS = [
         interpolate.linear interpolate.nearest interpolate.nearest-exact interpolate.trilinear
         pad.circular pad.constant pad.reflect pad.replicate"""),
     *written(
-        samples.lstms, samples.grus, samples.rnns, samples.wrong_deconvolution, weights=True, dtypes=FLOATS
+        samples.lstms, samples.grus, samples.rnns, samples.volume_deconvolutions, weights=True, dtypes=FLOATS
     ),
     *written(samples.cells, samples.affine_grids, dtypes=FLOATS),
     # Losses

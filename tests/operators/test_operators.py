@@ -1,6 +1,7 @@
 """Every row of the table goes into TensorRT engines: built in CI, and compared with eager on a GPU."""
 
 import collections
+import logging
 import os
 
 import pytest
@@ -30,6 +31,8 @@ def name_of(rows):
 
 
 def lowered(row, device):
+    # pytest hooks into this log of torch's, which then formats a stack for every fake tensor.
+    logging.getLogger("torch.__trace").handlers.clear()
     trials = harness.trials_of(row, device, BUDGETS[device])
     for trial in trials:
         if trial.outcome == "unfinished":
@@ -46,8 +49,8 @@ def is_expected(trial):
     name = trial.case.row.name
     if trial.outcome == "declined":
         return any(name in rows.split() and reason in trial.detail for reason, rows in DECLINED.items())
-    if name in WRONG:
-        return trial.outcome == "built" or (trial.outcome == "wrong" and "PyTorch" not in trial.detail)
+    if trial.outcome == "wrong":
+        return name in WRONG and "PyTorch" not in trial.detail
     return trial.outcome in ("built", "matched")
 
 

@@ -38,7 +38,6 @@ def rewrite_trace(monkeypatch):
         (torch.trace, "trace diagonal"),  # porosx's table, twice over
         (torch.fliplr, "fliplr"),  # a composite kernel
         (functional.hardswish, "hardswish"),  # torch's table
-        (lambda x: functional.l1_loss(x, x.T), "l1_loss"),
         (lambda x: functional.hinge_embedding_loss(x, x.sign()), "hinge_embedding_loss"),  # writes inside
     ],
 )

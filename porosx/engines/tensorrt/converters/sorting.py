@@ -25,7 +25,7 @@ MAX_K = 3840
 def keeps_too_many(node: fx.Node) -> str | None:
     result, graph = ir.tensors(node)[0], node.graph.owning_module
     assert graph is not None
-    most = size_bounds(graph, result.shape[fakes(node)["dim"]])[1] if result.ndim else 1
+    most = size_bounds(graph, result.shape[fakes(node).get("dim", 0)])[1] if result.ndim else 1
     return f"TensorRT orders at most {MAX_K} elements" if most is None or most > MAX_K else None
 
 
@@ -47,6 +47,16 @@ def topk(net: Network, x: Value, k: Size, dim: int, largest: bool, ordered: bool
 @converter(aten.sort.default, aten.sort.stable, unless=keeps_too_many)
 def sort(net: Network, x: Value, *, dim: int, descending: bool, stable: Any = None) -> tuple[Value, Value]:
     return topk(net, x, x.size(dim) if x.ndim else 1, dim, descending, True)
+
+
+@converter(aten.argsort.default, aten.argsort.stable, unless=keeps_too_many)
+def argsort(net: Network, x: Value, *, dim: int, descending: bool, stable: Any = None) -> Value:
+    return sort(net, x, dim=dim, descending=descending)[1]
+
+
+@converter(aten.msort, unless=keeps_too_many)
+def msort(net: Network, x: Value) -> Value:
+    return sort(net, x, dim=0, descending=False)[0]
 
 
 def _keys(net: Network, x: Value) -> Value:
