@@ -1,0 +1,25 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+namespace porosx {
+
+// A loaded plan, safe to run from many threads. Loading and running throw to say why they cannot.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  // Takes tensors of any strides, writes to none, and returns new contiguous ones.
+  virtual std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs) = 0;
+};
+
+// `vetted` says that the compiler chose the plan's ops for OpenVINO, rather than for ONNX Runtime.
+std::unique_ptr<Executable> load_openvino(std::string_view plan, bool vetted);
+
+std::unique_ptr<Executable> load_tensorrt(std::string_view plan, at::Device device);
+
+}  // namespace porosx
