@@ -331,6 +331,11 @@ def pooling(x):
     }
 
 
+@program(lambda: [torch.rand(1, 1, 320, 640)])
+def large_windows(x):
+    return {"avg": F.avg_pool2d(x, 320), "max": F.max_pool2d(x, 320)}
+
+
 @program(one, (2, 3, 5, 6), (3, 3, 7, 4))
 def padding(x):
     results = {

@@ -22,6 +22,9 @@ from porosx.engines.tensorrt.windows import as_images, per_axis, planar
 
 aten = torch.ops.aten
 
+_MAX_WINDOW = 100_000
+"""The layer takes only windows of fewer elements. Larger ones are pooled one axis at a time."""
+
 
 class Window(NamedTuple):
     """How a window moves along one axis."""
@@ -64,6 +67,11 @@ def _rounded_up(window: Window, length: Size | None) -> Window:
 
 def _pool(net: Network, kind: str, x: Value, windows: Sequence[Window], count_padding: bool = False) -> Value:
     size, stride, _, before, after = zip(*windows, strict=True)
+    if math.prod(size) >= _MAX_WINDOW > max(size):
+        for axis in range(len(windows)):
+            single = [one if index == axis else Window(1, 1, 1, 0, 0) for index, one in enumerate(windows)]
+            x = _pool(net, kind, x, single, count_padding)
+        return x
     settings: dict[str, Any] = {
         "stride_nd": planar(stride, 1),
         "pre_padding": planar(before, 0),

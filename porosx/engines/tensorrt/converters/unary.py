@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 Formula = Callable[[Network, Value], Value]
 
-# The fit of erfc(x) * exp(x * x) / t in t = 1 / (1 + x / 2), by its logarithm; relative error 1.2e-7.
+# The coefficients of log(erfc(x) * exp(x * x) / t) in t = 1 / (1 + x / 2), from Numerical Recipes.
 _ERFC = (
     -1.26551223,
     1.00002368,
