@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -82,8 +81,8 @@ def evaluate(expr: sympy.Basic, points: Mapping[sympy.Symbol, Any]) -> Any:
 class Sizes:
     """The symbols of one trace, with the range that each must serve."""
 
-    def __init__(self) -> None:
-        self.env = ShapeEnv(duck_shape=False, specialize_zero_one=False)
+    def __init__(self, environment: type[ShapeEnv] = ShapeEnv) -> None:
+        self.env = environment(duck_shape=False, specialize_zero_one=False)
         self.ranges: dict[sympy.Symbol, Range] = {}
         self.hints: Point = {}
         self._named: dict[str, sympy.Symbol] = {}
@@ -91,6 +90,8 @@ class Sizes:
 
     def new(self, name: str, span: Range, hint: int) -> torch.SymInt:
         """A symbol that behaves as `hint` wherever code insists on a value."""
+        from torch._dynamo.source import ConstantSource  # Slow to import.
+
         source = ConstantSource(name)
         symbol = self.env.create_symbol(
             hint, source, DimDynamic.DYNAMIC, positive=None, do_not_specialize_zero_one=True

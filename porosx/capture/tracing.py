@@ -17,12 +17,10 @@ from porosx import ir
 from porosx.capture.guards import Point, Sizes, evaluate
 from porosx.capture.quiet import quiet
 from porosx.capture.result import Trace
+from porosx.capture.stand_ins import STAND_INS
 from porosx.errors import CaptureError
 from porosx.signature import Call, Examples, Signature
 from porosx.structure import flatten
-
-aten = torch.ops.aten
-_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -43,8 +41,8 @@ def written_arguments(op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[st
 class Fakes:
     """Fake tensors of one mode, and ops on them."""
 
-    def __init__(self) -> None:
-        self.sizes = Sizes()
+    def __init__(self, sizes: Sizes | None = None) -> None:
+        self.sizes = sizes or Sizes()
         self.mode = FakeTensorMode(shape_env=self.sizes.env, allow_fallback_kernels=False)
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -95,17 +93,7 @@ class Fakes:
 
     def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with self.mode, enable_python_dispatcher():
-            return _recurrent_result(op, *args) if op in _RECURRENT else op(*args, **kwargs)
-
-
-def _recurrent_result(op: ir.OpOverload, x: torch.Tensor, hidden: Any, *rest: Any) -> tuple[Any, ...]:
-    """PyTorch finds these shapes by unrolling the sequence, which is slow and fixes its length."""
-    states = list(hidden) if op is aten.lstm.input else [hidden]
-    *_, bidirectional, batch_first = rest
-    steps, batch = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
-    torch._check(states[0].shape[1] == batch)
-    output = x.new_empty(steps, batch, states[0].shape[2] * (2 if bidirectional else 1))
-    return (output.transpose(0, 1) if batch_first else output, *(s.new_empty(s.shape) for s in states))
+            return STAND_INS.get(op, op)(*args, **kwargs)
 
 
 class Tracer(Fakes):
@@ -155,16 +143,19 @@ class Tracer(Fakes):
             proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=self._recorder)
 
     def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if op not in _RECURRENT:
+        if op not in STAND_INS:
             return op(*args, **kwargs)
-        proxies = tree_map_only(
-            torch.Tensor, lambda tensor: proxy_tensor.get_proxy_slot(tensor, self._recorder).proxy, args
-        )
-        proxy = self._recorder.create_proxy("call_function", op, proxies, {})
+        proxies = tree_map_only((torch.Tensor, *ir.SYMBOLIC), self._proxy, (tuple(args), dict(kwargs)))
+        proxy = self._recorder.create_proxy("call_function", op, *proxies)
         with proxy_tensor.disable_proxy_modes_tracing():
             result = super()._run(op, args, kwargs)
         proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=self._recorder)
         return result
+
+    def _proxy(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return proxy_tensor.get_proxy_slot(value, self._recorder).proxy
+        return proxy_tensor.fetch_sym_proxy(self._recorder)(value)
 
     def _tidy(self, graph: fx.GraphModule) -> None:
         for node in reversed(graph.graph.nodes):

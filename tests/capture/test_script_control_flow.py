@@ -365,3 +365,23 @@ def test_the_shell_is_saved_without_python_and_comes_back_with_shared_state(tmp_
         "torch.testing.assert_close([module(x) for x in inputs], wanted)"
     )
     subprocess.run([sys.executable, "-W", "ignore", "-c", code], cwd=tmp_path, check=True)
+
+
+def test_an_attribute_that_is_assigned_and_read_back_does_not_split_the_model():
+    class Caching(Layers):
+        levels: list[Tensor]
+
+        def __init__(self):
+            super().__init__()
+            self.levels = [torch.zeros(1)]
+
+        def forward(self, x):
+            self.levels = [self.a(x)]
+            self.levels.append(self.b(x))
+            for level in self.levels:
+                x = self.c(x + level)
+            return x
+
+    captured = Captured(Caching(), up()).check(up(), up())
+    assert len(captured.capture.regions) == 1
+    torch.testing.assert_close(captured.module.levels, captured.twin.levels)

@@ -6,6 +6,7 @@ built from it shares the module's state.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Hashable
 from typing import Any
 
@@ -41,6 +42,7 @@ class Program:
             self._fold_settings(graph)
         self._assigned.clear()  # Some were in branches that are now gone.
         self._find_assignments(graphs)
+        self._forward_assignments()
         self.aliases = Aliases(self.graph)
         self.state: list[torch.Tensor] = []
         for graph in graphs:
@@ -114,6 +116,23 @@ class Program:
                     value.replaceAllUsesWith(graph.insertConstant(self.resolve(value)))
         torch._C._jit_pass_constant_propagation_immutable_types(graph)
 
+    def _forward_assignments(self) -> None:
+        """Where `forward` reads back what it has just assigned, use the value itself."""
+        stores = collections.defaultdict(list)
+        for node in self.graph.findAllNodes("prim::SetAttr"):
+            stores[attribute_key(node)].append(node)
+        if not stores or any(map(self.graph.findNode, ("prim::PythonOp", "prim::CallMethod"))):
+            return
+        for load in self.graph.findAllNodes("prim::GetAttr"):
+            if len(stores.get(attribute_key(load), ())) != 1:
+                continue
+            (store,) = stores[attribute_key(load)]
+            owners = store.inputsAt(0), load.input()
+            same = all(map(self.is_fixed, owners)) and self.resolve(owners[0]) is self.resolve(owners[1])
+            if same and _comes_first(store, load):
+                load.output().replaceAllUsesWith(store.inputsAt(1))
+                load.destroy()
+
     def _find_writes(self, graph: Graph, aliases: Aliases) -> None:
         written = set().union(*(aliases.sources(value) for _, value in aliases.tensor_writes))
         edited = {aliases.family(value) for _, value in aliases.container_writes}
@@ -160,6 +179,13 @@ def _assigns_itself(node: Node) -> bool:
             return False
         between = between.prev()
     return between is read
+
+
+def _comes_first(first: Node, then: Node) -> bool:
+    """Whether every way to `then` leads through `first`."""
+    while then is not None and then.owningBlock() is not first.owningBlock():
+        then = then.owningBlock().owningNode()
+    return then is not None and first.isBefore(then)
 
 
 def _placeholder(graph: Graph, of: nodes.Type) -> Value:

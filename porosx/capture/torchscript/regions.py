@@ -12,6 +12,7 @@ from porosx.capture.torchscript import nodes
 from porosx.capture.torchscript.interpreter import Interpreter
 from porosx.capture.torchscript.nodes import Node
 from porosx.capture.torchscript.program import Program
+from porosx.capture.torchscript.shadows import Shadows
 from porosx.capture.torchscript.shell import ScriptShell, build_shell
 from porosx.capture.torchscript.sightings import Sightings, Watcher, resized
 from porosx.capture.torchscript.split import Splitter, Stretch
@@ -31,15 +32,15 @@ def capture_regions(
 ) -> tuple[list[Region], ScriptShell]:
     program.prepare_for_splitting()
     findings = Findings()
-    for group in groups:
-        _survey(Watcher(World(program), {}), group, findings)
+    surveyed = [(group, _survey(program, group, findings)) for group in groups]
     splitter = Splitter(program, findings, threshold)
     traces: dict[Any, list[Trace]] = {}
     attempts = 0
     while pending := [stretch for stretch in splitter.split() if stretch.key not in traces]:
         attempts += 1
         sightings = {stretch.nodes[0]: Sightings(stretch.inputs, stretch.nodes[-1]) for stretch in pending}
-        _watch(program, groups, findings, sightings)
+        for group, shadows in surveyed:
+            _watch(Watcher(World(program), sightings), group, shadows, findings)
         shapes_vary = any(group.signature.symbols for group in groups)
         for stretch in pending:
             tracer = _StretchTracer(program, stretch)
@@ -83,32 +84,32 @@ class _StretchTracer:
         return tuple(self._interpreter.read(stretch.outputs))
 
 
-def _survey(watcher: Watcher, group: Examples, findings: Findings) -> list[Call]:
-    """Survey one call, and others too while some branch has not been seen. Returns the calls left over."""
-    calls = general_first(group)
-    while calls:
-        survey = Survey(watcher, findings)
-        survey.run(group.signature, calls.pop(0))
+def _survey(program: Program, group: Examples, findings: Findings) -> list[Shadows]:
+    """Survey one call, and any other that reaches code which could not be forced to run."""
+    watcher, surveyed = Watcher(World(program), {}), []
+    for call in general_first(group):
+        if surveyed:
+            _run(watcher, call)
+            if watcher.reached <= findings.runs.keys():
+                continue
+        surveyed.append(Shadows(group.signature, call))
+        survey = Survey(watcher, surveyed[-1], findings)
+        survey.run()
         if survey.complete:
             break
-    return calls
+    return surveyed
 
 
-def _watch(
-    program: Program, groups: Sequence[Examples], findings: Findings, sightings: dict[Node, Sightings]
-) -> None:
-    """Run all the examples, the optimum first, and let `sightings` see what reaches each stretch."""
-    for group in groups:
-        watcher = Watcher(World(program), sightings)
-        optimum = group.calls[-1]
-        if general_first(group)[0] is not optimum:
-            _run(watcher, optimum)
-        for call in _survey(watcher, group, findings):
-            if call is not optimum:
-                _run(watcher, call)
-        watcher.world.on_trial = True
-        for call in _corners(group):
+def _watch(watcher: Watcher, group: Examples, surveyed: list[Shadows], findings: Findings) -> None:
+    """Run all the examples, the optimum first, for the watcher to see what reaches each stretch."""
+    for call in reversed(group.calls):
+        if shadows := next((one for one in surveyed if one.call is call), None):
+            Survey(watcher, shadows, findings).run()
+        else:
             _run(watcher, call)
+    watcher.world.on_trial = True
+    for call in _corners(group):
+        _run(watcher, call)
 
 
 def _run(watcher: Watcher, call: Call) -> None:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from porosx import ir
-from porosx.capture.guards import evaluate
+from porosx.capture.guards import Sizes, evaluate
 from porosx.capture.state import is_dense
 from porosx.capture.torchscript.objects import Instance
 from porosx.capture.torchscript.primitives import plain
-from porosx.capture.tracing import Fakes
-from porosx.signature import Range
+from porosx.capture.tracing import Fakes, sizes_of
+from porosx.signature import Call, Range, Signature
 
 _GROWTH_ROOM = 256
 """A size that grows in a loop or comes from data, with no bound in sight, may reach at least this."""
@@ -65,7 +65,9 @@ def _like(value: Any, parts: list[Any]) -> Any:
         return Instance(_like(value.fields, parts))
     if isinstance(value, dict):
         return dict(zip(value, parts, strict=True))
-    return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if isinstance(value, list):
+        return parts
+    return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
 
 
 def _identity(size: Any) -> Any:
@@ -82,13 +84,55 @@ def _alike(a: Any, b: Any) -> bool:
     return both and (a.ndim, a.dtype, a.device) == (b.ndim, b.dtype, b.device)
 
 
-class Shadows:
-    """Makes the fakes for results that ops on fakes cannot give."""
+class _HintedSizes(ShapeEnv):
+    """Answers each question about a size from its present value, without the algebra that a guard takes."""
 
-    def __init__(self, fakes: Fakes) -> None:
-        self.fakes = fakes
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        if sym_node.hint is None:
+            return super().evaluate_sym_node(sym_node, *args, **kwargs)
+        return sympy.sympify(sym_node.hint)
+
+
+class _ShadowFakes(Fakes):
+    """Ops on symbolic sizes are slow, and a model is surveyed more than once, so their results are kept."""
+
+    def __init__(self) -> None:
+        super().__init__(Sizes(_HintedSizes))
+        self._results: dict[Any, Any] = {}
+
+    def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        is_static = all(map(ir.is_static, tensors_in((args, kwargs))))
+        if is_static or op._schema.is_mutable:
+            return super()._run(op, args, kwargs)
+        key = op, _key((args, tuple(kwargs.items())))
+        if key not in self._results:
+            self._results[key] = super()._run(op, args, kwargs)
+        return copied(self._results[key], lambda leaf: leaf)
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.device, *map(_identity, value.shape)
+    return tuple(map(_key, value)) if isinstance(value, list | tuple) else (type(value), _identity(value))
+
+
+class Shadows:
+    """Makes the fakes for one example call, where ops on fakes cannot give them."""
+
+    def __init__(self, signature: Signature, call: Call) -> None:
+        self.fakes = _ShadowFakes()
+        self.call = call
+        self._inputs = self.fakes.inputs(signature, sizes_of(signature, call))
         self._from_data: dict[sympy.Symbol, int] = {}
         self._joined: dict[tuple[Any, ...], Any] = {}
+        self._symbols: dict[tuple[int, ...], torch.SymInt] = {}
+        self._made = 0
+
+    def start(self) -> Call:
+        """The shadow of the call. A run that goes as the last one did gets the same symbols."""
+        self._made = 0
+        self._joined.clear()
+        return Call.unflatten(self._inputs, self.call.flatten()[1])
 
     def describe(self, size: Any) -> Dimension:
         size = plain(size)
@@ -197,11 +241,14 @@ class Shadows:
     def _symbol(self, low: int, size: int, high: int, from_data: bool) -> Any:
         if low == high:
             return low
-        sizes = self.fakes.sizes
-        symbol = sizes.new(f"size{len(sizes.ranges)}", Range(low, size, high), size)
-        if from_data:
-            self._from_data[symbol.node.expr] = max(size, min(high, _TYPICAL))
-        return symbol
+        self._made += 1
+        key = self._made, low, size, high, from_data
+        if key not in self._symbols:
+            symbol = self.fakes.sizes.new(f"size{len(self._symbols)}", Range(low, size, high), size)
+            self._symbols[key] = symbol
+            if from_data:
+                self._from_data[symbol.node.expr] = max(size, min(high, _TYPICAL))
+        return self._symbols[key]
 
     def _resized(self, tensor: torch.Tensor, shape: Iterable[Any]) -> torch.Tensor:
         return self.fakes.empty(list(shape), tensor.dtype, tensor.device)

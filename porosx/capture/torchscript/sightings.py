@@ -159,6 +159,7 @@ class Watcher(Interpreter):
         super().__init__(world, {})
         self._regions = regions
         self.kept = {value for sightings in regions.values() for value in sightings.inputs}
+        self.reached: set[Node] = set()
         self._entered: dict[Node, Callable[[], None]] = {}
         self._dead: dict[Node, list[Value]] = {}
         self._find_dead(world.program.graph.block())
@@ -166,6 +167,7 @@ class Watcher(Interpreter):
     def step(self, node: Node) -> None:
         self.visit(node)
         self.execute(node)
+        self.reached.add(node)
         self.release(node)
 
     def execute(self, node: Node) -> None:

@@ -115,7 +115,7 @@ class Splitter:
             is_stuck = self._is_stuck(node)
             follows = self._follows(node, deferred)
             if run and is_stuck and self._can_move(node, run):
-                if node in self._edits:
+                if _only_stores(node):
                     deferred.append(node)
                     continue
                 if not follows and made.isdisjoint(node.inputs()):
@@ -136,9 +136,9 @@ class Splitter:
         """Bookkeeping such as `step += 1` or `outputs.append(y)` need not cut a stretch in two."""
         if self._inside(node) != [node] or any(map(self._has_effects, run)):
             return False
-        if node.kind() == "aten::append":
+        if _only_stores(node):
             return True
-        is_attribute = node.kind() in ("prim::GetAttr", "prim::SetAttr")
+        is_attribute = node.kind() == "prim::GetAttr"
         is_arithmetic = node.kind().startswith("aten::") and node.inputsSize() and node.outputsSize()
         values = [*node.inputs(), *node.outputs()][1 if is_attribute else 0 :]
         return bool(is_attribute or is_arithmetic) and all(v.type().kind() in _NUMBERS for v in values)
@@ -150,10 +150,10 @@ class Splitter:
         )
 
     def _follows(self, node: Node, deferred: list[Node]) -> bool:
-        """Whether a node has to come after the appends that were put off."""
+        """Whether a node has to come after the stores that were put off."""
         if not deferred:
             return False
-        edited = {self.aliases.family(self._edits[edit]) for edit in deferred}
+        edited = {self.aliases.family(self._edits[edit]) for edit in deferred if edit in self._edits}
         touched = {self.aliases.family(value) for value in self._reads(node) if holds_container(value)}
         return bool(edited & touched) or self._has_effects(node)
 
@@ -299,6 +299,10 @@ def _closed(run: list[Node], deferred: Iterable[Node]) -> list[Node]:
     for node in reversed(list(deferred)):
         node.moveAfter(run[-1])
     return run
+
+
+def _only_stores(node: Node) -> bool:
+    return node.kind() in ("aten::append", "prim::SetAttr")
 
 
 def _loops_around(node: Node) -> Iterator[Node]:

@@ -17,7 +17,7 @@ import torch
 from porosx import ir
 from porosx.capture.state import is_dense
 from porosx.capture.torchscript import interpreter, nodes
-from porosx.capture.torchscript.aliases import holds_container
+from porosx.capture.torchscript.aliases import attribute_key, holds_container
 from porosx.capture.torchscript.interpreter import Interpreter
 from porosx.capture.torchscript.nodes import Block, Node, Stuck, Value
 from porosx.capture.torchscript.primitives import plain
@@ -25,9 +25,7 @@ from porosx.capture.torchscript.program import UNSET
 from porosx.capture.torchscript.shadows import Shadows, copied, leaves, tensors_in
 from porosx.capture.torchscript.sightings import Watcher
 from porosx.capture.torchscript.symbolic import DataDependentShape, SymbolicWorld
-from porosx.capture.tracing import Fakes, sizes_of
 from porosx.errors import summary
-from porosx.signature import Call, Signature
 
 _SHADOWED_ROUNDS = 2
 _ROUNDS_WITH_OWN_TRACES = 8
@@ -54,10 +52,10 @@ class Findings:
 
 
 class Survey:
-    def __init__(self, watcher: Watcher, findings: Findings) -> None:
+    def __init__(self, watcher: Watcher, shadows: Shadows, findings: Findings) -> None:
         self.real, self.findings = watcher, findings
         self.program = watcher.world.program
-        self.shadows = Shadows(Fakes())
+        self.shadows = shadows
         self.world = SymbolicWorld(self.program, self.shadows.fakes, exact_values=True)
         self.fake = Interpreter(self.world, {})
         self._varying: set[Hashable] = set()
@@ -66,12 +64,12 @@ class Survey:
         self.complete = True
         """Whether every branch that was forced ran to its end."""
 
-    def run(self, signature: Signature, call: Call) -> None:
+    def run(self) -> None:
         fakes = self.shadows.fakes
-        inputs = fakes.inputs(signature, sizes_of(signature, call))
+        shadow = self.shadows.start()
         for _ in range(2):
-            self.real.values = self.program.arguments(call.clone())
-            self.fake.values = self.program.arguments(Call.unflatten(inputs, signature.structure))
+            self.real.values = self.program.arguments(self.shadows.call.clone())
+            self.fake.values = self.program.arguments(shadow)
             try:
                 with fakes.sizes.env.suppress_guards():
                     self._run(self.program.graph.block())
@@ -152,7 +150,10 @@ class Survey:
             "TensorType",
         }:
             return False
-        return self._name(node.output()) not in map(self._name, self._edits.values())
+        edited = (container.node() for container in self._edits.values())
+        return attribute_key(node) not in (
+            attribute_key(one) for one in edited if one.kind() == "prim::GetAttr"
+        )
 
     def _shadow(self, node: Node, args: list[Any], real: list[Any]) -> list[Any]:
         try:

@@ -1,0 +1,31 @@
+"""Ops that fix a symbolic size when they run on fakes, and functions that give their shapes without that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _recurrent(x: Tensor, hidden: Any, *rest: Any) -> tuple[Tensor, ...]:
+    """PyTorch unrolls the sequence, which is also slow."""
+    states = [hidden] if isinstance(hidden, Tensor) else list(hidden)
+    *_, bidirectional, batch_first = rest
+    steps, batch = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
+    torch._check(states[0].shape[1] == batch)
+    output = x.new_empty(steps, batch, states[0].shape[2] * (2 if bidirectional else 1))
+    return (output.transpose(0, 1) if batch_first else output, *(s.new_empty(s.shape) for s in states))
+
+
+def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
+    return aten.max_pool1d_with_indices.default(*args, **kwargs)[0]
+
+
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),
+    aten.max_pool1d.default: _max_pool1d,
+}
