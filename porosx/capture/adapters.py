@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import keyword
+import operator
 import typing
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
+from torch.fx.passes.split_module import split_module
 from torch.utils import _pytree as pytree
 
 from porosx.capture.copying import outer_modules
@@ -56,6 +58,27 @@ class ProgramModule(nn.Module):
         return self.program(
             *(value for _, value in given[: self.positional]), **dict(given[self.positional :])
         )
+
+
+def split_at_control_flow(module: fx.GraphModule) -> None:
+    """Make a child of each stretch between a graph's `torch.cond`s and loops, so that it can be captured."""
+    parts, number = {}, 0
+    for node in module.graph.nodes:
+        is_control = (
+            isinstance(node.target, torch._ops.HigherOrderOperator) and "wrap" not in node.target.name()
+        )
+        follows_control = node.target is operator.getitem and parts.get(node.args[0], 0) % 2
+        parts[node] = parts[node.args[0]] if follows_control else number + is_control
+        number += 2 * is_control
+    if number:
+        split = split_module(module, module, parts.__getitem__, keep_original_order=True)
+        for name, child in split.named_children():
+            if name.startswith("submod_"):
+                module.add_module(f"part_{name.removeprefix('submod_')}", child)
+        for node in split.graph.find_nodes(op="call_module"):
+            node.target = str(node.target).replace("submod_", "part_")
+        split.graph.set_codegen(module.graph._codegen)
+        module.graph = split.graph
 
 
 def parameters_of(module: nn.Module) -> inspect.Signature:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections import Counter
@@ -9,16 +10,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from porosx import ir
-from porosx.capture.adapters import parameters_of
+from porosx.capture.adapters import parameters_of, split_at_control_flow
 from porosx.capture.effects import Effects, describe, find_effects, lasting_changes
 from porosx.capture.exporting import capture_export
 from porosx.capture.location import Locator
 from porosx.capture.objects import reachable
-from porosx.capture.python_shell import Child, PythonShell, in_plain_inference, make_divertible, run_diverted
+from porosx.capture.python_shell import (
+    Attributes,
+    Child,
+    PythonShell,
+    in_plain_inference,
+    make_divertible,
+    run_diverted,
+)
 from porosx.capture.result import Capture, ShellOp
 from porosx.capture.scripting import capture_scripted, script
 from porosx.capture.source import Source
@@ -36,6 +44,9 @@ def capture_children(
     source: Source, groups: Sequence[Examples], effects: Effects, options: PorosOptions
 ) -> Capture:
     """Raises `CaptureError` if no child can be captured."""
+    for module in list(source.module.modules()):
+        if isinstance(module, fx.GraphModule):
+            split_at_control_flow(module)
     search = _Search(source, groups, effects, options)
     search.descend(source.module, groups)
     if not search.captured:
@@ -51,9 +62,8 @@ def capture_children(
     ops = search.shell_ops()
     for child in search.captured:  # One may be inside another, which must not see that as a change.
         make_divertible(child)
-    shell = PythonShell(source.module, [Child(*one) for one in search.captured.items()], ops)
-    for region, original in zip(regions, shell.originals, strict=True):
-        region.original = original
+    children = [Child(child, capture, search.caches[child]) for child, capture in search.captured.items()]
+    shell = PythonShell(source.module, children, ops)
     return Capture("children", regions, source.module, shell, notes)
 
 
@@ -65,6 +75,7 @@ class _Search:
         self.calls = [call for group in groups for call in group.calls]
         self.paths = {module: path for path, module in source.module.named_modules()}
         self.captured: dict[nn.Module, Capture] = {}
+        self.caches: dict[nn.Module, set[tuple[int, str]]] = {}
         self.reasons = {"": effects.python or "it can be neither exported nor scripted"}
 
     def descend(self, parent: nn.Module, groups: Sequence[Examples]) -> None:
@@ -80,6 +91,10 @@ class _Search:
             else:
                 if capture.shell is not None or _computes(capture):
                     self.captured[child] = capture
+                    with self.source.preserved(child), torch.no_grad():
+                        attributes = Attributes(child)
+                        examples[-1].calls[-1].clone().run(child)
+                        self.caches[child] = attributes.assigned()
 
     def _capture(self, child: nn.Module, groups: list[Examples]) -> Capture:
         source, path = self.source, self.paths[child]
@@ -137,13 +152,24 @@ class _Search:
         for call in self.calls:
             watcher.before, given = 0, call.clone()
             # In inference mode ops arrive as the model spells them, such as `linear`, not `addmm`.
-            with self.source.preserved(), torch.inference_mode():
+            with (
+                self.source.preserved(),
+                torch.inference_mode(),
+                torch.compiler.set_stance(
+                    "force_eager"
+                ),  # Dynamo would give up for good on what it met here.
+                contextlib.suppress(
+                    RuntimeError
+                ),  # A model that cannot run so has its ops listed up to there.
+            ):
                 _run_watching(self.source.module, given, list(self.captured), skip, watcher)
         found = list(watcher.ops.values()) or [ShellOp("prim::PythonOp", watcher.reason(""))]
         return sorted([*found, *ops], key=lambda op: op.before)
 
 
 class _OpWatcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, root: nn.Module, reasons: dict[str, str]) -> None:
         super().__init__()
         self.ops: dict[tuple[str, str, str], ShellOp] = {}
@@ -156,7 +182,12 @@ class _OpWatcher(TorchDispatchMode):
         return f"{path or 'the model'} runs in Python: {self._reasons[path]}"
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, (path, line) = ir.out_of_place(op._schema.name), self._locator.here()
+        name = (
+            ir.out_of_place(op._schema.name)
+            if isinstance(op, ir.OpOverload)
+            else f"higher_order::{op.name()}"
+        )
+        path, line = self._locator.here()
         self.ops.setdefault((name, path, line), ShellOp(name, self.reason(path), path, line, self.before))
         return op(*args, **(kwargs or {}))
 
@@ -213,7 +244,7 @@ class _CallLog:
     def watch(self, child: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call = Call(args, kwargs)
         tensors, structure = call.flatten()
-        if in_plain_inference() and all(t.layout == torch.strided and not t.is_nested for t in tensors):
+        if in_plain_inference(call) and all(t.layout == torch.strided and not t.is_nested for t in tensors):
             kind = (child, structure, *((t.dtype, t.device, t.ndim) for t in tensors))
             shapes = tuple(tensor.shape for tensor in tensors)
             self._counts[kind, shapes] += 1

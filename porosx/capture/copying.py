@@ -30,8 +30,6 @@ class Move:
         """A copy with no gradient. Tensors that share memory have copies that do."""
         device = self.device(tensor.device)
         if not is_dense(tensor):
-            if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
-                return copy.deepcopy(tensor)
             copied = tensor.detach().to(device, copy=True)
         else:
             key = storage_key(tensor)
@@ -77,7 +75,12 @@ def private_copy(model: Any, move: Move, memo: dict[int, Any] | None = None) -> 
             _complete_graph_module(memo[id(one)], one, memo, move)
         elif isinstance(one, nn.RNNBase) and id(one) in memo:
             memo[id(one)]._init_flat_weights()
+            memo[id(one)].flatten_parameters = _already_flat
     return copied
+
+
+def _already_flat() -> None:
+    """Many models flatten a recurrent layer on each call, which on a GPU looks like writing its weights."""
 
 
 def retarget_script(module: torch.jit.ScriptModule, move: Move) -> None:

@@ -16,7 +16,7 @@ from porosx.capture.state import same
 from porosx.signature import Call
 from porosx.structure import Structure, flatten
 
-# GPU kernels may sum in another order each time, so two runs agree only this closely.
+# Kernels may sum in another order each time, so two runs agree only this closely.
 _REPEATABILITY = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _GLOBAL_GENERATORS = ("random", "numpy.random")
 
@@ -51,7 +51,7 @@ def _observe(source: Source, module: nn.Module, call: Call, effects: Effects) ->
         effects.written += before.written().values()
         changed = list(before.python_changes())
         before.restore_torch()
-        repeatable = agree(first, flatten(call.clone().run(module))[0], exact=True)
+        repeatable = agree(first, flatten(call.clone().run(module))[0])
     state = lasting_changes(source, module, module, call) if changed else []
     if _identities(given) != contents:
         effects.python, effects.scriptable = "it changes a list or dict that is passed to it", False
@@ -112,16 +112,16 @@ def _identities(call: Call) -> tuple[list[int], Structure]:
     return list(map(id, tensors)), structure
 
 
-def agree(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor], exact: bool) -> bool:
-    """Whether two results differ by rounding at most or, on the CPU and if `exact`, not at all."""
+def agree(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
+    """Whether two results differ by rounding at most."""
     if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
         return False
     for a, b in zip(first, second, strict=True):
         if a.layout != torch.strided or same(a, b):
             continue
-        if (exact and a.is_cpu) or not a.is_floating_point():
+        if not a.is_floating_point():
             return False
-        tolerance = _REPEATABILITY.get(a.dtype, 1e-4)
+        tolerance = _REPEATABILITY.get(a.dtype, 1e-5 if a.is_cpu else 1e-3)
         if (a.double() - b.double()).norm() > tolerance * a.double().norm():
             return False
     return True

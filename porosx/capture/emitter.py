@@ -131,7 +131,9 @@ class Emitter:
             if not has_overload or parameter.name == op._schema.arguments[0].name:
                 return f"torch.tensor({source})"
         if number is bool and kind in ("NumberType", "TensorType"):
-            return f"torch.tensor({source}).item()"
+            # A bool is no number to TorchScript, unless it comes out of a tensor at run time.
+            held = self.tensor(torch.tensor(given)) if isinstance(given, bool) else f"torch.tensor({source})"
+            return f"{held}.item()"
         return _cast(declared.annotation_str, given, source)
 
     def _value(self, value: Any, names: Mapping[fx.Node, str]) -> str:

@@ -11,15 +11,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
-from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from porosx import ir
 from porosx.capture.attention import traceable_transformers
-from porosx.capture.effects import Effects
+from porosx.capture.effects import Effects, find_effects
 from porosx.capture.location import raised_at
 from porosx.capture.recording import Recording
 from porosx.capture.result import Capture, Region, Trace
@@ -42,11 +40,15 @@ def capture_export(
     state: Sequence[torch.Tensor] = (),
 ) -> Capture:
     """`module` as one region. `path` is where it sits in the model, and `state` what others write in it."""
+    from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
+    from torch._export.utils import _compiling_state_context
+
     _check_exportable(module, effects)
     state = [*effects.written, *state]
 
     def forward(tracer: Tracer, call: Call) -> Any:
         with (
+            torch.compiler.set_stance("force_eager"),
             _compiling_state_context(),
             _override_builtin_ops(),
             torch.jit.optimized_execution(False),
@@ -69,6 +71,7 @@ def capture_export(
         found = [first]
         # The model may branch on a size. Examples on the other side of the branch get a graph of their own.
         while len(found) < _TRACES_FOR_ONE_RANGE and (left := _not_covered(group.calls, found)):
+            _check_exportable(module, find_effects(source, module, left[-1:]))
             try:
                 found.append(trace_once(Examples(group.signature, left))[0])
             except CaptureError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import dis
 import functools
 import site
 import sys
@@ -92,10 +93,12 @@ def cell_value(cell: types.CellType) -> Any:
         return MISSING
 
 
-def global_names(code: types.CodeType) -> set[str]:
-    """The names that a function, and the functions inside it, may look up as globals."""
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> frozenset[str]:
+    """The globals that a function, and the functions inside it, read or assign."""
     inner = (global_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+    return frozenset(own).union(*inner)
 
 
 def _is_users(file: str | None) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 
 from porosx.capture.result import Capture, ShellOp
 from porosx.capture.torchscript.program import Program
+from porosx.signature import Call
 
 Diversion = Callable[..., Any]
 # A context variable, so that bindings and threads can share one module, and with it all its state.
@@ -52,29 +55,44 @@ def _dispatch(child: nn.Module, plain: Callable[..., Any], /, *args: Any, **kwar
     return run_diverted(diversion, None, plain, args, kwargs)
 
 
-def in_plain_inference() -> bool:
-    """Whether the parent has switched on neither gradients nor autocast, which a region knows nothing of."""
-    return not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()
+def in_plain_inference(call: Call) -> bool:
+    """Whether the parent wants neither gradients nor autocast from a call. A region knows nothing of them."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.flatten()[0]):
+        return False
+    return not torch._C._is_any_autocast_enabled()
 
 
 class Attributes:
     """A child's attributes as its graphs saw them. The parent may assign one where no example went."""
 
-    def __init__(self, child: nn.Module) -> None:
+    def __init__(self, child: nn.Module, caches: Collection[tuple[int, str]] = ()) -> None:
+        self.caches = caches
         self._tables = [
             table
             for part in child.modules()
             if not isinstance(part, torch.jit.ScriptModule)
             for table in (vars(part), part._parameters, part._buffers, part._modules)
         ]
-        self.accept()
+        self._seen = [
+            {name: value for name, value in table.items() if (index, name) not in caches}
+            for index, table in enumerate(self._tables)
+        ]
+        self._views = [
+            (seen.items(), now.items()) for seen, now in zip(self._seen, self._tables, strict=True) if seen
+        ]
 
-    def accept(self) -> None:
-        self._seen = [dict(table) for table in self._tables]
+    def assigned(self) -> set[tuple[int, str]]:
+        """What has been assigned since. After a call of the child alone, those are its caches."""
+        return {
+            (index, name)
+            for index, table in enumerate(self._tables)
+            for name, value in self._seen[index].items()
+            if table.get(name) is not value
+        }
 
     def unchanged(self) -> bool:
-        try:
-            return self._tables == self._seen  # Identical values are never compared, so this is quick.
+        try:  # Identical values are never compared, so this is quick.
+            return all(itertools.starmap(operator.le, self._views))
         except (RuntimeError, ValueError):  # A tensor or array has been replaced.
             return False
 
@@ -82,25 +100,19 @@ class Attributes:
 class Child:
     """A captured child, which stays safe to run when it is called otherwise than in the examples."""
 
-    def __init__(self, module: nn.Module, capture: Capture, usable: bool = True) -> None:
+    def __init__(
+        self, module: nn.Module, capture: Capture, caches: Collection[tuple[int, str]], usable: bool = True
+    ) -> None:
         make_divertible(module)
         self.module, self.capture, self._usable = module, capture, usable
-        self._attributes = Attributes(module)
-        is_python = capture.route == "export"
-        self.originals = (
-            [self._run_original] if is_python else [region.original for region in capture.regions]
-        )
-
-    def _run_original(self, *args: Any, **kwargs: Any) -> Any:
-        result = self.module(*args, **kwargs)
-        self._attributes.accept()  # What it has assigned itself is a cache.
-        return result
+        self._attributes = Attributes(module, caches)
+        self.originals = [module] if capture.route == "export" else [one.original for one in capture.regions]
 
     def bind(self, regions: Sequence[Callable[..., Any]]) -> Diversion:
         forward = regions[0] if self.capture.shell is None else self.capture.shell.bind(regions)
 
         def diversion(plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            usable = self._usable and in_plain_inference() and self._attributes.unchanged()
+            usable = self._usable and in_plain_inference(Call(args, kwargs)) and self._attributes.unchanged()
             return (forward if usable else plain)(*args, **kwargs)
 
         return diversion
@@ -111,7 +123,8 @@ class Child:
         tied = self.capture.route != "export" and bool(
             Program(original).state or original.inlined_graph.findAllNodes("prim::SetAttr")
         )
-        return Child(module, self.capture, self._usable and not tied and self._attributes.unchanged())
+        usable = self._usable and not tied and self._attributes.unchanged()
+        return Child(module, self.capture, self._attributes.caches, usable)
 
 
 class PythonShell:

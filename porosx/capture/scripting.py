@@ -112,7 +112,7 @@ def _compare(
     (tensors, structure), (wanted, wanted_structure) = flatten(given), flatten(expected)
     if structure != wanted_structure:
         raise CaptureError("once scripted it returns something else than in eager")
-    if effects.python and not agree(wanted, tensors, exact=False):
+    if effects.python and not agree(wanted, tensors):
         raise CaptureError(f"{effects.python}, and once scripted it does not")
     return reshaping
 

@@ -163,6 +163,8 @@ def _copy(model: Any, device: torch.device | None) -> nn.Module:
     move = Move(model_device(model), device)
     if move.home is not None and move.home.type == "meta":
         raise CaptureError(f"{_name(model)} has tensors on the meta device; load its weights first")
+    if any(map(nn.parameter.is_lazy, _tensors(model))):
+        raise CaptureError(f"{_name(model)} has lazy parameters; call it once before compiling")
     if isinstance(model, torch.jit.ScriptFunction):
         model = module_of(model)
     elif isinstance(model, ExportedProgram):

@@ -100,9 +100,10 @@ def same(a: Any, b: Any) -> bool:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a tensor is nothing but a view of a storage."""
-    special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not special
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    return not (
+        tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
     )
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.capture import Capture
 from porosx.engines import Engine, default_engine, make_engine
 from porosx.errors import EngineError, summary
 from porosx.inputs import Input, generate
@@ -44,9 +45,8 @@ class PartLoader:
             reason, _ = next(iter(self._rebuilt.values()))
             lines.append(f"its engines were rebuilt, because {reason}. Save it again to skip that")
         if self._refused:
-            lines.append(
-                f"{len(self._refused)} of its segments run in PyTorch, because {next(iter(self._refused.values()))}"
-            )
+            reason = next(iter(self._refused.values()))
+            lines.append(f"{len(self._refused)} of its segments run in PyTorch, because {reason}")
         return ". ".join(lines) or None
 
     def onnx_original(self, data: dict[str, Any], device: torch.device) -> Any:
@@ -118,9 +118,12 @@ class PartLoader:
             raise
         except Exception as error:  # Another torch may disagree with the one that wrote the graph.
             return f"{reason}, and the saved graph cannot be rebuilt: {summary(error)}"
-        verifier = Verifier(options, part.device, contextlib.nullcontext) if samples else None
+        # A segment is checked against its own graph, so no capture and no calls are needed.
+        verifier = Verifier(options, part.device, Capture("file", [], graph), [], contextlib.nullcontext)
         cache = None if options.cache_dir is None else EngineCache(options.cache_dir)
-        built = Builder(engine, verifier, cache).build(Piece([], graph, [], []), samples)
+        built = Builder(engine, verifier if samples else None, cache).build(
+            Piece([], graph, [], []), lambda: samples
+        )
         if isinstance(built, str):
             return built
         part.engine, part.version, part.plan, part.executable = (

@@ -63,9 +63,7 @@ def _load(name: str, plan: torch.Tensor, inputs: Sequence[torch.Tensor]) -> _Pla
             raise PorosError(reason)
         return _Plan(engine.load(tensor_bytes(plan)), device)
     except PorosError as error:
-        warn(
-            f"the saved model's {name} segments run in PyTorch: {summary(error)}. porosx.load can rebuild them"
-        )
+        warn(f"the file's {name} segments run in PyTorch: {summary(error)}. porosx.load can rebuild them")
         return None
 
 

@@ -20,7 +20,7 @@ MANIFEST = "engines.json"
 
 
 def export_engines(module: PorosModule, folder: str | os.PathLike[str]) -> list[Path]:
-    """Write each engine's plan, named by its segment in the report, and a manifest. Returns the plans' paths."""
+    """Write each engine's plan, named by its segment, and a manifest. Returns the plans' paths."""
     found = [
         (node.meta["segment"], program, program.parts[node.args[0]])
         for program in module._compiled.programs

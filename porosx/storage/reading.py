@@ -48,7 +48,7 @@ _RUNTIME_OPTIONS = (
 
 
 def load(path: str | os.PathLike[str] | BinaryIO, options: PorosOptions | None = None) -> PorosModule:
-    """Read a file from `porosx.save`. Options that are set, and are not about the graph, replace the saved ones."""
+    """Read a file from `porosx.save`. Options that are set replace the saved ones, where a file allows."""
     if not isinstance(path, str | os.PathLike):
         if not hasattr(path, "read"):
             raise FileError(f"path must be a path or a binary file, not {type(path).__name__}")
@@ -122,7 +122,8 @@ def _parse(data: bytes, name: str, device: torch.device | None) -> tuple[Any, to
             return _parse(data, name, device)
         if "Unknown builtin op" in str(error):
             raise FileError(
-                f"{name} needs an operator that is not registered; import the package that defines it before loading. {summary(error)}"
+                f"{name} needs an operator that is not registered; import the package that defines it "
+                f"before loading. {summary(error)}"
             ) from error
         if device is None:  # It may name a GPU that this machine lacks.
             return _parse(data, name, torch.device("cpu"))

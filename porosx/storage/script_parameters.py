@@ -1,4 +1,4 @@
-"""The parameters of a saved `forward`. TorchScript needs a type for each, and has no `*args` or `**kwargs`."""
+"""The parameters of a saved `forward`. TorchScript needs a type for each, and has no `*args`."""
 
 from __future__ import annotations
 

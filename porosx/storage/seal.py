@@ -31,7 +31,7 @@ def seal(archive: bytes) -> bytes:
 
 
 def check(data: bytes, name: str) -> bool:
-    """Raise `FileError` unless the file is whole. True if its digest shows that, False if only its CRCs do."""
+    """Raise `FileError` unless the file is whole. True if its digest shows it, False if only CRCs do."""
     if not data.startswith(b"PK"):
         raise FileError(f"{name} is {'not a file from porosx.save' if data else 'empty'}")
     if found := _COMMENT.search(data[-256:]):

@@ -33,7 +33,7 @@ LOCAL_OPTIONS = ("device", "device_id", "debug", "dump_dir", "cache_dir")
 
 
 def save(compiled: PorosModule, path: str | os.PathLike[str] | BinaryIO) -> None:
-    """Write a compiled model to one file. A reader, or a crash, sees the old file whole or the new one whole."""
+    """Write a compiled model to one file. A crash leaves the old file whole or the new one whole."""
     if not isinstance(compiled, PorosModule):
         raise FileError(f"porosx.save takes the result of porosx.compile, not a {type(compiled).__name__}")
     write(to_bytes(compiled), path)
@@ -121,9 +121,7 @@ class _Writer:
             except RuntimeError as error:
                 raise FileError(f"{self.name} cannot be saved: {summary(error)}") from error
         outcome = "it runs without its engines" if self.original else "it cannot be called"
-        warn(
-            f"{self.name} runs fully only under porosx.load; under torch.jit.load and C++ {outcome}: {obstacle}"
-        )
+        warn(f"{self.name} needs porosx.load; under torch.jit.load and C++ {outcome}: {obstacle}")
         return result
 
     def _refuse_python(self) -> None:

@@ -145,6 +145,17 @@ def test_recurrent_layers_stay_whole(layer, device):
     captured.check(model, torch.randn(3, 7, 4, device=device), torch.randn(1, 50, 4, device=device))
 
 
+def test_flattening_a_recurrent_layer_is_no_write(device):
+    def forward(self, x):
+        self.lstm.flatten_parameters()
+        return self.lstm(x)[0]
+
+    model, x = net(forward, lstm=nn.LSTM(4, 4)).to(device), torch.randn(3, 2, 4, device=device)
+    captured = Captured(model, x)
+    assert captured.route == "export" and not ir.state(captured.traces[0].graph)
+    captured.check(model, x * 2)
+
+
 def test_transformer_encoder_with_masks():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
     x, right = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[3], [5]])
@@ -331,6 +342,10 @@ def test_children_are_captured_where_the_parent_cannot_be(device):
     assert any("blocks.1 runs in Python: it draws" in op.reason for op in captured.capture.shell.ops)
     assert "blocks.0.a" in {ir.origin(node).module for node in captured.nodes if ir.origin(node)}
     captured.check(model, *inputs)
+    captured.capture.original(inputs[0])  # This assigns the weight of `head` anew, which must not disable it.
+    hits = captured.hits
+    captured.forward(inputs[0])
+    assert captured.hits - hits == len(captured.traces)
 
 
 def test_a_child_sees_what_its_parent_changes():
@@ -356,6 +371,17 @@ def test_bindings_share_state_and_keep_their_own_regions():
     one, two = (captured.capture.shell.bind([lambda x, n=n: n]) for n in (1, 2))
     assert (one(xs()[0]), two(xs()[0])) == (1, 2)
     assert captured.source.module(xs()[0]).shape == (2, 4) and len(captured.source.module.seen) == 3
+
+
+@pytest.mark.parametrize("form", ["module", "exported"])
+def test_what_surrounds_torch_cond_is_captured(form):
+    def forward(self, x):
+        return self.b(torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.a(x),)))
+
+    model, x = net(forward), torch.ones(2, 4)
+    captured = Captured(model if form == "module" else torch.export.export(model, (x,)), x)
+    assert [ir.op_name(node) for node in captured.nodes].count("aten::linear") == 2
+    captured.check(model, x, -x)
 
 
 def test_where_nothing_can_be_captured_the_error_says_why():
