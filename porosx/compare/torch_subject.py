@@ -15,6 +15,7 @@ from porosx.binding import Binder
 from porosx.capture import Source, model_device
 from porosx.capture.quiet import quiet
 from porosx.compare.config import Config
+from porosx.compare.exported import with_declared_types
 from porosx.compare.subject import Built, Setting, Variant, settings, to_half
 from porosx.devices import choose_device, examples_device
 from porosx.errors import EngineError, InputError
@@ -36,7 +37,7 @@ class TorchSubject:
         binder = Binder(source.parameters)
         if config and inputs is None:
             keys = config.match("input", config.inputs, binder.names)
-            inputs = {name: config.inputs[key] for name, key in keys.items()}
+            inputs = with_declared_types(model, {name: config.inputs[key] for name, key in keys.items()})
         elif inputs is None:
             raise InputError(f"{self.name} needs example inputs, or a config file with their shapes")
         home = home or examples_device(inputs)
@@ -109,7 +110,7 @@ class TorchSubject:
         return Built(module, adapt, file, file.stat().st_size, "; ".join(notes))
 
     def _flat_model(self, model: nn.Module, half_io: bool = False) -> nn.Module:
-        return _FlatModel(model, self.examples.signature.structure, self._types if half_io else None).eval()
+        return _FlatModel(model, self.examples.signature.structure, self._types if half_io else None)
 
     @property
     def _types(self) -> list[torch.dtype]:
@@ -141,6 +142,7 @@ class _FlatModel(nn.Module):
 
     def __init__(self, model: nn.Module, structure: Structure, types: Sequence[torch.dtype] | None) -> None:
         super().__init__()
+        self.training = False
         self.model, self.structure, self.types = model, structure, types
 
     def forward(self, *tensors: torch.Tensor) -> Any:

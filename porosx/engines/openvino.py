@@ -89,7 +89,8 @@ class OpenVinoExecutable(Executable):
                 raise OutOfProfileError(f"input {index} has the shape {list(tensor.shape)}, not {shape}")
             _check_width(tensor)
         try:
-            request.infer([_to_tensor(tensor) for tensor in dense], share_outputs=True)
+            request.set_input_tensors([_to_tensor(tensor) for tensor in dense])
+            request.infer(share_outputs=True)
         except Exception as error:
             raise EngineError(f"OpenVINO failed: {_message(error)}") from error
         return [_from_tensor(request.get_output_tensor(index)) for index in range(self._count)]

@@ -59,6 +59,16 @@ def test_an_exported_program_brings_its_own_example(model, capsys):
     assert "float32[2, 3, 6, 6]" in capsys.readouterr().out
 
 
+def test_an_exported_program_gives_the_dtypes(model, tmp_path):
+    lookup = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 4)).eval()
+    torch.export.save(torch.export.export(lookup, (torch.randint(100, (2, 5)),)), "lookup.pt2")
+    (tmp_path / "config.yml").write_text("device: cpu\ninput:\n  input: {use_shape: [2, 5]}\n")
+    assert main(["explain", "lookup.pt2", "-i", "2x5"]) == 0
+    comparison = porosx.compare("lookup.pt2", config="config.yml", runs=5)
+    assert comparison.inputs == ["input: int64[2, 5]"]
+    assert all(row.median_ms or "pip install" in row.reason for row in comparison.rows), comparison
+
+
 def test_a_torchvision_model(capsys):
     pytest.importorskip("torchvision")
     assert main(["explain", "torchvision:squeezenet1_1", "-i", "1x3x32x32"]) == 0

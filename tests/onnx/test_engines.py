@@ -114,6 +114,7 @@ DECLINED = {
     "0-d": (lambda x: x.any(-1), torch.tensor(1.0)),
     "fractional range": (lambda x: torch.arange(0.1, 1.1), IMAGE),
     "some values": (torch.atan2, IMAGE, IMAGE.flip(0)),
+    "shape of the index": (lambda x, i: x.scatter_add(0, i, x), randn(4), torch.tensor([1, 0])),
     "random": (torch.rand_like, IMAGE),
     "depends on the data": (torch.nonzero, IMAGE),
     "writes": (lambda x: x.add_(1), IMAGE),

@@ -52,6 +52,9 @@ def _argument_limit(name: str, arguments: dict[str, Any], read: list[torch.Tenso
         return "ONNX engines run batch norm on stored statistics only"
     if name == "aten::scatter_reduce" and (arguments["reduce"] == "mean" or read[0].dtype == torch.bool):
         return "ONNX scatters neither a mean nor booleans"
+    index, source = arguments.get("index"), arguments.get("src")
+    if isinstance(index, torch.Tensor) and source is not None and str(index.shape) != str(source.shape):
+        return "ONNX scatters a source only if it has the shape of the index"
     if name.endswith("_with_indices") and arguments.get("ceil_mode") and not ir.is_static(read[0]):
         return "ONNX counts ceil_mode windows differently at some dynamic sizes"
     if name == "aten::arange" and any(isinstance(one, float) and one % 1 for one in arguments.values()):
