@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from porosx.passes.cancel_shuffles import cancel_shuffles
 from porosx.passes.decompose import decompose
 from porosx.passes.fold_batch_norm import fold_batch_norm
 from porosx.passes.fold_constants import fold_constants
-from porosx.passes.fold_norm_affine import fold_norm_affine
 from porosx.passes.fold_scales import fold_scales
 from porosx.passes.fuse_attention import fuse_attention
 from porosx.passes.lower_precision import lower_precision
 from porosx.passes.mark_ranges import mark_ranges
 from porosx.passes.merge_branches import merge_branches
-from porosx.passes.merge_siblings import merge_siblings
 from porosx.passes.pad_channels import pad_channels
 from porosx.passes.patches_as_product import patches_as_product
 from porosx.passes.remove_dead_code import remove_dead_code
@@ -25,16 +22,8 @@ from porosx.pipeline import Pass, PassContext, register_pass, unregister_pass, u
 
 __all__ = ["BUILT_IN", "SPEED_PASSES", "default_passes", "register_pass", "unregister_pass", "user_passes"]
 
-SPEED_PASSES: list[Pass] = [
-    space_to_depth,
-    patches_as_product,
-    merge_branches,
-    merge_siblings,
-    pad_channels,
-    fuse_attention,
-    cancel_shuffles,
-    fold_norm_affine,
-]
+SPEED_PASSES: list[Pass] = [patches_as_product, space_to_depth, fuse_attention]
+"""Other spellings of the same arithmetic, which TensorRT runs faster."""
 
 BUILT_IN: list[Pass] = [
     remove_mutation,
@@ -46,6 +35,7 @@ BUILT_IN: list[Pass] = [
     fold_scales,
     decompose,
     fold_constants,
+    *SPEED_PASSES,
     remove_no_ops,
     remove_duplicates,
     remove_dead_code,
@@ -70,4 +60,7 @@ def default_passes(context: PassContext) -> list[Pass]:
         passes.insert(index, UserPass(registration))
     if passes[-1] is not mark_ranges:
         passes.append(mark_ranges)
-    return [one for one in passes if one is not lower_precision or context.options.compute_dtype]
+    idle = [] if context.engine == "tensorrt" else list(SPEED_PASSES)
+    if context.options.compute_dtype is None:
+        idle.append(lower_precision)
+    return [one for one in passes if one not in idle]
