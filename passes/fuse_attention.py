@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
@@ -41,7 +42,13 @@ def fuse_attention(graph: fx.GraphModule, context: PassContext) -> None:
         if rank < 3 or axis % rank != rank - 1 or dtype is not None or len(node.all_input_nodes) != 2:
             continue
         scores = _trace(source(softmax), memory)
-        if scores is not None and _is_batched(scores.product) and _is_batched(node):
+        if (
+            scores
+            and scores.biases
+            and _is_batched(scores.product)
+            and _is_batched(node)
+            and not context.supports(node)
+        ):
             with graph.graph.inserting_before(node):
                 replace(node, _attend(graph, scores, softmax, node))
 
@@ -72,7 +79,7 @@ def _trace(node: fx.Node, memory: Memory) -> _Scores | None:
             or node.kwargs
         ):
             return None
-        operand = node.args[1]
+        operand: Any = node.args[1]
         if before.shape[-2:] != after.shape[-2:] or before.numel() != after.numel():
             return None
         if name in ("aten::mul", "aten::div") and isinstance(operand, int | float) and operand > 0:
@@ -94,20 +101,18 @@ def _periodic(bias: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
 
 def _attend(graph: fx.GraphModule, scores: _Scores, softmax: fx.Node, result: fx.Node) -> fx.Node:
     shape = [int(size) for size in result.meta["val"].shape]
-    heads = math.lcm(*map(len, scores.biases)) if scores.biases else shape[-3]
+    heads = math.lcm(*map(len, scores.biases))
     batch = math.prod(shape[:-2]) // heads
 
     def by_head(node: fx.Node) -> fx.Node:
         matrix = map(int, node.meta["val"].shape[-2:])
         return ir.add_call(graph, aten.reshape.default, node, [batch, heads, *matrix], like=scores.product)
 
-    query, key = scores.product.args
+    query, key = ir.arguments(scores.product).values()
     key = ir.add_call(graph, aten.transpose.int, key, -2, -1, like=scores.product)
-    mask = None
-    if scores.biases:
-        total = torch.stack([bias.repeat(heads // len(bias), 1, 1) for bias in scores.biases]).sum(0)
-        mask = ir.add_constant(graph, total[None])
-    operands = map(by_head, (query, key, result.args[1]))
+    total = torch.stack([bias.repeat(heads // len(bias), 1, 1) for bias in scores.biases]).sum(0)
+    mask = ir.add_constant(graph, total[None])
+    operands = map(by_head, (query, key, result.all_input_nodes[1]))
     op = aten.scaled_dot_product_attention.default
     fused = ir.add_call(graph, op, *operands, mask, scale=scores.scale, like=softmax)
     return ir.add_call(graph, aten.reshape.default, fused, shape, like=result)

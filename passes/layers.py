@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -35,6 +35,10 @@ class Layer:
         usable = layer.weight.is_floating_point() and layer.weight.layout == torch.strided
         usable = usable and layer.weight.ndim >= 2 and layer.weight.dtype == node.meta["val"].dtype
         return layer if usable and (layer.bias is None or layer.bias.shape == (layer.channels,)) else None
+
+    @property
+    def graph(self) -> fx.GraphModule:
+        return cast(fx.GraphModule, self.node.graph.owning_module)
 
     @property
     def input(self) -> fx.Node:
@@ -89,10 +93,10 @@ class Layer:
 
     def add_copy(self, weight: torch.Tensor, bias: torch.Tensor | None, **changes: Any) -> fx.Node:
         """The same op with other weights and arguments, at the graph's insertion point."""
-        graph = self.node.graph.owning_module
+        graph, op = self.graph, cast(ir.OpOverload, self.node.target)
         changes["weight"] = ir.add_constant(graph, weight)
         changes["bias"] = None if bias is None else ir.add_constant(graph, bias)
-        return ir.add_call(graph, self.node.target, *(self.given | changes).values(), like=self.node)
+        return ir.add_call(graph, op, *(self.given | changes).values(), like=self.node)
 
     def absorb(self, scale: torch.Tensor, shift: torch.Tensor, context: PassContext) -> bool:
         """Make the layer compute `result * scale + shift`, for float64 vectors over its channels.
@@ -122,7 +126,7 @@ class Layer:
 
     def set(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         """Give the layer new constants. The old ones, which others may share, are not written."""
-        graph, dtype, old = self.node.graph.owning_module, self.weight.dtype, self.node.all_input_nodes
+        graph, dtype, old = self.graph, self.weight.dtype, self.node.all_input_nodes
         with graph.graph.inserting_before(self.node):
             new = [None if one is None else ir.add_constant(graph, one.to(dtype)) for one in (weight, bias)]
         set_arguments(self.node, weight=new[0], bias=new[1])

@@ -18,7 +18,12 @@ def patches_as_product(graph: fx.GraphModule, context: PassContext) -> None:
     memory = Memory(graph)
     for node in ir.calls(graph):
         layer = Layer.of(node, memory)
-        if layer is not None and layer.is_dense_convolution and _embeds_patches(layer):
+        if (
+            layer is not None
+            and layer.is_dense_convolution
+            and _embeds_patches(layer)
+            and not context.supports(node)
+        ):
             with graph.graph.inserting_before(node):
                 replace(node, _rewrite(graph, layer))
 

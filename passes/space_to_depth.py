@@ -25,7 +25,12 @@ def space_to_depth(graph: fx.GraphModule, context: PassContext) -> None:
         if layer is None or not layer.is_dense_convolution or layer.per_axis("stride") != [2, 2]:
             continue
         extent = [static(size) for size in layer.input.meta["val"].shape[2:]]
-        if layer.weight.shape[1] <= CHANNELS and min(layer.kernel) > 2 and None not in extent:
+        if (
+            layer.weight.shape[1] <= CHANNELS
+            and min(layer.kernel) > 2
+            and None not in extent
+            and not context.supports(node)
+        ):
             with graph.graph.inserting_before(node):
                 replace(node, _rewrite(graph, layer))
 

@@ -155,8 +155,8 @@ def _dump(graph: fx.GraphModule, folder: Path | None, name: str) -> None:
         callee = node.target if isinstance(node.target, ir.OpOverload) else ir.op_name(node)
         kind = "input" if node.op == "placeholder" else "constant" if ir.is_constant(node) else "state"
         text = f"{callee}({', '.join(arguments)})" if node.op == "call_function" else kind
-        origin = ir.origin(node)
-        notes = filter(None, (origin and origin.module, origin and origin.source, node.meta.get("keep")))
+        origin = ir.origin(node) or ir.Origin("")
+        notes = filter(None, (origin.module, origin.source, node.meta.get("keep")))
         lines.append("  # ".join([f"{node.name}: {_describe(node.meta['val'])} = {text}", *notes]))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
