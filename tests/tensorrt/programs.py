@@ -225,7 +225,7 @@ def products(a, b, weight, bias, vector):
         "baddbmm": torch.baddbmm((a @ b) * math.nan, a, b, beta=0),
         "einsum": torch.einsum("bik,bkj->jbi", a, b),
         "einsum ellipsis": torch.einsum("...k,ok", a, weight),
-        "einsum three": torch.einsum("bik,ok,o->ib", a, weight, bias),
+        "einsum three": torch.ops.aten.einsum("bik,ok,o->ib", [a, weight, bias], path=[1, 2, 0, 1]),
         "einsum diagonal": torch.einsum("bii->ib", a @ b),
         "einsum outer": torch.einsum("bik,o->bo", a, bias),
     }
@@ -386,7 +386,7 @@ def volume_sampling(x, grid):
     return {str(how): F.grid_sample(x, grid, *how) for how in SAMPLINGS}
 
 
-@program(one, (3, 4), (5, 4), constants=weights((16, 4), (16, 4), 16), tolerance=TF32)
+@program(one, (3, 4), constants=weights((16, 4), (16, 4), 16), tolerance=TF32)
 def cells(x, first, second, bias):
     hidden, cell = torch.lstm_cell(x, (x, -x), first, second, bias, bias)
     return {

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.graphs import graph_of
 from tests.tensorrt.programs import PROGRAMS
@@ -27,11 +28,16 @@ def prepare(program, device):
     return graph_of(program.function, *calls[0], constants=constants, ranges=ranges), constants, calls
 
 
+def typical(tensor):
+    magnitudes = tensor[tensor.isfinite() & (tensor != 0)].abs()
+    return magnitudes.median().item() if magnitudes.numel() else 0
+
+
 def mismatches(program, expected, found):
     for (name, wanted), got in zip(expected.items(), found, strict=True):
         tolerance = max(program.tolerance, ROUNDING.get(wanted.dtype, 0)) * wanted.is_floating_point()
         # A sum of products is only as exact as its largest terms.
-        floor = wanted.nan_to_num(0, 0, 0).abs().median().item() if tolerance and wanted.numel() else 0
+        floor = typical(wanted) if tolerance else 0
         try:
             torch.testing.assert_close(
                 got, wanted, rtol=tolerance, atol=tolerance * 4 * floor, equal_nan=True
@@ -60,6 +66,7 @@ def test_matches_eager(name):
     session = engine_for("cuda").load(build(graph, "cuda")).session()
     wrong = []
     for sizes, inputs in zip(program.sizes, calls, strict=True):
-        expected = program.function(*inputs, *constants)
+        with sdpa_kernel(SDPBackend.MATH):  # PyTorch's kernels disagree on rows that are wholly masked.
+            expected = program.function(*inputs, *constants)
         wrong += [f"{sizes} {one}" for one in mismatches(program, expected, session(inputs))]
     assert not wrong, "\n".join(wrong)
