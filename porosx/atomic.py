@@ -13,14 +13,15 @@ PARTIAL = ".partial"
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` if the block ends well."""
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` if the block ends well. `durable` waits for the disk."""
     partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:12]}{PARTIAL}")
     try:
         with partial.open("x+b") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         with contextlib.suppress(OSError):

@@ -18,8 +18,9 @@ from porosx.capture import Capture, Source, captures, file_kind, model_device
 from porosx.capture.quiet import quiet
 from porosx.devices import choose_device, choose_engine, examples_device
 from porosx.errors import CaptureError, OptionError, warn
-from porosx.inputs import gather_examples
+from porosx.inputs import concrete_calls, gather_examples
 from porosx.lowering import Lowered, Lowerer, require_full
+from porosx.lowering.cache import EngineCache
 from porosx.lowering.describe import describe_inputs
 from porosx.options import PorosOptions, checked_options
 from porosx.report.progress import Progress
@@ -27,7 +28,8 @@ from porosx.report.records import TORCH, Check, Op, Segment
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, CompiledRegion, preserved
 from porosx.runtime.module import PorosModule
-from porosx.signature import Call
+from porosx.signature import Call, Examples
+from porosx.storage.shortcut import Shortcut
 from porosx.verify import Verifier
 
 
@@ -122,26 +124,50 @@ class _Job:
         self.engine = choose_engine(options, device, building=building)
         self.dump_dir = _dump_folder(options)
         self.rejected: list[str] = []
-        stage("checking the examples")
+        self.cache = None if options.cache_dir is None else EngineCache(options.cache_dir)
+        self.inputs = inputs
         self.source = Source.open(model, device)
         self.binder = Binder(self.source.parameters)
+
+    @functools.cached_property
+    def groups(self) -> list[Examples]:
+        self.stage("checking the examples")
         floats = (weight.dtype for weight in self.source.module.parameters() if weight.is_floating_point())
-        self.groups = gather_examples(
-            inputs,
+        return gather_examples(
+            self.inputs,
             self.binder,
             self._run_original,
-            lambda tensor: tensor.to(device) if tensor.device == self.home else tensor,
-            device,
-            is_dynamic=options.is_dynamic,
+            self._place,
+            self.device,
+            is_dynamic=self.options.is_dynamic,
             float_dtype=next(floats, torch.get_default_dtype()),
         )
-        self.calls = [call for group in self.groups for call in group.calls]
+
+    def _place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device) if tensor.device == self.home else tensor
 
     def _run_original(self, call: Call) -> Any:
         with quiet(), self.source.preserved(), torch.jit.optimized_execution(False):
             return call.run(self.source.module)
 
     def compile(self) -> PorosModule:
+        shortcut = None
+        if self.cache and not isinstance(self.engine, str):
+            shortcut = Shortcut.of(self.cache, self.source, self.inputs, self.engine)
+        if shortcut and (module := shortcut.recall(self.binder, self.home)):
+            # These examples have not been run, so any that holds indices waits for a real call.
+            calls = concrete_calls(self.inputs, self.binder, module._compiled.signatures, self.device)
+            floats = [call for call in calls[-1:] if all(t.is_floating_point() for t in call.flatten()[0])]
+            return self._make_ready(module, [call.map(self._place) for call in floats])
+        module, failures = self._build()
+        self._make_ready(module, [group.calls[-1] for group in self.groups])
+        self._warn(module.report, failures)
+        if shortcut and module.report.coverage and not failures:
+            shortcut.remember(module)
+        return module
+
+    def _build(self) -> tuple[PorosModule, list[str]]:
+        """The module, and a line for each fault that was worked around."""
         routes = self.faithful_captures()
         while True:
             verifier = next(routes)
@@ -154,24 +180,25 @@ class _Job:
             module = PorosModule(self._link(capture, lowered), report, self.options)
             report.check = self._check_whole(verifier, module, [one for region in lowered for one in region])
             if report.check.verdict != "mismatch":
-                break
+                return module, [line for region in lowered for one in region for line in one.failures]
             self.rejected.append(f"{capture.route}: the compiled model differs, as {report.check.detail}")
+
+    def _make_ready(self, module: PorosModule, calls: list[Call]) -> PorosModule:
         self.stage("warming up")
-        calls = [group.calls[-1] for group in self.groups]
         module._warm_up([call for call in calls if module._compiled.accepts(call)])
         module.stats.reset_calls()
-        report.cuda_graph = _describe_replay(module)
+        module.report.cuda_graph = _describe_replay(module)
         module._compiled.offload()
-        self._warn(report, [line for region in lowered for one in region for line in one.failures])
         return module
 
     def faithful_captures(self) -> Iterator[Verifier]:
         """A verifier for each route's capture that computes what the model does; then an error."""
+        calls = [call for group in self.groups for call in group.calls]
         self.stage("capturing")
         try:
             for capture in captures(self.source, self.groups, self.options):
                 keep_state = functools.partial(preserved, self.source, capture.shell)
-                verifier = Verifier(self.options, self.device, capture, self.calls, keep_state)
+                verifier = Verifier(self.options, self.device, capture, calls, keep_state)
                 check = verifier.capture() if self.options.verify else Check()
                 if check.verdict == "mismatch":
                     self.rejected.append(
@@ -186,7 +213,7 @@ class _Job:
         raise CaptureError("\n".join([f"{self.source.name} cannot be captured faithfully", *self.rejected]))
 
     def lowerer(self, verifier: Verifier) -> Lowerer:
-        return Lowerer(self.options, self.device, self.engine, verifier, self.stage)
+        return Lowerer(self.options, self.device, self.engine, verifier, self.cache, self.stage)
 
     def lower(self, capture: Capture, lower: Callable[..., Lowered]) -> tuple[Report, list[list[Lowered]]]:
         """Apply `lower` to each trace of each region, and report on them in execution order."""

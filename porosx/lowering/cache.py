@@ -8,6 +8,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -37,32 +38,35 @@ class Entry:
     check: Check
 
 
-def key_of(segment: fx.GraphModule, engine: Engine, *more: str) -> str:
-    """Passes need no place of their own in the key: the segment is what they made."""
-    digest = xxhash.xxh3_128()
+def key_for(engine: Engine, contents: Iterable[str | torch.Tensor]) -> str:
+    """A key for some contents, and for all the software and hardware that would build them."""
     options = [getattr(engine.options, name) for name in _BUILD_OPTIONS]
-    setting = (
-        _source_digest(),
-        torch.__version__,
-        engine.name,
-        engine.version(),
-        registry.fingerprint(),
-        options,
-    )
-    digest.update(repr((setting, more)).encode())
-    numbers = {node: f"%{number}" for number, node in enumerate(segment.graph.nodes)}
-    for node in segment.graph.nodes:
+    versions = (_source_digest(), torch.__version__, engine.name, engine.version(), registry.fingerprint())
+    digest = xxhash.xxh3_128(repr((versions, options)).encode())
+    for item in contents:
+        if isinstance(item, str):
+            digest.update(item.encode())
+            continue
+        digest.update(repr((item.dtype, item.shape, item.device.type)).encode())
+        dense = item.detach().cpu().to_dense().resolve_conj().resolve_neg()
+        dense = dense.dequantize() if dense.is_quantized else dense
+        digest.update(dense.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def key_of(graph: fx.GraphModule, engine: Engine, *more: str) -> str:
+    """Passes need no place of their own in the key: the graph is what they made."""
+    numbers = {node: f"%{number}" for number, node in enumerate(graph.graph.nodes)}
+    contents: list[str | torch.Tensor] = [repr(more)]
+    for node in graph.graph.nodes:
         called = node.target if isinstance(node.target, ir.OpOverload) else ir.op_name(node)
         arguments = fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)
         types = [(tensor.dtype, tensor.shape, tensor.device.type) for tensor in ir.tensors(node)]
         detail = (
             (str(called), arguments) if node.op in ("call_function", "output") else node.meta.get("range")
         )
-        digest.update(repr((node.op, detail, types)).encode())
-        if node.op == "get_attr":
-            dense = ir.attribute(node).detach().cpu().resolve_conj().resolve_neg().contiguous()
-            digest.update(dense.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+        contents += [repr((node.op, detail, types)), *([ir.attribute(node)] if node.op == "get_attr" else [])]
+    return key_for(engine, contents)
 
 
 @functools.cache
@@ -108,7 +112,7 @@ class EngineCache:
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with atomic.replacing(self._folder / (key + _SUFFIX)) as file:
+            with atomic.replacing(self._folder / (key + _SUFFIX), durable=False) as file:
                 file.writelines([_digest(key, *parts), *parts])
             self._trim()
         except OSError as error:

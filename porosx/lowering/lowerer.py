@@ -57,6 +57,7 @@ class Lowerer:
     engine: Engine | str
     """The engine, or why there is none."""
     verifier: Verifier
+    cache: EngineCache | None
     stage: Callable[[str], None]
     notes: list[str] = field(default_factory=list)
     """What autotuning has measured."""
@@ -79,15 +80,15 @@ class Lowerer:
             key = self._key(trace, program, [built for _, built in engines])
             if (
                 key
-                and self._cache
+                and self.cache
                 and all(built.cached for _, built in engines)
-                and (known := self._cache.get(key))
+                and (known := self.cache.get(key))
             ):
                 return Lowered(segments, records, program, failures + faults, known.check, cached=True)
             check = self._check(trace, program, context.samples)
             if check.verdict != "mismatch":
-                if key and self._cache:
-                    self._cache.put(key, Entry(b"", None, check))
+                if key and self.cache:
+                    self.cache.put(key, Entry(b"", None, check))
                 break
             culprit = self._faulty_pass(trace, passes, context)
             if isinstance(culprit, UserPass):
@@ -132,10 +133,6 @@ class Lowerer:
         self.stage("partitioning")
         return Partitioner(graph, context.supports, self.options.unconst_ops_thres), records
 
-    @functools.cached_property
-    def _cache(self) -> EngineCache | None:
-        return None if self.options.cache_dir is None else EngineCache(self.options.cache_dir)
-
     def _build(
         self, partitioner: Partitioner, samples: Samples
     ) -> tuple[list[Group], list[tuple[Piece, Built]], list[str]]:
@@ -144,7 +141,7 @@ class Lowerer:
             require_full(describe(partitioner, groups, "", "", 0))
         if isinstance(self.engine, str):
             return groups, [], []
-        builder = Builder(self.engine, self.verifier if self.options.verify else None, self._cache)
+        builder = Builder(self.engine, self.verifier if self.options.verify else None, self.cache)
         isolator = Isolator(partitioner, builder, samples, self.stage)
         groups, engines = isolator.run()
         if self.options.autotune:
@@ -196,7 +193,7 @@ class Lowerer:
 
     def _key(self, trace: Trace, program: Program, engines: Sequence[Built]) -> str | None:
         """What the cache keeps the program's verdict under: both sides of the comparison."""
-        if isinstance(self.engine, str) or not (self.options.verify and self._cache and engines):
+        if isinstance(self.engine, str) or not (self.options.verify and self.cache and engines):
             return None
         return key_of(trace.graph, self.engine, key_of(program.graph, self.engine), *(b.key for b in engines))
 

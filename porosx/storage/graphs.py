@@ -71,7 +71,7 @@ def encode(graph: fx.GraphModule, table: TensorTable) -> list[dict[str, Any]]:
             tensor = ir.attribute(node)
             return {
                 "tensor": table.add(tensor),
-                "device": str(tensor.device),
+                "device": str(node.meta["val"].device),
                 "state": not ir.is_constant(node),
             }
         if node.op == "output":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 import io
 import json
@@ -26,12 +25,10 @@ from porosx.errors import FileError, summary, warn
 from porosx.lowering import require_full
 from porosx.options import PorosOptions, checked_options
 from porosx.report.report import Report
-from porosx.runtime.analysis import Facts
 from porosx.runtime.compiled import Compiled, CompiledRegion
 from porosx.runtime.module import PorosModule
 from porosx.runtime.program import Program
-from porosx.signature import Signature
-from porosx.storage import graphs, seal
+from porosx.storage import programs, seal
 from porosx.storage.engines import PartLoader
 from porosx.storage.writing import LOCAL_OPTIONS
 from porosx.structure import from_json
@@ -153,7 +150,8 @@ class _Reader:
         self.tensors: list[torch.Tensor] = root.porosx_tensors
         self.device = move.device(torch.device(metadata["device"]))
         self.report = Report.from_dict(metadata["report"])
-        self.parts = PartLoader(self.tensors, options, move.device)
+        wanted = None if options.engine in ("auto", metadata["options"]["engine"]) else options.engine
+        self.parts = PartLoader(self.tensors, options, move.device, wanted)
 
     def module(self) -> PorosModule:
         metadata, root = self.metadata, self.root
@@ -170,7 +168,7 @@ class _Reader:
         if metadata["reshaping"]:
             reshaping = Reshaping(*from_json(metadata["reshaping"]))
             original, shell = Reshaped(original, reshaping), shell and ReshapedShell(shell, reshaping)
-        signatures = list(map(self._signature, metadata["signatures"]))
+        signatures = [programs.decode_signature(one, self.move.device) for one in metadata["signatures"]]
         if metadata["onnx"]:
             original = self.parts.onnx_original(metadata["onnx"], self.device)
             binder = original.binder
@@ -189,22 +187,6 @@ class _Reader:
         home = _usable(torch.device(self.metadata["home"] or self.metadata["device"]))
         return home if home != self.device else None
 
-    def _signature(self, data: dict[str, Any]) -> Signature:
-        signature = Signature.from_json(data)
-        specs = (
-            dataclasses.replace(spec, device=self.move.device(spec.device)) for spec in signature.tensors
-        )
-        return signature.replace(tensors=tuple(specs))
-
     def _program(self, data: dict[str, Any]) -> Program:
-        signature = self._signature(data["signature"])
-        return Program(
-            graphs.decode(data["graph"], self.tensors, self.move.device),
-            [self.parts.load(part, signature) for part in data["parts"]],
-            signature,
-            from_json(data["outputs"]),
-            self.device,
-            use_cuda_graph=self.options.use_cuda_graph,
-            needs_dense=data["needs_dense"],
-            facts=Facts(tuple(data["written"]), data["obstacle"]),
-        )
+        place, replay = self.move.device, self.options.use_cuda_graph
+        return programs.decode(data, self.tensors, place, self.parts.load, self.device, replay)

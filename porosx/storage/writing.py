@@ -21,9 +21,9 @@ from porosx.capture.scripting import Reshaped, ReshapedShell
 from porosx.errors import FileError, summary, warn
 from porosx.runtime.compiled import CompiledRegion
 from porosx.runtime.module import PorosModule
-from porosx.runtime.program import Part, Program, with_constants_on
+from porosx.runtime.program import Part, with_constants_on
 from porosx.signature import argument_paths
-from porosx.storage import graphs, script_parameters, seal
+from porosx.storage import graphs, programs, script_parameters, seal
 from porosx.storage.script_module import MISS, ScriptWriter, StoredPart
 from porosx.storage.script_types import from_schema
 from porosx.structure import walk
@@ -170,32 +170,12 @@ class _Writer:
             "reshaping": self.reshaping,
             "onnx": onnx and {"inputs": compiled.binder.names, "model": self.table.add_bytes(onnx.plan)},
             "regions": [
-                {"name": region.name, "programs": list(map(self._program, region.programs))}
+                {
+                    "name": region.name,
+                    "programs": [programs.encode(one, self.table, self.stored) for one in region.programs],
+                }
                 for region in compiled.regions
             ],
-        }
-
-    def _program(self, program: Program) -> dict[str, Any]:
-        return {
-            "signature": program.signature.to_json(),
-            "outputs": program.outputs,
-            "graph": graphs.encode(program.graph, self.table),
-            "parts": list(map(self._part, program.parts)),
-            "needs_dense": program.needs_dense,
-            "written": program.facts.written,
-            "obstacle": program.facts.obstacle,
-        }
-
-    def _part(self, part: Part) -> dict[str, Any]:
-        stored = self.stored(part)
-        kernels = part.executable.kernel_cache() if part.executable else None
-        return {
-            "engine": part.engine,
-            "version": part.version,
-            "device": str(part.device),
-            "plan": self.table.add(stored.plan),
-            "kernels": self.table.add_bytes(kernels) if kernels else None,
-            "graph": stored.graph and graphs.encode(stored.graph, self.table),
         }
 
     def _root(self, attributes: dict[str, Any], obstacle: str | None) -> torch.jit.ScriptModule:

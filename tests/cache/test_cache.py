@@ -98,3 +98,41 @@ def test_writers_side_by_side_and_killed_leave_a_whole_entry(tmp_path):
         os.utime(path, (0, 0))
     cache.put(KEY, Entry(b"plan", None, Check()))
     assert [path.name for path in tmp_path.iterdir()] == [f"{KEY}.engine"]
+
+
+class Shifted(torch.nn.Module):
+    def __init__(self, shift=1.0, size=4):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers, self.shift = torch.nn.ModuleList([torch.nn.Linear(size, size)]), shift
+        self.eval()
+
+    def forward(self, x):
+        return {"y": self.layers[0](x).sin() + self.shift}
+
+
+class Scaled(Shifted):
+    def forward(self, x):
+        return {"y": self.layers[0](x).sin() * self.shift}
+
+
+def test_a_script_module_is_cached_whole(device, monkeypatch, tmp_path):
+    captured, captures = [], porosx.compiler.captures
+    monkeypatch.setattr(porosx.compiler, "captures", lambda *args: captured.append(1) or captures(*args))
+
+    def skips_capture(model, scale=1, **options):
+        model, x = torch.jit.script(model.to(device)), torch.full((2, 4), 1.5 * scale, device=device)
+        captured.clear()
+        module = compiled(model, [x], **options)
+        assert_near(module(x)["y"], model(x)["y"].detach(), 5e-3 * scale)
+        assert module.stats.engine_calls and module.report.error is not None
+        porosx.save(module, tmp_path / "model.pt")
+        assert torch.equal(porosx.load(tmp_path / "model.pt")(x)["y"], module(x)["y"])
+        return not captured
+
+    assert [skips_capture(Shifted()), skips_capture(Shifted())] == [False, True]
+    retrained = Shifted()
+    retrained.layers[0].bias.data[2] += 1
+    assert not any(map(skips_capture, (Shifted(2.0), Scaled(), retrained)))
+    assert not skips_capture(Shifted(), unsupport_op_list=["aten::sin"])
+    assert [skips_capture(Shifted(), scale, use_fp16=True) for scale in (1, 1, 64)] == [False, True, False]

@@ -1,0 +1,40 @@
+"""Everything that decides what a ScriptModule computes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from porosx.structure import flatten, walk
+
+# Code that the inlined graph does not show: Python, an interface, another thread, an object.
+_HIDDEN = re.compile(r"\^\w+\(|prim::(PythonOp|CallMethod|CallFunction|fork|awaitable|CreateObject)")
+_MANGLED = re.compile(r"___torch_mangle_\d+\.")
+
+
+def identity(module: torch.jit.ScriptModule) -> list[Any] | None:
+    """Strings and tensors that are equal for equal modules, or None where some of it is out of sight."""
+    graph = module.inlined_graph
+    code = _MANGLED.sub("", f"{module.forward.schema}\n{graph}")
+    if _HIDDEN.search(code) or module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
+        return None
+    constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
+    tensors, structure = flatten([constants, list(_attributes(module, graph))])
+    if any(part[0] == "opaque" for _, part in walk(structure)):
+        return None
+    return [code, repr(structure), *tensors]
+
+
+def _attributes(module: torch.jit.ScriptModule, graph: torch.Graph) -> Iterator[Any]:
+    """The value of each attribute that the graph reads."""
+    holders = {next(graph.inputs()).unique(): module._c}
+    for node in graph.findAllNodes("prim::GetAttr"):
+        holder = holders.get(node.input().unique())
+        value = object() if holder is None else holder.getattr(node.s("name"))
+        if isinstance(value, torch._C.ScriptModule):
+            holders[node.output().unique()] = value
+        else:
+            yield value

@@ -1,0 +1,69 @@
+"""A `Program` as JSON, with its tensors and plans in a table beside it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from porosx.runtime.analysis import Facts
+from porosx.runtime.program import Part, Program
+from porosx.signature import Signature
+from porosx.storage import graphs
+from porosx.storage.script_module import StoredPart
+from porosx.structure import from_json
+
+
+def encode(
+    program: Program, table: graphs.TensorTable, store: Callable[[Part], StoredPart]
+) -> dict[str, Any]:
+    def encode_part(part: Part) -> dict[str, Any]:
+        stored = store(part)
+        kernels = part.executable.kernel_cache() if part.executable else None
+        return {
+            "engine": part.engine,
+            "version": part.version,
+            "device": str(part.device),
+            "plan": table.add(stored.plan),
+            "kernels": table.add_bytes(kernels) if kernels else None,
+            "graph": stored.graph and graphs.encode(stored.graph, table),
+        }
+
+    return {
+        "signature": program.signature.to_json(),
+        "outputs": program.outputs,
+        "graph": graphs.encode(program.graph, table),
+        "parts": list(map(encode_part, program.parts)),
+        "needs_dense": program.needs_dense,
+        "written": program.facts.written,
+        "obstacle": program.facts.obstacle,
+    }
+
+
+def decode_signature(data: dict[str, Any], place: graphs.Place) -> Signature:
+    signature = Signature.from_json(data)
+    specs = (dataclasses.replace(spec, device=place(spec.device)) for spec in signature.tensors)
+    return signature.replace(tensors=tuple(specs))
+
+
+def decode(
+    data: dict[str, Any],
+    tensors: Sequence[torch.Tensor],
+    place: graphs.Place,
+    load_part: Callable[[dict[str, Any], Signature], Part],
+    device: torch.device,
+    use_cuda_graph: bool,
+) -> Program:
+    signature = decode_signature(data["signature"], place)
+    return Program(
+        graphs.decode(data["graph"], tensors, place),
+        [load_part(part, signature) for part in data["parts"]],
+        signature,
+        from_json(data["outputs"]),
+        device,
+        use_cuda_graph=use_cuda_graph,
+        needs_dense=data["needs_dense"],
+        facts=Facts(tuple(data["written"]), data["obstacle"]),
+    )

@@ -1,0 +1,101 @@
+"""A cache of whole compiled ScriptModules, so that compiling one again skips capture and the passes too.
+
+Only a ScriptModule can be recognised without being captured. Any other model reuses its engines alone.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+from typing import Any
+
+import torch
+
+from porosx.binding import Binder
+from porosx.capture import Source
+from porosx.capture.torchscript.identity import identity
+from porosx.engines import Engine
+from porosx.inputs import Input
+from porosx.inputs.readings import LEAF_TYPES, adopt_foreign_inputs
+from porosx.lowering.cache import EngineCache, Entry, key_for
+from porosx.pipeline import user_passes
+from porosx.report.records import TORCH
+from porosx.report.report import Report
+from porosx.runtime.compiled import Compiled, CompiledRegion
+from porosx.runtime.module import PorosModule
+from porosx.storage import graphs, programs
+from porosx.storage.engines import PartLoader
+from porosx.storage.script_module import StoredPart
+from porosx.structure import flatten, walk
+
+
+class Shortcut:
+    """The place in the cache of one model, with its inputs and options."""
+
+    def __init__(self, cache: EngineCache, key: str, source: Source, engine: Engine) -> None:
+        self._cache, self._key, self._source, self._engine = cache, key, source, engine
+
+    @staticmethod
+    def of(cache: EngineCache, source: Source, inputs: Any, engine: Engine) -> Shortcut | None:
+        options = engine.options
+        if not isinstance(source.module, torch.jit.ScriptModule) or options.dump_dir or user_passes():
+            return None
+        model = identity(source.module)
+        leaves, structure = flatten(adopt_foreign_inputs(inputs), LEAF_TYPES)
+        if model is None or any(part[0] == "opaque" for _, part in walk(structure)):
+            return None
+        examples = [_describe(leaf, by_magnitude=options.use_fp16) for leaf in leaves]
+        settings = options.replace(debug=False, cache_dir=None).to_dict()
+        call = repr((structure, examples, settings, engine.device, torch.get_default_dtype()))
+        return Shortcut(cache, key_for(engine, [call, *model]), source, engine)
+
+    def remember(self, module: PorosModule) -> None:
+        """A model with state or control flow shares tensors with its original, which a copy would not."""
+        compiled, table = module._compiled, graphs.TensorTable()
+        if compiled.shell is not None or any(program.state for program in compiled.programs):
+            return
+        encoded = [
+            programs.encode(
+                program, table, lambda part: StoredPart(graphs.bytes_tensor(part.plan), part.graph)
+            )
+            for program in compiled.programs
+        ]
+        file = io.BytesIO()
+        text = json.dumps({"programs": encoded, "report": module.report.to_dict()})
+        torch.save([text, [tensor.cpu() for tensor in table.tensors]], file)
+        self._cache.put(self._key, Entry(file.getvalue(), None, module.report.check))
+
+    def recall(self, binder: Binder, home: torch.device | None) -> PorosModule | None:
+        entry = self._cache.get(self._key)
+        if entry is None:
+            return None
+        options, device, original = self._engine.options, self._engine.device, self._source.module
+        text, tensors = torch.load(io.BytesIO(entry.plan), weights_only=True)
+        data, parts = json.loads(text), PartLoader(tensors, options, torch.device)
+        found = [
+            programs.decode(one, tensors, torch.device, parts.load, device, options.use_cuda_graph)
+            for one in data["programs"]
+        ]
+        if parts.warning:
+            return None
+        report = Report.from_dict(data["report"])
+        report.model = self._source.name
+        for segment in report.segments:
+            segment.cached = segment.engine != TORCH
+        signatures, region = [p.signature for p in found], CompiledRegion("forward", found, original)
+        compiled = Compiled(device, binder, signatures, [region], original, None, self._source, home)
+        return PorosModule(compiled, report, options)
+
+
+def _describe(leaf: torch.Tensor | Input, by_magnitude: bool) -> Any:
+    """Which ops stay out of float16 depends on how large the examples are."""
+    if isinstance(leaf, Input):
+        return leaf
+    dense = leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_meta
+    peak = (
+        float(leaf.detach().abs().max())
+        if dense and by_magnitude and leaf.is_floating_point() and leaf.numel()
+        else 0
+    )
+    return dense and leaf.shape, leaf.dtype, leaf.device, math.frexp(peak)[1]
