@@ -89,7 +89,7 @@ class OpenVinoExecutable(Executable):
                 raise OutOfProfileError(f"input {index} has the shape {list(tensor.shape)}, not {shape}")
             _check_width(tensor)
         try:
-            request.set_input_tensors([_to_tensor(tensor) for tensor in dense])
+            request.set_input_tensors(dict(enumerate(map(_to_tensor, dense))))
             request.infer(share_outputs=True)
         except Exception as error:
             raise EngineError(f"OpenVINO failed: {_message(error)}") from error
