@@ -49,6 +49,10 @@ def from_torchvision(name: str) -> dict[str, torch.Tensor]:
 @torch.no_grad()
 def settled(model: nn.Module, batch: torch.Tensor) -> nn.Module:
     """An untrained model in eval mode, with batch-norm statistics that keep its activations in range."""
+    for block in model.modules():
+        # At full strength, untrained residual branches magnify rounding far more than trained ones do.
+        if isinstance(block, torchvision.models.resnet.Bottleneck):
+            block.bn3.weight.fill_(0.2)
     torch.optim.swa_utils.update_bn([batch], model)
     return model.eval()
 

@@ -61,14 +61,20 @@ def _edges(segments: list[Segment], lanes: dict[int, int]) -> Iterator[Markup]:
             top, bottom = source * _STEP + _HEIGHT + 1, index * _STEP + 1
             if index - source == 1:
                 path = f"M24 {top}V{bottom}"
-                if len(outputs := segments[source].outputs) == 1:
-                    yield tag("text", _fit(wording.tensor(outputs[0])), x=34, y=top + 15, class_="faint")
+                yield tag("text", _fit(_passed(segments[source], segment)), x=34, y=top + 15, class_="faint")
             elif source in lanes:
                 turn = _WIDTH + _LANE * (lanes[source] + 1)
                 path = f"M{_WIDTH + 1} {top - 12}H{turn}q6 0 6 6V{bottom + 6}q0 6 -6 6H{_WIDTH + 1}"
             else:
                 continue
             yield tag("path", tag("title", f"{source} to {index}"), d=path, class_="edge")
+
+
+def _passed(source: Segment, reader: Segment) -> str:
+    values = [value for value in source.outputs if value in reader.inputs]
+    if len(values) > 1:
+        return wording.count(len(values), "tensor")
+    return "".join(map(wording.tensor, values))
 
 
 def _box(index: int, segment: Segment, total: int) -> Markup:

@@ -120,6 +120,7 @@ def _passes(records: list[PassRecord]) -> Iterator[Markup]:
     if not records:
         return
     yield tag("h2", "Passes")
+    changed = [record for record in records if record.changed]
     rows = (
         [
             [record.name, tag("div", record.region, class_="faint")],
@@ -128,11 +129,11 @@ def _passes(records: list[PassRecord]) -> Iterator[Markup]:
             wording.listing(wording.tally(record.added)),
             f"{record.seconds * 1000:,.0f} ms",
         ]
-        for record in records
-        if record.removed or record.added
+        for record in changed
     )
-    yield _table(["Pass", "Nodes", "Removed", "Added", "Time"], rows)
-    busy = {record.name for record in records if record.removed or record.added}
+    if changed:
+        yield _table(["Pass", "Nodes", "Removed", "Added", "Time"], rows)
+    busy = {record.name for record in changed}
     if idle := dict.fromkeys(record.name for record in records if record.name not in busy):
         yield tag("p", "Added and removed no op: ", ", ".join(idle), class_="faint")
 

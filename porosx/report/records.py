@@ -91,3 +91,7 @@ class PassRecord:
     added: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
     region: str = ""
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.removed or self.added) or self.nodes_before != self.nodes_after

@@ -89,7 +89,7 @@ def _fallbacks(report: Report, rows: int | None, entries: int | None) -> Iterato
 
 
 def _passes(report: Report) -> Iterator[RenderableType]:
-    changed = [record for record in report.passes if record.removed or record.added]
+    changed = [record for record in report.passes if record.changed]
     if changed:
         yield from _heading(_plain("Passes that changed the graph", "bold"))
     for record in changed:

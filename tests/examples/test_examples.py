@@ -45,8 +45,7 @@ def test_resnet50(run, device):
     output = run("resnet50.py", small=["--size", "64"])
     assert "random weights" in output and "speed-up" in output
     assert engine(device) in output and re.search(r"100%: .* in 1 engine", output)
-    # With random weights this network magnifies TF32's rounding to a few percent, in eager PyTorch too.
-    assert errors(output)[0] < (0.1 if device == "cuda" else 1e-3)
+    assert errors(output)[0] < (1e-2 if device == "cuda" else 1e-4)
 
 
 def test_grasp_detection(run, device):
@@ -82,4 +81,4 @@ def test_sharded_inference_with_two_ranks(run, device):
     output = run("sharded_inference.py", "model.porosx", small=small, launcher=launcher.split())
     assert "rank 0 ran batches [0, 2, 4, 6, 8]" in output and "rank 1 ran batches [1, 3, 5, 7]" in output
     assert "72 images" in output
-    assert errors(output)[0] < (2e-2 if device == "cuda" else 1e-4)
+    assert errors(output)[0] < (1e-2 if device == "cuda" else 1e-4)
