@@ -224,7 +224,8 @@ def test_the_fast_path_of_multi_head_attention_is_expanded(weights, masks):
             self.weights = weights
 
         def forward(self, x, padding: Tensor | None, mask: Tensor | None):
-            return self.attention(x, x, x, padding, self.weights, mask)
+            y, found = self.attention(x, x, x, padding, self.weights, mask)
+            return y, found if self.weights else None
 
     def call():
         padding = torch.tensor([[False, False, True], [False, True, False]]) if masks != "none" else None
@@ -269,7 +270,7 @@ def test_a_graph_that_holds_for_part_of_the_range_says_so():
 
 def test_slices_and_global_pooling_hold_over_the_whole_range():
     def clamped(x):
-        pooled = F.avg_pool1d(x, x.size(2)), F.max_pool1d(x, 1)
+        pooled = F.avg_pool1d(x, x.size(2)), F.max_pool1d(x, x.size(2)), F.max_pool1d(x, 1)
         return x[:, :, :5] + 1, x[:, :, -3:] * 2, x[:, :, 4:].sum(), pooled
 
     captured = function(clamped, torch.randn(1, 2, 1), torch.randn(1, 2, 9))

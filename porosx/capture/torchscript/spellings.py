@@ -5,6 +5,7 @@ A rule takes the op's arguments in the order of its schema, and returns `NotImpl
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -113,19 +114,36 @@ def _split(world: SymbolicWorld, x: Tensor, size: Any, dim: int) -> Any:
     return NotImplemented
 
 
-def _average_pool(rank: int) -> Callable[..., Any]:
-    def rule(
-        world: SymbolicWorld, x: Tensor, kernel: list[Any], stride: Any, padding: Any, *rest: Any
-    ) -> Any:
-        """`avg_pool2d(x, x.shape[2:])` takes only a fixed kernel, but means global pooling."""
-        if all(isinstance(size, int) for size in kernel) or any(padding) or any(rest[2:]):
-            return NotImplemented
-        sizes = zip(x.shape[-rank:], kernel * (rank // len(kernel)), strict=True)
-        if not all(world.fakes.sizes.decide(size == window) for size, window in sizes):
-            return NotImplemented
-        return world.op(getattr(aten, f"adaptive_avg_pool{rank}d").default, x, [1] * rank)
+def _is_global(world: SymbolicWorld, x: Tensor, rank: int, kernel: list[Any], padding: list[Any]) -> bool:
+    """`avg_pool2d(x, x.shape[2:])` takes only a fixed kernel, but means global pooling."""
+    if all(isinstance(size, int) for size in kernel) or any(padding):
+        return False
+    sizes = zip(x.shape[-rank:], kernel * (rank // len(kernel)), strict=True)
+    return all(world.fakes.sizes.decide(size == window) for size, window in sizes)
 
-    return rule
+
+def _average_pool(
+    rank: int, world: SymbolicWorld, x: Tensor, kernel: Any, _: Any, padding: Any, *rest: Any
+) -> Any:
+    divisor_override = rest[2:]
+    if any(divisor_override) or not _is_global(world, x, rank, kernel, padding):
+        return NotImplemented
+    return world.op(getattr(aten, f"adaptive_avg_pool{rank}d").default, x, [1] * rank)
+
+
+def _max_pool(
+    rank: int,
+    world: SymbolicWorld,
+    x: Tensor,
+    kernel: Any,
+    _: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+) -> Any:
+    if set(dilation) != {1} or not _is_global(world, x, rank, kernel, padding):
+        return NotImplemented
+    return world.op(aten.amax.default, x, list(range(-rank, 0)), True)
 
 
 def _as_strided(world: SymbolicWorld, *args: Any) -> Any:
@@ -149,5 +167,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     "_shape_as_tensor": _shape_as_tensor,
     "_native_multi_head_attention": attention.multi_head_attention,
     "_transformer_encoder_layer_fwd": attention.encoder_layer,
-    **{f"avg_pool{rank}d": _average_pool(rank) for rank in (1, 2, 3)},
+    **{f"avg_pool{rank}d": functools.partial(_average_pool, rank) for rank in (1, 2, 3)},
+    **{f"max_pool{rank}d": functools.partial(_max_pool, rank) for rank in (1, 2, 3)},
 }
