@@ -32,7 +32,7 @@ def resolve(model: str, given: Sequence[NamedInput] | None, has_config: bool = F
         inputs = None if bool(args) == bool(kwargs) else tuple(args) or dict(kwargs)
     if kind != "onnx" and inputs is None and not has_config:
         raise InputError(f"{model} does not say what it takes; give each input, as in --input 1x3x224x224")
-    return model, with_declared_types(model, inputs) if given else inputs
+    return model, with_declared_types(model, inputs) if given and inputs else inputs
 
 
 def _inputs(given: Sequence[NamedInput]) -> Any:

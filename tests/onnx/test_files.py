@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import onnx
 import pytest
@@ -178,14 +180,15 @@ def test_falls_back_to_onnxruntime_and_says_why(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::porosx.PorosWarning")
 def test_an_op_that_the_parser_gets_wrong_is_still_right(tmp_path):
     graph = """g (float[1, 2, 6, 6] x, float[1, 5, 5, 2] grid) => (float[1, 2, 5, 5] y) {
         y = GridSample<mode = "linear">(x, grid)
     }"""
     path = write(tmp_path / "sample.onnx", graph, opset=20)
     inputs = torch.randn(1, 2, 6, 6, device="cuda"), torch.rand(1, 5, 5, 2, device="cuda") * 2 - 1
-    assert_matches(porosx.compile(path, inputs), path, inputs)
+    with warnings.catch_warnings(action="ignore"):  # Whether it falls back depends on TensorRT's version.
+        compiled = porosx.compile(path, inputs)
+    assert_matches(compiled, path, inputs)
 
 
 @pytest.mark.gpu
