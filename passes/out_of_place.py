@@ -36,6 +36,8 @@ def is_computable(graph: fx.GraphModule, node: fx.Node) -> bool:
         return False
     if node.target in _COPIES or node.target in _FILLS:
         return True
+    if node.target is aten.fill_diagonal_.default:
+        return node.meta["val"].ndim == 2 and not ir.arguments(node)["wrap"]
     op, destination = twin(node.target), destinations[0].meta["val"]
     if op is None or not isinstance(node.meta["val"], torch.Tensor) or aliasing.aliased(node) != destinations:
         return False
@@ -56,6 +58,10 @@ def compute(graph: fx.GraphModule, node: fx.Node, read: Callable[[fx.Node], fx.N
     if node.target in _FILLS:
         filling = args[1] if len(args) > 1 else 0
         return add_like(graph, node, aten.full_like.default, args[0], filling)
+    if node.target is aten.fill_diagonal_.default:
+        diagonal = add_like(graph, node, aten.diagonal.default, args[0])
+        filled = add_like(graph, node, aten.full_like.default, diagonal, args[1])
+        return add_like(graph, node, aten.diagonal_scatter.default, args[0], filled)
     if node.target in _COPIES:
         if not isinstance(args[1], fx.Node) or ir.is_scalar(args[1]):
             return add_like(graph, node, aten.full_like.default, args[0], args[1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -57,14 +57,21 @@ class View:
     def is_invertible(self) -> bool:
         name = ir.op_name(self.call)
         if ir.is_getitem(self.node):
-            return name == "aten::unbind" or (name in SPLITS and None not in self._piece_sizes())
+            # The pieces of `tensor_split` can overlap.
+            return self._is_fixed_piece or (name in SPLITS and name != "aten::tensor_split")
         if self.op is aten.narrow.default:
             return all(isinstance(argument, int) for argument in self.node.args[1:])
         return name in RESHAPES or name in PERMUTES or self.op in _SCATTERS or self.is_whole
 
+    @property
+    def _is_fixed_piece(self) -> bool:
+        """Whether it is a piece of a split that lies at the same place for every input."""
+        name = ir.op_name(self.call)
+        return name == "aten::unbind" or (name in SPLITS and None not in self._piece_sizes())
+
     def take(self, graph: fx.GraphModule, read: Callable[[fx.Node], fx.Node]) -> fx.Node:
         """The view again, with `read` giving the present value of each argument."""
-        if ir.is_getitem(self.node) and self.is_invertible:
+        if self._is_fixed_piece:
             op, arguments = self._window()
             return add_like(graph, self.call, op, read(self.parent), *arguments)
         args, kwargs = fx.node.map_arg((self.call.args, self.call.kwargs), read)
@@ -84,8 +91,17 @@ class View:
             return part
         if name in RESHAPES:
             return add_like(graph, self.call, aten.reshape.default, part, sizes(graph, whole))
+        if name in SPLITS and not self._is_fixed_piece:
+            return self._rejoin(graph, whole, part)
         op, arguments = self._window()
         return add_like(graph, self.call, _SCATTERS[op], whole, part, *arguments)
+
+    def _rejoin(self, graph: fx.GraphModule, whole: fx.Node, part: fx.Node) -> fx.Node:
+        """Split again and concatenate, for pieces whose places vary."""
+        split = add_like(graph, self.call, self.call.target, whole, *self.call.args[1:], **self.call.kwargs)
+        pieces = [ir.add_call(graph, operator.getitem, split, i) for i in range(len(split.meta["val"]))]
+        pieces[cast(int, self.node.args[1])] = part
+        return add_like(graph, self.call, aten.cat.default, pieces, ir.arguments(self.call)["dim"])
 
     def _window(self) -> tuple[Any, list[Any]]:
         """The view as one of `_SCATTERS`, with the arguments that follow the tensor."""

@@ -28,6 +28,7 @@ WRITES = {
     "chain": lambda y, x: y.view(2, 2, 6).permute(2, 0, 1)[3, 1:].add_(1),
     "square transpose": lambda y, x: y[:, :4].t().add_(x[0, :4]),
     "diagonal": lambda y, x: y.diagonal(1).neg_(),
+    "fill_diagonal": lambda y, x: y.fill_diagonal_(7),
     "chunk": lambda y, x: y.chunk(3, 1)[1].sigmoid_(),
     "unbind": lambda y, x: [row.add_(index) for index, row in enumerate(y.unbind())],
     "narrow": lambda y, x: y.narrow(1, -2, 2).exp_(),
@@ -89,6 +90,7 @@ def test_dynamic_sizes():
         y = x + 1
         y.view(-1)[1:].mul_(2)
         y[:, 0] = x[0, 0]
+        y.chunk(2)[1].neg_()
         return y
 
     graph = checked(BUILT_IN, function, torch.randn(3, 4), ranges={0: {0: (1, 8)}})
