@@ -62,7 +62,8 @@ class ProgramModule(nn.Module):
 
 def split_at_control_flow(module: fx.GraphModule) -> None:
     """Make a child of each stretch between a graph's `torch.cond`s and loops, so that it can be captured."""
-    parts, number = {}, 0
+    parts: dict[Any, int] = {}
+    number = 0
     for node in module.graph.nodes:
         is_control = (
             isinstance(node.target, torch._ops.HigherOrderOperator) and "wrap" not in node.target.name()

@@ -123,7 +123,7 @@ class _Search:
             ):
                 raise
             try:
-                twin = script(child)
+                twin: Any = script(child)
                 if twin.inlined_graph.findAllNodes("prim::SetAttr"):  # The parent would not see that.
                     raise CaptureError("it assigns an attribute")
                 return _within(path, capture_scripted(source, child, twin, groups, effects, self.options))

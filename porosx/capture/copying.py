@@ -85,9 +85,10 @@ def _already_flat() -> None:
 
 def retarget_script(module: torch.jit.ScriptModule, move: Move) -> None:
     """Change the devices that a module's code names. Its code must be its own, as after `torch.jit.load`."""
-    for part in module.modules():
-        for method in part._c._method_names():
-            for node in part._c._get_method(method).graph.findAllNodes("prim::Constant"):
+    parts: list[Any] = [part._c for part in module.modules()]
+    for part in parts:
+        for method in part._method_names():
+            for node in part._get_method(method).graph.findAllNodes("prim::Constant"):
                 if node.output().type().kind() != "DeviceObjType":
                     continue
                 # With no home to go by, `x.to("cpu")` may well mean what it says.

@@ -60,7 +60,7 @@ def capture_export(
 
     def trace_once(examples: Examples) -> tuple[Trace, list[str]]:
         try:
-            with source.preserved(module), _config.patch(backed_size_oblivious=True):
+            with source.preserved(module), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
                 return trace(forward, examples, state)
         except Exception as error:
             raise CaptureError(_explain(error)) from error

@@ -161,6 +161,6 @@ def _script_slots(module: torch.jit.ScriptModule) -> Iterator[Slot]:
 
 def _script_attributes(compiled: Any) -> list[str]:
     """The names of the attributes of a TorchScript module that Python can read."""
-    kind = torch._C.ConcreteModuleType.from_jit_type(compiled._type())
+    kind: Any = torch._C.ConcreteModuleType.from_jit_type(compiled._type())
     opaque = (torch._C.ClassType, torch._C.InterfaceType)
     return [name for name, (held, _) in kind.get_attributes().items() if not isinstance(held, opaque)]

@@ -119,7 +119,7 @@ class Child:
 
     def copy(self, module: nn.Module) -> Child:
         """The same for a copy of the module. TorchScript regions stay tied to this one's state, if any."""
-        original = getattr(self.capture.original, "function", self.capture.original)
+        original: Any = getattr(self.capture.original, "function", self.capture.original)
         tied = self.capture.route != "export" and bool(
             Program(original).state or original.inlined_graph.findAllNodes("prim::SetAttr")
         )

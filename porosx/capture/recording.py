@@ -22,7 +22,7 @@ from porosx.errors import CaptureError
 aten = torch.ops.aten
 Tensor = torch.Tensor
 
-_RECURRENT = {
+_RECURRENT: dict[Any, ir.OpOverload] = {
     torch.lstm: aten.lstm.input,
     torch.gru: aten.gru.input,
     torch.rnn_tanh: aten.rnn_tanh.input,
@@ -70,9 +70,8 @@ class Recording(TorchFunctionMode):
                 if node.is_bool():
                     sizes.require(torch.SymBool(node if result else node.sym_not()))
                 else:
-                    sizes.require(
-                        (torch.SymInt if node.is_int() else torch.SymFloat)(node) == type(node.hint)(result)
-                    )
+                    number: Any = (torch.SymInt if node.is_int() else torch.SymFloat)(node)
+                    sizes.require(number == (int(result) if node.is_int() else float(result)))
         self._drop_noise()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -141,7 +140,7 @@ class Recording(TorchFunctionMode):
         dtype = results[0].dtype
 
         def cast(arg: fx.Node) -> fx.Node:
-            tensor = arg.meta.get("val")
+            tensor: Any = arg.meta.get("val")
             eligible = isinstance(tensor, Tensor) and tensor.is_floating_point()
             if not eligible or tensor.dtype in (dtype, torch.float64):
                 return arg

@@ -138,7 +138,7 @@ def _tensors(model: Any) -> Iterator[torch.Tensor]:
             yield from _code_constants(found._c._get_method("forward").graph)
 
 
-def _code_constants(graph: torch.Graph) -> Iterator[torch.Tensor]:
+def _code_constants(graph: Any) -> Iterator[torch.Tensor]:
     """The weights of a frozen module. A number in a trace is a 0-d tensor on the CPU, whatever the device."""
     for node in graph.findAllNodes("prim::Constant"):
         if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").ndim:
@@ -151,7 +151,7 @@ def _name(model: Any) -> str:
     if isinstance(model, torch.jit.ScriptModule):
         return getattr(model, "original_name", type(model).__name__)
     if isinstance(model, torch.jit.ScriptFunction):
-        return model.name
+        return str(model.name)
     return (
         type(model).__name__
         if isinstance(model, nn.Module)

@@ -144,7 +144,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start, length = tensor.storage_offset(), last + 1 if tensor.numel() else 0
     span = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return span.set_(tensor.untyped_storage(), start * tensor.itemsize, (length * tensor.itemsize,))
+    return span.set_(tensor.untyped_storage(), start * tensor.itemsize, (length * tensor.itemsize,), (1,))
 
 
 def _back_up(
@@ -188,7 +188,7 @@ def _assignable(holder: Any) -> dict[str, Slot]:
 def _unchanged(a: Any, b: Any, copied: bool) -> bool:
     """`copied` says that each read gives a new container, as TorchScript's attributes do."""
     if copied and isinstance(a, dict | list | tuple) and type(a) is type(b):
-        if isinstance(a, dict):
+        if isinstance(a, dict) and isinstance(b, dict):
             a, b = list(a.items()), list(b.items())
         return len(a) == len(b) and all(_unchanged(x, y, copied) for x, y in zip(a, b, strict=True))
     return a is b or (isinstance(a, int | float | str | torch.device) and same(a, b))

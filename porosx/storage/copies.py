@@ -28,7 +28,8 @@ def duplicate(module: PorosModule) -> PorosModule:
 
 
 def _copy(compiled: Compiled) -> Compiled:
-    move, copies = Move(None, None), {}
+    move = Move(None, None)
+    copies: dict[int, Any] = {}
     source, original, shell = compiled.source, compiled.original, compiled.shell
     if source is not None:
         compiled.reload()

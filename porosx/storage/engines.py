@@ -31,7 +31,15 @@ from porosx.verify import Verifier
 
 
 class PartLoader:
-    def __init__(self, tensors: Sequence[torch.Tensor], options: PorosOptions, place: graphs.Place) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[torch.Tensor],
+        options: PorosOptions,
+        place: graphs.Place,
+        wanted: str | None = None,
+    ) -> None:
+        """`wanted` names an engine to use in place of the saved ones."""
+        self._wanted = wanted
         self._tensors, self._options, self._place = tensors, options, place
         self._engine = functools.cache(lambda name, device: make_engine(name, options, device))
         self._rebuilt: dict[Part, tuple[str, Check]] = {}
@@ -62,16 +70,14 @@ class PartLoader:
         graph = data["graph"] and graphs.decode(data["graph"], self._tensors, self._place, on_host=True)
         plan = graphs.tensor_bytes(self._tensors[data["plan"]])
         part = Part(data["engine"], data["version"], plan, None, graph, device)
-        name = self._options.engine
-        if name == "auto" or (device.type != saved.type and name == part.engine):
-            name = part.engine if device.type == saved.type else default_engine(device)
+        name = self._wanted or (part.engine if device.type == saved.type else default_engine(device))
         engine = self._engine(name, device)
         unavailable = engine.unavailable()
         reason = unavailable or self._load_plan(part, engine, data["kernels"])
         if reason is None:
             return part
         if graph is None:
-            return self._rebuild_onnx(part, signature, reason)
+            return self._rebuild_onnx(part, signature, "auto" if unavailable else name, reason)
         if failure := unavailable or self._rebuild(part, engine, reason):
             self._refused[part] = failure
         return part
@@ -135,7 +141,7 @@ class PartLoader:
         self._rebuilt[part] = reason, built.check
         return None
 
-    def _rebuild_onnx(self, part: Part, signature: Signature, reason: str) -> Part:
+    def _rebuild_onnx(self, part: Part, signature: Signature, engine: str, reason: str) -> Part:
         from porosx.engines import onnx_plan
         from porosx.onnx_model import compile_onnx
 
@@ -150,7 +156,7 @@ class PartLoader:
         )
         on_gpu = part.device.type == "cuda"
         options = self._options.replace(
-            engine="auto", device="GPU" if on_gpu else "CPU", device_id=part.device.index if on_gpu else -1
+            engine=engine, device="GPU" if on_gpu else "CPU", device_id=part.device.index if on_gpu else -1
         )
         with tempfile.TemporaryDirectory() as folder:
             if onnx_plan.is_archive(self._onnx_model):

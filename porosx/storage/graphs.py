@@ -156,7 +156,7 @@ def decode(
 def infer_values(graph: fx.GraphModule) -> None:
     """Give each op of a decoded graph its fake value, which only building an engine needs."""
     fakes: Fakes = graph.meta["fakes"]
-    with quiet(), _config.patch(backed_size_oblivious=True):
+    with quiet(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         for node in ir.calls(graph):
             args, kwargs = ir.value(node.args), ir.value(node.kwargs)
             if isinstance(node.target, ir.OpOverload):

@@ -157,7 +157,8 @@ class _Reader:
         metadata, root = self.metadata, self.root
         if self.move.target is not None:
             retarget_script(root, self.move)
-        original, shell = getattr(root, "original", None), None
+        original: Any = getattr(root, "original", None)
+        shell: Any = None
         source = original and Source(original, self.report.model)
         binder = Binder.from_json(metadata["parameters"])
         originals: Sequence[Any] = [None] * len(metadata["regions"])

@@ -46,7 +46,7 @@ class Type:
 
 TENSOR, NONE, ANY = Type("Tensor"), Type("None"), Type("Any")
 _GENERIC = {"OptionalType": "Optional", "ListType": "List", "DictType": "Dict", "TupleType": "Tuple"}
-_VALUES = {"NoneType": "None", "dtype": "int", "device": "Device"}
+_VALUES: dict[Any, str] = {"NoneType": "None", "dtype": "int", "device": "Device"}
 _PYTHON: dict[str, Any] = {
     **{kind.__name__: kind for kind in (torch.Tensor, int, float, bool, str, complex)},
     **{"None": type(None), "Any": Any, "Device": torch.device},
@@ -61,9 +61,8 @@ def from_schema(of: Any) -> Type:
         return Type(of.annotation_str.replace("NoneType", "None"))
     parts = tuple(map(from_schema, of.containedTypes()))
     if of.kind() == "TupleType" and not of.annotation_str.startswith("Tuple["):
-        return Type(
-            "Tuple", parts, of.annotation_str.rpartition(".")[2], make_tuple(of, [None] * len(parts))._fields
-        )
+        named: Any = make_tuple(of, [None] * len(parts))
+        return Type("Tuple", parts, of.annotation_str.rpartition(".")[2], named._fields)
     return Type(_GENERIC[of.kind()], parts)
 
 
@@ -73,7 +72,7 @@ def from_structure(structure: Structure, leaves: Iterator[Type]) -> Type:
     if tag == "leaf":
         return next(leaves)
     if tag == "value":
-        return Type(_VALUES.get(structure[1], structure[1]))
+        return Type(_VALUES.get(structure[1], str(structure[1])))
     kind = structure[2] if tag == "object" else tag
     if kind in ("opaque", "enum"):
         raise InexpressibleError(f"an argument or result is of the class {structure[1]}")

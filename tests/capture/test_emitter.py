@@ -12,17 +12,59 @@ from porosx.storage import graphs
 from tests.support.graphs import graph_of
 
 FUNCTIONS = {
-    "numbers for tensors": lambda x: (1 - x, 2 / x, x**2, x // 0.3, x % 2, x.clamp(min=-float("inf")), x * 1j),
-    "booleans": lambda x: ((x > 0) & True, torch.where(x > 0, True, False), torch.full((2,), True), (x > 0) + True),
-    "types": lambda x: (x.half(), x.sum(dtype=torch.float64), x.new_ones(()), x.mT.contiguous(), x.to(x.long())),
-    "indices": lambda x: (x[:, x[0].argsort()], x[None, ..., 1:], x[x > 0], x[1:].index_fill(1, x[0].argmax(), 2)),
-    "several results": lambda x: (*x.max(1), *x.split([1, 3], 1), *x.topk(2), x.std(0), x.var(1, correction=0)),
-    "lists": lambda x: (F.pad(x, (1, 2), value=1), F.interpolate(x[None], scale_factor=1.5), F.max_pool1d(x, 2)),
+    "numbers for tensors": lambda x: (
+        1 - x,
+        2 / x,
+        x**2,
+        x // 0.3,
+        x % 2,
+        x.clamp(min=-float("inf")),
+        x * 1j,
+    ),
+    "booleans": lambda x: (
+        (x > 0) & True,
+        torch.where(x > 0, True, False),
+        torch.full((2,), True),
+        (x > 0) + True,
+    ),
+    "types": lambda x: (
+        x.half(),
+        x.sum(dtype=torch.float64),
+        x.new_ones(()),
+        x.mT.contiguous(),
+        x.to(x.long()),
+    ),
+    "indices": lambda x: (
+        x[:, x[0].argsort()],
+        x[None, ..., 1:],
+        x[x > 0],
+        x[1:].index_fill(1, x[0].argmax(), 2),
+    ),
+    "several results": lambda x: (
+        *x.max(1),
+        *x.split([1, 3], 1),
+        *x.topk(2),
+        x.std(0),
+        x.var(1, correction=0),
+    ),
+    "lists": lambda x: (
+        F.pad(x, (1, 2), value=1),
+        F.interpolate(x[None], scale_factor=1.5),
+        F.max_pool1d(x, 2),
+    ),
     "sizes": lambda x: (x.reshape(x.size(0) * 2, -1) / x.size(0) ** 0.5, (x.size(0) + 1) // 2, x.numel() % 5),
-    "factories": lambda x: (torch.arange(x.size(0)), torch.tensor([1.5, 2]), torch.eye(torch.sym_max(x.size(0), 3))),
+    "factories": lambda x: (
+        torch.arange(x.size(0)),
+        torch.tensor([1.5, 2]),
+        torch.eye(torch.sym_max(x.size(0), 3)),
+    ),
     "writes": lambda x: (x[0].mul_(2), x[:, 1:].copy_(x[:, :1] * 2), x[1].fill_(3), x),
-    "strings": lambda x: (F.gelu(x, approximate="tanh"), torch.einsum("ab,cb->ac", x, x), x.div(2, rounding_mode="floor")),
-}  # fmt: skip
+    "strings": lambda x: (
+        F.gelu(x, approximate="tanh"),
+        torch.einsum("ab,cb->ac", x, x),
+        x.div(2, rounding_mode="floor"),
+    ),
+}
 
 
 def through_torchscript(graph):

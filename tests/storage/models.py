@@ -42,7 +42,7 @@ class Stateful(Base):
 
     def forward(self, x, y):
         self.total += x.sum(0)
-        x.mul_(2)
+        x.add_(y)
         return self.a(x) + self.total + y
 
 
