@@ -331,6 +331,20 @@ def pooling(x):
     }
 
 
+@program(lambda: [torch.randn(4, 3, 64) for _ in range(7)])
+def first_elements_inside_reductions(a, b, c, d, e, f, g):
+    """Each has an input of its own, so that each is fused into one kernel."""
+    return {
+        "slice, sum": (a * a[..., :1]).square().sum(2),
+        "select, softmax": (b - b[0]).softmax(2),
+        "slice, layer norm": F.layer_norm(c * c[:, :1], (64,)),
+        "short mean, sum": (d - d.mean(1, keepdim=True)).exp().sum(),
+        "short softmax, sum": e.softmax(1).exp().sum(2),
+        "short log_softmax, sum": (f.log_softmax(1) * f.abs()).sum(),
+        "short layer norm, sum": F.layer_norm(g.view(-1, 3), (3,)).exp().sum(),
+    }
+
+
 @program(lambda: [torch.rand(1, 1, 320, 640)])
 def large_windows(x):
     return {"avg": F.avg_pool2d(x, 320), "max": F.max_pool2d(x, 320)}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from porosx.engines.tensorrt import division
-from porosx.engines.tensorrt.shaping import Shaping
+from porosx.engines.tensorrt.shaping import Shaping, product
 from porosx.engines.tensorrt.value import HALVES, Operand, Value
 
 _ON_BOOLEANS = {"SUM": "OR", "MAX": "OR", "PROD": "AND", "MIN": "AND"}
@@ -175,9 +175,20 @@ class Network(Shaping):
             return x
         if x.constant is not None and operation == "SUM":
             return self.constant(x.constant.sum(sorted(set(map(x.axis, dims))), keepdim), x.dtype)
-        return self.add("reduce", x, getattr(self.trt.ReduceOperation, operation), axes, keepdim)
+        kind = getattr(self.trt.ReduceOperation, operation)
+        if not self.is_unrolled(x, dims):
+            return self.add("reduce", x, kind, axes, keepdim)
+        return self.squeeze(self.add("reduce", self.unsqueeze(x, 0), kind, axes << 1, keepdim), 0)
+
+    def is_unrolled(self, x: Value, dims: Iterable[int]) -> bool:
+        """Whether TensorRT would reduce these few elements as slices, which need shielding."""
+        return x.ndim > 0 and self.can_shield(x) and product(map(x.size, dims)) in range(2, 8)
 
     def softmax(self, x: Value, dim: int) -> Value:
+        if self.is_unrolled(x, [dim]):
+            wide = x.widened()
+            powers = self.exp(wide - self.reduce("MAX", wide, [dim], keepdim=True))
+            return (powers / self.reduce("SUM", powers, [dim], keepdim=True)).to(x.dtype)
         rows = self.with_rank(x, 2)  # The layer needs two dimensions.
         result = self.add("softmax", rows, axes=self.mask(rows, [dim if x.ndim > 1 else -1]))
         return self.like(x, self.squeeze(result, *range(rows.ndim - x.ndim)))
@@ -186,8 +197,8 @@ class Network(Shaping):
         """As `torch.matmul` on floating-point tensors; `transpose_b` swaps the last two dimensions of `b`."""
         a, b = self.promote(a, b)
         if a.ndim == 1:
-            product = self.matmul(self.unsqueeze(a, 0), b, transpose_b)
-            return self.squeeze(product, -2 if b.ndim > 1 else -1)
+            row = self.matmul(self.unsqueeze(a, 0), b, transpose_b)
+            return self.squeeze(row, -2 if b.ndim > 1 else -1)
         if b.ndim == 1:
             return self.squeeze(self.matmul(a, self.unsqueeze(b, 1)), -1)
         a, b = self.align(a, b)

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from porosx.engines.tensorrt.layers import Layers
+from porosx.engines.tensorrt.layers import MAX_DIMS, Layers
 from porosx.engines.tensorrt.value import Operand, Size, Value
+
+_UNPACKING = (torch.ops.aten.select.int, torch.ops.aten.unbind.int)
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -102,6 +104,39 @@ class Shaping(Layers):
         fill: Operand | None = None,
     ) -> Value:
         """`result[i] = x[start + i * step]` on each axis. Outside `x`, `mode` is a `SampleMode`'s name."""
+        is_front = all(n == 0 for n in start) and any(
+            new == 1 != old for new, old in zip(shape, x.sizes, strict=True)
+        )
+        if is_front and self.can_shield(x) and not self._only_unpacks():
+            front = self._slice(
+                self.unsqueeze(x, 0), [0, *start], [1, *shape], step and [1, *step], mode, fill
+            )
+            return self.squeeze(front, 0)
+        return self._slice(x, start, shape, step, mode, fill)
+
+    def can_shield(self, x: Value) -> bool:
+        """Whether to take the first element along an axis from a copy of `x` with one more dimension.
+
+        In a fused reduction over static shapes, TensorRT-RTX 1.4 reads `x[:, :1]` as `x` where the two meet:
+        `(x * x[:, :1]).sum(1)` sums squares. With a reshape between them it keeps them apart.
+        """
+        return x.is_static and x.ndim < MAX_DIMS
+
+    def _only_unpacks(self) -> bool:
+        """Whether the node's input is never used whole, as packed queries, keys and values are not."""
+        if self.node.target not in _UNPACKING:
+            return False
+        return all(user.target in _UNPACKING for user in self.node.all_input_nodes[0].users)
+
+    def _slice(
+        self,
+        x: Value,
+        start: Sequence[Size],
+        shape: Sequence[Size],
+        step: Sequence[Size] | None,
+        mode: str,
+        fill: Operand | None,
+    ) -> Value:
         parts = [start, shape, step or [1] * x.ndim]
         inputs = {index: self.vector(part) for index, part in enumerate(parts, 1) if not is_static(part)}
         if fill is not None:

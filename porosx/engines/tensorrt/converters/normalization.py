@@ -81,7 +81,7 @@ def layer_norm(
     net: Network, x: Value, shape: list[Size], weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
     first = x.ndim - len(shape)
-    if not is_static(shape) or first == 0:
+    if not is_static(shape) or first == 0 or net.is_unrolled(x, range(first, x.ndim)):
         return _affine(_standardized(net, x.widened(), range(first, x.ndim), eps), weight, bias).to(x.dtype)
     return _normalization_layer(net, x.widened(), first, [1] * first + shape, weight, bias, eps).to(x.dtype)
 
@@ -116,7 +116,8 @@ def group_norm(
     wide, channels = x.widened(), x.size(1)
     # To the layer, one group means one for each channel.
     count = 1 if groups == channels else groups
-    if isinstance(channels, int) and isinstance(count, int) and x.ndim > 2 and groups != 1 and _has_v2(net):
+    fits = x.ndim > 2 and groups != 1 and _has_v2(net) and not net.is_unrolled(x, range(2, x.ndim))
+    if isinstance(channels, int) and isinstance(count, int) and fits:
         shape = [1, channels] + [1] * (x.ndim - 2)
         return _normalization_layer(net, wide, 2, shape, weight, bias, eps, count).to(x.dtype)
     grouped = net.reshape(wide, [x.size(0), groups, product([channels // groups, *x.shape[2:]])])
