@@ -84,6 +84,8 @@ def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -
     axis, mask = given[0]
     trailing = x.ndim - axis - mask.ndim
     chosen = mask.reshape(*mask.shape, *[1] * trailing)
+    if not values.ndim:  # A number, which may be on the host and so cannot be reshaped in an engine.
+        return torch.where(chosen, x + values, x) if accumulate else x.masked_fill(chosen, values)
     # The selection has one dimension for the whole mask, and `values` broadcasts against that.
     values = values.reshape([1] * (axis + 1 + trailing - values.ndim) + list(values.shape))
     if values.ndim > axis + 1 + trailing or not statically_known_true(values.shape[axis] >= 1):
@@ -99,7 +101,11 @@ def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -
 
 def _index_accumulate(x: Tensor, indices: list[Any], values: Tensor) -> Tensor:
     flat = aten.index(torch.arange(x.numel(), device=x.device).reshape(x.shape), indices)
-    return x.flatten().scatter_add(0, flat.flatten(), values.expand(flat.shape).flatten()).reshape(x.shape)
+    return (
+        x.flatten()
+        .scatter_add(0, flat.flatten(), (x.new_zeros(flat.shape) + values).flatten())
+        .reshape(x.shape)
+    )
 
 
 def _combine(x: Tensor, dim: int, hits: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:

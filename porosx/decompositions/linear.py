@@ -30,11 +30,6 @@ def addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any 
     return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
 
 
-@decomposition(aten.vdot)
-def vdot(x: Tensor, other: Tensor) -> Tensor:
-    return NotImplemented if x.is_complex() else torch.dot(x, other)
-
-
 @decomposition(aten.bilinear)
 def bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     partial = torch.nn.functional.linear(other, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])

@@ -63,11 +63,6 @@ def entropy(x: Tensor) -> Tensor:
     return torch.where(x < 0, -torch.inf, torch.where(x == 0, 0.0, -x * x.log()))
 
 
-@decomposition(aten.special_xlog1py.default, in_float=True)
-def xlog1py(x: Tensor, y: Tensor) -> Tensor:
-    return torch.where((x == 0) & ~y.isnan(), 0.0, x * y.log1p())
-
-
 @decomposition(aten.special_ndtr, in_float=True)
 def normal_distribution(x: Tensor) -> Tensor:
     return (1 + torch.erf(x * 0.5**0.5)) * 0.5

@@ -117,11 +117,6 @@ def meshgrid(tensors: list[Tensor], *, indexing: str = "ij") -> list[Tensor]:
     ]
 
 
-@decomposition(aten.copy.default)
-def copy(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
-    return source.to(x.dtype).expand(x.shape)
-
-
 @decomposition(aten.linspace.default, declines="the result is integers")
 def linspace(
     start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None, **storage: Any

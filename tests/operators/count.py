@@ -17,11 +17,16 @@ GOAL = 250
 _SAME_OP = """
     bitwise_and __and__ | bitwise_or __or__ | bitwise_xor __xor__ | bitwise_left_shift __lshift__ |
     bitwise_right_shift __rshift__ | div true_divide | sign sgn | to _to_copy | cat concat | expand
-    broadcast_to | layer_norm native_layer_norm | pad constant_pad_nd | split split_with_sizes |
-    linalg_cross cross | max_pool1d max_pool1d_with_indices | max_pool2d max_pool2d_with_indices |
-    max_pool3d max_pool3d_with_indices | nll_loss nll_loss_nd | linalg_vector_norm norm frobenius_norm |
-    alias detach lift_fresh_copy | reshape view | dot vdot | cdist _cdist_forward | zeros empty | zeros_like
-    empty_like zero | new_zeros new_empty | full_like fill
+    broadcast_to | layer_norm native_layer_norm | pad constant_pad_nd reflection_pad2d replication_pad2d
+    _pad_circular | split split_with_sizes | linalg_cross cross | max_pool1d max_pool1d_with_indices |
+    max_pool2d max_pool2d_with_indices | max_pool3d max_pool3d_with_indices | nll_loss nll_loss_nd |
+    linalg_vector_norm norm frobenius_norm | alias detach lift_fresh_copy | reshape view | dot vdot | cdist
+    _cdist_forward | zeros empty | zeros_like empty_like zero | new_zeros new_empty | full_like fill |
+    conv2d convolution | prelu _prelu_kernel | log_sigmoid log_sigmoid_forward | softmax _safe_softmax |
+    rms_norm _fused_rms_norm | group_norm native_group_norm | batch_norm native_batch_norm
+    _native_batch_norm_legit_no_training | scaled_dot_product_attention
+    _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention_for_cpu | clone contiguous
+    positive dropout | transpose mT | permute numpy_T
 """
 ALIASES = {name: same.split()[0] for same in _SAME_OP.split("|") for name in same.split()}
 

@@ -15,7 +15,12 @@ from porosx.signature import dtype_name
 
 PATH = Path(__file__).parents[2] / "docs" / "operators.md"
 
-THROUGH_TORCH = """PLACEHOLDER"""
+THROUGH_TORCH = """
+    affine_grid_generator atleast_1d atleast_2d atleast_3d cartesian_prod cosine_embedding_loss
+    cross_entropy_loss cumulative_trapezoid diag diagflat diff hinge_embedding_loss inner isreal kl_div kron
+    l1_loss linalg_multi_dot linalg_vander linalg_vecdot margin_ranking_loss nanmean pairwise_distance
+    poisson_nll_loss rot90 sum_to_size take_along_dim tensordot trapezoid triplet_margin_loss
+"""
 """Ops of the table that reach the engine by PyTorch's own decompositions."""
 
 TEXT = """\
@@ -104,11 +109,16 @@ def reasons_of(predicate):
     return [text for node in ast.walk(tree) if isinstance(node, ast.Return) for text in sentences(node.value)]
 
 
+def family_of(function):
+    package, _, module = getattr(function, "func", function).__module__.rpartition(".")
+    return module.replace("_", " ") if package.endswith(("converters", "decompositions")) else "other"
+
+
 def tables(entries):
     """`entries` are (function, op, reasons). One table by the file of each function, and one by reason."""
     families, declined = collections.defaultdict(list), collections.defaultdict(list)
     for function, op, reasons in entries:
-        families[function.__module__.rpartition(".")[2].replace("_", " ")].append(name_of(op))
+        families[family_of(function)].append(name_of(op))
         for reason in reasons:
             declined[reason].append(name_of(op))
     rows = ["| Family | Ops |", "|---|---|"]

@@ -4,6 +4,7 @@ DECLINED = {
     "raises integers exactly only": "pow",
     "updates its running statistics": "batch_norm instance_norm",
     "no converter for aten::linspace": "linspace",
+    "its channels or its kernel have a dynamic size": "inner_spellings",
     "orders at most": "argsort msort sort",
     # Its start is a tensor, so that it reads a value on the host.
     "torch cannot trace it": "narrow",
@@ -13,3 +14,6 @@ DECLINED = {
 WRONG = {
     "volume_deconvolutions": "TensorRT-RTX 1.4 can get it wrong, which is left for verification to find",
 }
+
+ONLY_ON_GPU = {"aten._scaled_dot_product_efficient_attention"}
+"""Converters of ops that PyTorch cannot run on a CPU."""

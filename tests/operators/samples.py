@@ -1,5 +1,6 @@
 """Samples for ops that have no OpInfo, and for forms and values that PyTorch's samples leave out."""
 
+import functools
 import math
 import operator
 
@@ -202,6 +203,9 @@ def assignments(make):
     yield Call(assign, x, (slice(None), distinct[:, None], distinct), make())
     yield Call(assign, x, make(4, 5, 6, dtype=torch.bool), make())
     yield Call(assign, x, make(4, 5, dtype=torch.bool), make(6))
+    yield Call(assign, x, make(4, 5, dtype=torch.bool), 1)
+    yield Call(assign, x, (slice(None), distinct), 1)
+    yield Call(assign, x, (..., x.new_ones(6, dtype=torch.bool).cumsum(0) % 2 == 0), make(5, 3))
     yield Call(assign, x, (slice(None), make(5, dtype=torch.bool)), make(4, 1, 6))
     yield Call(torch.index_put, x, [distinct.repeat(2)], make(6, 5, 6), accumulate=True)
     yield Call(update, make(4, 5), make(5))
@@ -302,3 +306,39 @@ def volume_deconvolutions(make):
     for shape in ((1, 8, 4, 4, 4), (2, 8, 8, 16, 16), (1, 8, 16, 32, 32)):
         for bias in (None, make(8)):
             yield Call(functional.conv_transpose3d, make(*shape), make(8, 8, 2, 2, 2), bias, stride=2)
+
+
+def antialiased_resizes(make):
+    for mode in ("bilinear", "bicubic"):
+        for size in ((3, 4), (9, 5)):
+            yield Call(functional.interpolate, make(2, 3, 7, 10), size, mode=mode, antialias=True)
+
+
+def inner_spellings(make):
+    """What the usual ops become in a program that was traced or exported after decomposition."""
+
+    def first(op):
+        return functools.wraps(op, ["__name__"], [])(lambda *args: op(*args)[0])
+
+    x, channel, variance = make(2, 4, 5, 6), make(4), make(4, low=0.5)
+    yield Call(torch.positive, x)
+    yield Call(aten.dropout, x, 0.5, False)
+    yield Call(aten.norm.ScalarOpt_dim, x, 3, [1])
+    yield Call(aten._prelu_kernel, x, make(4, 1, 1))
+    yield Call(first(aten.log_sigmoid_forward), x)
+    yield Call(aten._safe_softmax, x, -1)
+    yield Call(aten.convolution, x, make(3, 4, 2, 2), make(3), [1, 2], [1, 0], [1, 1], False, [0, 0], 1)
+    yield Call(aten.convolution, x, make(4, 3, 2, 2), None, [2, 2], [0, 0], [1, 1], True, [1, 0], 1)
+    yield Call(first(aten._fused_rms_norm), x, [6], make(6), 1e-5)
+    yield Call(first(aten.native_group_norm), x, channel, channel, 2, 4, 30, 2, 1e-5)
+    yield Call(first(aten.native_batch_norm), x, channel, channel, channel, variance, False, 0.1, 1e-5)
+    yield Call(
+        first(aten._native_batch_norm_legit_no_training), x, channel, channel, channel, variance, 0.1, 1e-5
+    )
+    for op in (aten.reflection_pad2d, aten.replication_pad2d, aten._pad_circular):
+        yield Call(op, x, [1, 2, 0, 3])
+    heads = [make(2, 3, 5, 8, low=-1, high=1) for _ in range(3)]
+    if x.is_cuda:
+        yield Call(first(aten._scaled_dot_product_efficient_attention), *heads, None, False)
+    else:
+        yield Call(first(aten._scaled_dot_product_flash_attention_for_cpu), *heads)

@@ -121,6 +121,7 @@ ROWS = [
         samples.lstms, samples.grus, samples.rnns, samples.volume_deconvolutions, weights=True, dtypes=FLOATS
     ),
     *written(samples.cells, samples.affine_grids, dtypes=FLOATS),
+    *written(samples.antialiased_resizes, samples.inner_spellings, dtypes=FLOATS),
     # Losses
     *op_infos("""binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy
         hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss

@@ -11,7 +11,7 @@ from porosx import ir
 from porosx.decompositions import TABLE
 from porosx.engines.tensorrt import registry
 from tests.operators import count, document, harness
-from tests.operators.expected import DECLINED, WRONG
+from tests.operators.expected import DECLINED, ONLY_ON_GPU, WRONG
 from tests.operators.table import ROWS
 
 GROUP = 4
@@ -38,10 +38,11 @@ def lowered(row, device):
         if trial.outcome == "unfinished":
             harness.lower(trial, harness.engine_for(device))
     accepted = [trial for trial in trials if trial.outcome == "unfinished"]
-    USED[row] = (
-        {op.removeprefix("aten::") for trial in accepted for op in trial.ops},
-        {node.target for trial in accepted for node in ir.calls(trial.graph)},
-    )
+    if device == "cpu":
+        USED[row] = (
+            {op.removeprefix("aten::") for trial in accepted for op in trial.ops},
+            {node.target for trial in accepted for node in ir.calls(trial.graph)},
+        )
     return trials
 
 
@@ -103,7 +104,8 @@ def test_the_table_exercises_every_converter_and_decomposition():
     traced, reached = (set().union(*sets) for sets in zip(*USED.values(), strict=True))
 
     converted = {converter.function for converter in map(registry.find, reached) if converter}
-    assert {str(op) for op, entry in registry.built_in().items() if entry.function not in converted} == set()
+    unused = {str(op) for op, entry in registry.built_in().items() if entry.function not in converted}
+    assert unused == ONLY_ON_GPU, f"no sample reaches the converters of {sorted(unused - ONLY_ON_GPU)}"
     decomposed = {entry.function for op, entry in TABLE.items() if document.name_of(op) in traced}
     assert {str(op) for op, entry in TABLE.items() if entry.function not in decomposed} == set()
     assert set(document.THROUGH_TORCH.split()) - traced == set()
