@@ -22,8 +22,8 @@ from porosx.pipeline import Pass, PassContext, register_pass, unregister_pass, u
 
 __all__ = ["BUILT_IN", "SPEED_PASSES", "default_passes", "register_pass", "unregister_pass", "user_passes"]
 
-SPEED_PASSES: list[Pass] = [patches_as_product, space_to_depth, fuse_attention]
-"""Other spellings of the same arithmetic, which TensorRT runs faster."""
+SPEED_PASSES: list[Pass] = [patches_as_product, space_to_depth, merge_branches, pad_channels, fuse_attention]
+"""Other spellings of the same arithmetic, which TensorRT runs faster in float16."""
 
 BUILT_IN: list[Pass] = [
     remove_mutation,

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from porosx import ir
+from porosx.pipeline import PassContext
 
 aten = torch.ops.aten
 
@@ -82,6 +83,17 @@ def sizes(graph: fx.GraphModule, node: fx.Node) -> list[Any]:
     ]
 
 
+def compute_dtype(node: fx.Node, context: PassContext) -> torch.dtype:
+    """The type that a product is to run in."""
+    dtype = node.meta["val"].dtype
+    return (context.options.compute_dtype or dtype) if dtype == torch.float32 else dtype
+
+
+def is_lowered_in_fp16(node: fx.Node, context: PassContext) -> bool:
+    """Whether a product is headed for the engine in float16, the type that the speed passes are tuned for."""
+    return compute_dtype(node, context) == torch.float16 and context.supports(node) is None
+
+
 def permutation(node: fx.Node) -> list[int]:
     """The `dims` with which `aten.permute` does what one of `PERMUTES` does."""
     assert isinstance(node.target, ir.OpOverload)
@@ -96,6 +108,11 @@ def add_like(graph: fx.GraphModule, model: fx.Node, op: Any, *args: Any, **kwarg
     if model.meta.get("keep"):
         node.meta["keep"] = model.meta["keep"]
     return node
+
+
+def repeat_on(graph: fx.GraphModule, call: fx.Node, tensor: fx.Node) -> fx.Node:
+    """The same call again, with another tensor as its first argument."""
+    return add_like(graph, call, call.target, tensor, *call.args[1:], **call.kwargs)
 
 
 def set_arguments(node: fx.Node, **changes: Any) -> None:

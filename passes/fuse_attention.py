@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.passes.editing import aten, replace, source
+from porosx.passes.editing import aten, is_lowered_in_fp16, replace, source
 from porosx.passes.memory import Memory
 from porosx.pipeline import PassContext
 
@@ -47,7 +47,7 @@ def fuse_attention(graph: fx.GraphModule, context: PassContext) -> None:
             and scores.biases
             and _is_batched(scores.product)
             and _is_batched(node)
-            and not context.supports(node)
+            and is_lowered_in_fp16(node, context)
         ):
             with graph.graph.inserting_before(node):
                 replace(node, _attend(graph, scores, softmax, node))

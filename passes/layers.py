@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.passes.editing import CONVOLUTIONS, aten, drop_constants, peak, set_arguments
+from porosx.passes.editing import CONVOLUTIONS, aten, compute_dtype, drop_constants, peak, set_arguments
 from porosx.passes.memory import Memory
 from porosx.pipeline import PassContext
 
@@ -119,8 +119,7 @@ class Layer:
 
     def fits(self, weight: torch.Tensor, bias: torch.Tensor, context: PassContext) -> bool:
         """Whether new weights neither overflow nor vanish in the type that the layer will run in."""
-        dtype = self.weight.dtype
-        limits = torch.finfo((context.options.compute_dtype or dtype) if dtype == torch.float32 else dtype)
+        limits = torch.finfo(compute_dtype(self.node, context))
         largest = peak(weight)
         return max(largest, peak(bias)) < limits.max and not 0 < largest < 16 * limits.tiny
 

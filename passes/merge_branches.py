@@ -12,13 +12,15 @@ import torch.nn.functional as F
 from torch import fx
 
 from porosx import ir
-from porosx.passes.editing import ACTIVATIONS, aten, replace, source
+from porosx.passes.editing import ACTIVATIONS, aten, is_lowered_in_fp16, repeat_on, replace, source
 from porosx.passes.layers import Layer, joined_bias
 from porosx.passes.memory import Memory
 from porosx.pipeline import PassContext
 
 MAX_EXTRA_WORK = 2
 """How many times the arithmetic may grow as small kernels are padded with zeros."""
+MAX_CHANNELS = 64
+"""On so few input channels, launches and the concatenation cost more than that arithmetic."""
 
 
 def merge_branches(graph: fx.GraphModule, context: PassContext) -> None:
@@ -35,14 +37,11 @@ def merge_branches(graph: fx.GraphModule, context: PassContext) -> None:
                 continue
             parts = [source(part) for part in parts]
         layers = [layer for part in parts if (layer := Layer.of(part, memory)) and memory.is_pure(part)]
-        if len(layers) == len(parts) and _are_mergeable(layers):
+        if len(layers) == len(parts) and _are_mergeable(layers) and is_lowered_in_fp16(parts[0], context):
             with graph.graph.inserting_before(node):
                 result = _merged(layers)
                 if activation is not None:
-                    arguments, options = activation.args[1:], activation.kwargs
-                    result = ir.add_call(
-                        graph, activation.target, result, *arguments, like=activation, **options
-                    )
+                    result = repeat_on(graph, activation, result)
             replace(node, result)
 
 
@@ -64,7 +63,7 @@ def _are_mergeable(layers: list[Layer]) -> bool:
     }
     work = sum(layer.channels * math.prod(layer.kernel) for layer in layers)
     merged = sum(layer.channels for layer in layers) * math.prod(_largest(layers, "kernel"))
-    return len(windows) == 1 and merged <= MAX_EXTRA_WORK * work
+    return len(windows) == 1 and layers[0].weight.shape[1] <= MAX_CHANNELS and merged <= MAX_EXTRA_WORK * work
 
 
 def _largest(layers: list[Layer], name: str) -> list[int]:

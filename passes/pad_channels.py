@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from porosx import ir
-from porosx.passes.editing import ACTIVATIONS, replace
+from porosx.passes.editing import ACTIVATIONS, is_lowered_in_fp16, repeat_on, replace
 from porosx.passes.layers import Layer
 from porosx.passes.memory import Memory
 from porosx.pipeline import PassContext
@@ -24,6 +24,8 @@ def pad_channels(graph: fx.GraphModule, context: PassContext) -> None:
         last = Layer.of(node, memory)
         if last is None or not _is_dense(last) or not (spare := -last.weight.shape[1] % MULTIPLE):
             continue
+        if not is_lowered_in_fp16(node, context):
+            continue
         between, start = [], last.input
         while ir.op_name(start) in ACTIVATIONS and len(start.users) == 1 and memory.is_free(start):
             between.append(start)
@@ -36,7 +38,7 @@ def pad_channels(graph: fx.GraphModule, context: PassContext) -> None:
             result = first.add_copy(_padded(first.weight, 0, spare), bias)
         with graph.graph.inserting_before(node):
             for step in reversed(between):
-                result = ir.add_call(graph, step.target, result, *step.args[1:], like=step, **step.kwargs)
+                result = repeat_on(graph, step, result)
             replace(node, last.add_copy(_padded(last.weight, 1, spare), last.bias, input=result))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from porosx import ir
-from porosx.passes.editing import aten, replace, sizes, static
+from porosx.passes.editing import aten, is_lowered_in_fp16, replace, sizes, static
 from porosx.passes.layers import Layer
 from porosx.passes.memory import Memory
 from porosx.pipeline import PassContext
@@ -22,7 +22,7 @@ def patches_as_product(graph: fx.GraphModule, context: PassContext) -> None:
             layer is not None
             and layer.is_dense_convolution
             and _embeds_patches(layer)
-            and not context.supports(node)
+            and is_lowered_in_fp16(node, context)
         ):
             with graph.graph.inserting_before(node):
                 replace(node, _rewrite(graph, layer))

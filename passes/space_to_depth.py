@@ -5,34 +5,39 @@ Tensor cores take channels 16 at a time, and so idle on an image's 3. Valid wher
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import fx
 
 from porosx import ir
-from porosx.passes.editing import aten, replace, sizes, static
+from porosx.passes.editing import aten, is_lowered_in_fp16, replace, sizes, static
 from porosx.passes.layers import Layer
 from porosx.passes.memory import Memory
 from porosx.pipeline import PassContext
 
 CHANNELS = 4
+MIN_WORK = 512
+"""Filters times kernel area. Below it the extra copy costs more than it saves, as for 32 filters of 3×3."""
 
 
 def space_to_depth(graph: fx.GraphModule, context: PassContext) -> None:
     memory = Memory(graph)
     for node in ir.calls(graph):
         layer = Layer.of(node, memory)
-        if layer is None or not layer.is_dense_convolution or layer.per_axis("stride") != [2, 2]:
-            continue
-        extent = [static(size) for size in layer.input.meta["val"].shape[2:]]
-        if (
-            layer.weight.shape[1] <= CHANNELS
-            and min(layer.kernel) > 2
-            and None not in extent
-            and not context.supports(node)
-        ):
+        # In float32, TensorRT-RTX 1.4 computes the rewritten form with twenty times the error.
+        if layer is not None and _is_heavy_stem(layer) and is_lowered_in_fp16(node, context):
             with graph.graph.inserting_before(node):
                 replace(node, _rewrite(graph, layer))
+
+
+def _is_heavy_stem(layer: Layer) -> bool:
+    if not layer.is_dense_convolution or layer.per_axis("stride") != [2, 2] or min(layer.kernel) < 3:
+        return False
+    if any(static(size) is None for size in layer.input.meta["val"].shape[2:]):
+        return False
+    return layer.weight.shape[1] <= CHANNELS and layer.channels * math.prod(layer.kernel) >= MIN_WORK
 
 
 def _rewrite(graph: fx.GraphModule, layer: Layer) -> fx.Node:

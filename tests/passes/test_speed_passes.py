@@ -6,15 +6,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from porosx import ir, passes
-from porosx.passes.merge_branches import merge_branches
-from porosx.passes.pad_channels import pad_channels
-from tests.support.rewrites import assert_same, checked, module_graph, nodes, ops, rewritten
+from tests.support.rewrites import assert_same, checked, context_of, module_graph, nodes, ops, rewritten
 
 CLEAN = [passes.remove_no_ops, passes.remove_dead_code]
 
 
 def after(rewrite, model, x, ranges=None):
-    graph = rewritten(module_graph(model, x, ranges=ranges), *CLEAN, rewrite, *CLEAN)
+    graph = rewritten(module_graph(model, x, ranges=ranges), *CLEAN, rewrite, *CLEAN, use_fp16=True)
     assert_same(graph, model, x, rtol=1e-4, atol=1e-4)
     return graph
 
@@ -26,11 +24,12 @@ def weights(graph, name):
 @pytest.mark.parametrize(
     ("layer", "extent", "expected"),
     [
-        (nn.Conv2d(3, 8, 7, 2, 3), (16, 16), (8, 16, 4, 4)),
-        (nn.Conv2d(3, 8, 3, 2, bias=False), (16, 13), (8, 16, 2, 2)),
-        (nn.Conv2d(1, 8, (6, 5), 2, (2, 1)), (15, 12), (8, 16, 3, 3)),
-        (nn.Conv2d(3, 8, 7, 2, 3, dilation=2), (16, 16), (8, 3, 7, 7)),
-        (nn.Conv2d(5, 8, 7, 2, 3), (16, 16), (8, 5, 7, 7)),
+        (nn.Conv2d(3, 64, 7, 2, 3), (16, 16), (64, 16, 4, 4)),
+        (nn.Conv2d(3, 64, 3, 2, bias=False), (16, 13), (64, 16, 2, 2)),
+        (nn.Conv2d(1, 64, (6, 5), 2, (2, 1)), (15, 12), (64, 16, 3, 3)),
+        (nn.Conv2d(3, 64, 7, 2, 3, dilation=2), (16, 16), (64, 3, 7, 7)),
+        (nn.Conv2d(5, 64, 7, 2, 3), (16, 16), (64, 5, 7, 7)),
+        (nn.Conv2d(3, 32, 3, 2, 1), (16, 16), (32, 3, 3, 3)),
     ],
 )
 def test_space_to_depth(layer, extent, expected):
@@ -52,13 +51,15 @@ def test_merge_branches(second, expected):
         return torch.cat([F.conv2d(x, small, bias).relu(), second(F.conv2d(x, large, padding=1))], 1)
 
     constants = [torch.randn(4, 3, 1, 1), torch.randn(5, 3, 3, 3), torch.randn(4)]
-    graph = checked([merge_branches, *CLEAN], function, torch.randn(2, 3, 5, 5), constants=constants)
+    graph = checked(
+        [passes.merge_branches, *CLEAN], function, torch.randn(2, 3, 5, 5), constants=constants, use_fp16=True
+    )
     assert ops(graph) == (expected or ["conv2d", "relu", "conv2d", "silu", "cat"])
 
 
 def test_pad_channels():
     model = nn.Sequential(nn.Conv2d(8, 6, 1), nn.Sigmoid(), nn.Conv2d(6, 9, 3), nn.Conv2d(9, 3, 1))
-    graph = after(pad_channels, model, torch.randn(2, 8, 4, 4))
+    graph = after(passes.pad_channels, model, torch.randn(2, 8, 4, 4))
     assert [shape[:2] for shape in weights(graph, "conv2d")] == [(8, 8), (16, 8), (3, 16)]
 
 
@@ -69,5 +70,14 @@ def test_fuse_attention():
 
     constants = [torch.randn(1, 3, 5, 5), torch.randn(1, 4, 1, 5, 5)]
     steps = [*CLEAN, passes.fuse_attention, *CLEAN]
-    graph = checked(steps, function, *torch.randn(3, 8, 3, 5, 6), constants=constants)
+    graph = checked(steps, function, *torch.randn(3, 8, 3, 5, 6), constants=constants, use_fp16=True)
     assert "scaled_dot_product_attention" in ops(graph) and "matmul" not in ops(graph)
+
+
+@pytest.mark.parametrize(
+    ("engine", "fp16", "channels"), [("tensorrt", True, 16), ("tensorrt", False, 3), ("onnxruntime", True, 3)]
+)
+def test_they_apply_only_to_tensorrt_in_fp16(engine, fp16, channels):
+    graph = module_graph(nn.Conv2d(3, 64, 7, 2, 3), torch.randn(1, 3, 16, 16))
+    graph = rewritten(graph, *passes.default_passes(context_of(engine=engine)), use_fp16=fp16)
+    assert weights(graph, "conv2d")[0][1] == channels
