@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import math
 import os
 import time
@@ -47,7 +48,8 @@ def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> Por
         module = job.compile()
     if job.device.type == "cuda":
         del job
-        torch.cuda.empty_cache()  # What the reference runs and the copies of the weights took.
+        gc.collect()  # FX graphs are full of cycles, and these hold copies of the weights.
+        torch.cuda.empty_cache()
     module.report.compile_seconds = time.perf_counter() - start
     _publish(module.report, options)
     return module
@@ -185,6 +187,8 @@ class _Job:
 
     def _make_ready(self, module: PorosModule, calls: list[Call]) -> PorosModule:
         self.stage("warming up")
+        if self.device.type == "cuda":  # Or a small lasting buffer may pin a large block of the references'.
+            torch.cuda.empty_cache()
         module._warm_up([call for call in calls if module._compiled.accepts(call)])
         module.stats.reset_calls()
         module.report.cuda_graph = _describe_replay(module)

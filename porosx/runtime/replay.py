@@ -17,6 +17,7 @@ MAX_GRAPHS = 8
 """For each slot and program; the one used longest ago goes first."""
 _MAX_SHAPES_COUNTED = 4096
 _RECURS, _RECURS_WHEN_FULL = 2, 16
+_IDLE = 16 * MAX_GRAPHS  # calls
 
 
 class _Recording:
@@ -25,6 +26,7 @@ class _Recording:
     def __init__(self, run: Run, inputs: Sequence[torch.Tensor], written: Sequence[int]) -> None:
         self.run = run
         self._written = written
+        self.used = 0
         with torch.inference_mode(False):
             self._inputs = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
 
@@ -94,14 +96,17 @@ class Replayer:
         self._claimed: list[Hashable] = []
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._seen: dict[Hashable, int] = {}
+        self._calls = 0
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
         key = None if self._static else tuple([tensor.shape for tensor in inputs])
         recording = self._recordings.get(key)
         if self._workspace.in_callers_graph:
             return (recording.run if recording else self._claim_direct(key))(inputs)
+        self._calls += 1
         if recording is not None:
             if key is not None:
+                recording.used = self._calls
                 self._recordings.move_to_end(key)
             self._workspace.stats.graph_replays += 1
             return recording.replay(inputs, self._workspace.caller)
@@ -126,9 +131,11 @@ class Replayer:
         if len(self._seen) >= _MAX_SHAPES_COUNTED:
             self._seen.clear()
         self._seen[key] = self._seen.get(key, 0) + 1
-        # With more live shapes than graphs, recording each in turn would cost more than it saves.
-        full = len(self._recordings) >= MAX_GRAPHS
-        return self._seen[key] >= (_RECURS_WHEN_FULL if full else _RECURS)
+        if len(self._recordings) < MAX_GRAPHS:
+            return self._seen[key] >= _RECURS
+        # A recording costs as much as thousands of replays save, so shapes in use must not evict each other.
+        oldest = next(iter(self._recordings.values()))
+        return self._seen[key] >= _RECURS_WHEN_FULL and self._calls - oldest.used >= _IDLE
 
     def _record(self, key: Hashable, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
         if len(self._recordings) >= MAX_GRAPHS:
@@ -145,6 +152,7 @@ class Replayer:
             self._direct, self._recordable = recording.run, False
             self._workspace.stats.capture_failures.add(summary(error))
             return results
+        recording.used = self._calls
         self._recordings[key] = recording
         self._workspace.stats.graph_captures += 1
         return results

@@ -1,5 +1,6 @@
 """Threads, streams, the caller's own CUDA graph, and memory."""
 
+import ctypes
 import gc
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ POOL = ["aten::max_pool2d"]
 
 
 def host_bytes():
+    ctypes.CDLL("libc.so.6").malloc_trim(0)  # What is free but still held is no growth.
     with open("/proc/self/statm") as statm:
         return int(statm.read().split()[1]) * resource.getpagesize()
 
@@ -25,6 +27,7 @@ def gpu_bytes():
     """All that is in use on the GPU, also outside torch's allocator."""
     gc.collect()
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return total - free
 
@@ -121,10 +124,14 @@ def test_a_shape_is_captured_once_it_recurs_and_graphs_are_bounded():
     assert module.stats.graph_captures == captures
     module(image("cuda", 3))
     assert module.stats.graph_captures == captures + 1
-    for size in range(17, 17 + MAX_GRAPHS + 2):
-        for x in [image("cuda", size=size) for _ in range(18)]:
-            assert_near(module(x), model(x))
-    assert module.stats.graph_captures == captures + MAX_GRAPHS + 3
+    shapes = [image("cuda", size=size) for size in range(17, 17 + MAX_GRAPHS + 2)]
+    for x in shapes * 20:
+        assert_near(module(x), model(x))
+    settled = module.stats.graph_captures
+    assert settled == captures + MAX_GRAPHS + 1  # The first two went idle, and made room.
+    for x in shapes * 20:
+        assert_near(module(x), model(x))
+    assert module.stats.graph_captures == settled
     (slot,) = module._forward._slots._slots
     assert [len(run._recordings) for run in slot.runs.values()] == [MAX_GRAPHS]
 
@@ -270,7 +277,7 @@ def test_many_engines_do_not_multiply_memory():
     compiled(convnet("cuda"), image("cuda"))
     taken = []
     for kept in ([], ["aten::layer_norm"]):
-        model(x), torch.cuda.empty_cache()
+        model(x)
         before = gpu_bytes()
         module = compiled(model, x, use_fp16=True, unsupport_op_list=kept)
         module(x)
