@@ -61,6 +61,23 @@ def test_every_kind_of_module_gives_the_same_high_level_graph(how, device):
     }
 
 
+def test_a_module_that_has_run_without_optimisation_is_still_inlined():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.Softsign()))
+
+        def forward(self, x):
+            return self.inner(x)
+
+    with torch.jit.optimized_execution(False):
+        module = torch.jit.script(Outer().eval())
+        module(torch.randn(2))
+    captured = Captured(module, torch.randn(2)).check(torch.randn(2))
+    assert ir.origin(next(ir.calls(captured.traces[0].graph))).module == "inner.0.0"
+    assert captured.shell is None
+
+
 class Pair(NamedTuple):
     first: Tensor
     second: Tensor | None

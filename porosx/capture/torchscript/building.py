@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from porosx.capture.torchscript.nodes import Graph, Node, Type, Value
+from porosx.capture.torchscript.nodes import Graph, Node, Type, Value, inlined
 from porosx.errors import CaptureError
 
 
 def module_of(function: torch.jit.ScriptFunction) -> torch.jit.ScriptModule:
     """A module whose `forward` is a scripted or traced function."""
-    return module_with({}, function.inlined_graph, function.schema.arguments)  # type: ignore[attr-defined]
+    return module_with({}, inlined(function.graph), function.schema.arguments)  # type: ignore[attr-defined]
 
 
 def with_hooks(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:

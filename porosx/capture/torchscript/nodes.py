@@ -40,6 +40,22 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from walk(block.nodes())
 
 
+def inlined(graph: Graph) -> Graph:
+    """A copy of a graph with the bodies of all that it calls.
+
+    One pass is not enough: a function that has run with optimisation off keeps the calls that it makes.
+    """
+    graph, before = graph.copy(), None
+    while True:
+        torch._C._jit_pass_inline(graph)
+        torch._C._jit_pass_inline_fork_wait(graph)
+        calls = [*graph.findAllNodes("prim::CallMethod"), *graph.findAllNodes("prim::CallFunction")]
+        left = [call.output().unique() for call in calls]
+        if not left or left == before:
+            return graph
+        before = left
+
+
 def reads(node: Node) -> list[Value]:
     """Every value that a node or its blocks use."""
     found = list(node.inputs())

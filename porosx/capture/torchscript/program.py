@@ -148,8 +148,7 @@ class Program:
 
 
 def _inlined(module: torch.jit.ScriptModule, method: str) -> Graph:
-    graph: Graph = module._c._get_method(method).inlined_graph
-    torch._C._jit_pass_inline_fork_wait(graph)
+    graph = nodes.inlined(module._c._get_method(method).graph)
     for node in graph.findAllNodes("prim::SetAttr"):
         if _assigns_itself(node):
             node.destroy()
