@@ -45,8 +45,9 @@ class Model(nn.Module):
         if dtype is not None:
             module.to(dtype)
         options = PorosOptions(use_fp16=dtype == torch.float16, use_bf16=dtype == torch.bfloat16)
-        self.model = compile_model(module, input, options) if trt_mode else module
-        self.report: Report | None = self.model.report if trt_mode else None  # type: ignore[assignment]
+        compiled = compile_model(module, input, options) if trt_mode else None
+        self.model: nn.Module = module if compiled is None else compiled
+        self.report: Report | None = None if compiled is None else compiled.report
         self.training = False
 
     @torch.no_grad()
