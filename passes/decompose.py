@@ -66,7 +66,7 @@ class _Rewriter:
         case = (form, *(index for _, index in used), *map(ir.is_constant, node.all_input_nodes))
         if form in within or len(within) == MAX_DEPTH or case in self.hopeless:
             return False
-        for rank, function in enumerate(candidates(op)):
+        for rank, function in enumerate(candidates(op, ir.tensors(node)[0].dtype)):
             if (form, rank) not in self.recordings:
                 self.recordings[form, rank] = record(function, *kinds)
             recording = self.recordings[form, rank]
@@ -105,7 +105,8 @@ class _Rewriter:
             for new in reversed(list(_between(start, node))):
                 graph.erase_node(new)
             return False
-        for (old, _), new in zip(used, holder.args[0], strict=True):  # type: ignore[arg-type]
+        finals: Any = holder.args[0]
+        for (old, _), new in zip(used, finals, strict=True):
             old.replace_all_uses_with(new)
         for spent in (holder, *list(node.users), node):
             graph.erase_node(spent)

@@ -120,14 +120,15 @@ def _combine(x: Tensor, dim: int, hits: Tensor, source: Tensor, reduce: str, inc
         if x.is_floating_point()
         else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
     )
-    neutral, across, join = {
+    rules: dict[str, tuple[Any, Any, Any]] = {
         "sum": (0, torch.sum, torch.add),
         "mean": (0, torch.sum, torch.add),
         "prod": (1, torch.prod, torch.mul),
         "amax": (limits[0], torch.amax, torch.maximum),
         "amin": (limits[1], torch.amin, torch.minimum),
-    }[reduce]
-    total = across(source.unsqueeze(dim).masked_fill(~hits, neutral), dim + 1)  # type: ignore[operator]
+    }
+    neutral, across, join = rules[reduce]
+    total = across(source.unsqueeze(dim).masked_fill(~hits, neutral), dim + 1)
     total = join(x, total) if include_self else total
     count = hits.sum(dim + 1)
     if reduce == "mean":

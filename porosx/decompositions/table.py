@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from porosx.ir import OpOverload
 
@@ -59,13 +59,16 @@ def is_small(*sizes: Any) -> bool:
     return statically_known_true(math.prod(sizes) <= MAX_INTERMEDIATE)
 
 
-def candidates(op: OpOverload) -> Iterator[Callable[..., Any]]:
-    """The ways to write `op`, best first: porosx's own, the op's composite kernel, then torch's table."""
+def candidates(op: OpOverload, dtype: torch.dtype) -> Iterator[Callable[..., Any]]:
+    """The ways to write `op`, best first: porosx's own, the op's composite kernel, then torch's table.
+
+    `dtype` is that of its first result.
+    """
     from torch._decomp import decomposition_table
 
     if op in TABLE:
         entry = TABLE[op]
-        yield functools.partial(_in_float, op, entry.function) if entry.in_float else entry.function
+        yield functools.partial(_in_float, op, dtype, entry.function) if entry.in_float else entry.function
         return  # An entry that declines a form does so because torch's own versions of it are inexact.
     if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         yield op.decompose
@@ -73,8 +76,9 @@ def candidates(op: OpOverload) -> Iterator[Callable[..., Any]]:
         yield decomposition_table[op]
 
 
-def _in_float(op: OpOverload, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    dtype = tree_leaves(op(*args, **kwargs))[0].dtype
+def _in_float(
+    op: OpOverload, dtype: torch.dtype, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if not dtype.is_floating_point:
         return function(*args, **kwargs)
     wide = torch.promote_types(dtype, torch.float32)

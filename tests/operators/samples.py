@@ -105,6 +105,7 @@ def chained_reductions(make):
         yield Call(lambda x, weights: ((x - x.amax(1, True)) * weights).sum((0, 1)), x, weights)
         yield Call(lambda x: functional.normalize(x).var(), x)
         yield Call(lambda x: (x - x.mean(0)).amax(), x)
+        yield Call(lambda x, weights: ((x - x.mean(1, True)) * weights).sum(), x, weights)
         yield Call(lambda x, weights: (x * weights).sum(1).div(weights.sum(1)).argmax(), x, weights)
 
 
@@ -335,6 +336,10 @@ def inner_spellings(make):
     yield Call(
         first(aten._native_batch_norm_legit_no_training), x, channel, channel, channel, variance, 0.1, 1e-5
     )
+    yield Call(first(aten.native_layer_norm), x, [6], make(6), make(6), 1e-5)
+    yield Call(first(aten.max_pool1d_with_indices), make(2, 3, 8), [2])
+    yield Call(first(aten.max_pool2d_with_indices), x, [2, 2])
+    yield Call(first(aten.max_pool3d_with_indices), x, [2, 2, 2])
     for op in (aten.reflection_pad2d, aten.replication_pad2d, aten._pad_circular):
         yield Call(op, x, [1, 2, 0, 3])
     heads = [make(2, 3, 5, 8, low=-1, high=1) for _ in range(3)]
