@@ -48,7 +48,7 @@ def capture_children(
         if isinstance(module, fx.GraphModule):
             split_at_control_flow(module)
     search = _Search(source, groups, effects, options)
-    search.descend(source.module, groups)
+    search.descend(source.module, source.module, groups)
     if not search.captured:
         reasons = [f"{path}: {why}" for path, why in search.reasons.items() if path]
         raise CaptureError(
@@ -78,16 +78,22 @@ class _Search:
         self.caches: dict[nn.Module, set[tuple[int, str]]] = {}
         self.reasons = {"": effects.python or "it can be neither exported nor scripted"}
 
-    def descend(self, parent: nn.Module, groups: Sequence[Examples]) -> None:
-        for child, examples in _child_examples(self.source, parent, groups).items():
+    def descend(self, parent: nn.Module, caller: nn.Module, groups: Sequence[Examples]) -> None:
+        """Capture what is below `parent`. `groups` are calls to `caller`, which is it or a module above."""
+        for child, examples in _child_examples(self.source, parent, caller, groups).items():
             if child in self.captured or self.paths[child] in self.reasons:
                 continue
             try:
                 capture = self._capture(child, examples)
             except CaptureError as error:
                 self.reasons[self.paths[child]] = str(error)
-                if not isinstance(child, torch.jit.ScriptModule):
-                    self.descend(child, examples)
+                if isinstance(child, torch.jit.ScriptModule):
+                    continue
+                if _passed_object(examples):
+                    # The call cannot be repeated: it may have changed the object, as attention does a cache.
+                    self.descend(child, caller, groups)
+                else:
+                    self.descend(child, child, examples)
             else:
                 if capture.shell is not None or _computes(capture):
                     self.captured[child] = capture
@@ -98,10 +104,8 @@ class _Search:
 
     def _capture(self, child: nn.Module, groups: list[Examples]) -> Capture:
         source, path = self.source, self.paths[child]
-        for group in groups:
-            for _, part in walk(group.signature.structure):
-                if part[0] == "opaque":
-                    raise CaptureError(f"it is passed a {type(part[1].value).__name__}")
+        if kind := _passed_object(groups):
+            raise CaptureError(f"it is passed a {kind}")
         if isinstance(child, torch.jit.ScriptModule):
             with source.preserved(child):
                 return _within(path, capture_script(child, groups, self.options, "torchscript"))
@@ -209,8 +213,14 @@ def _run_watching(
             vars(child).update(table)
 
 
+def _passed_object(groups: Sequence[Examples]) -> str | None:
+    """The class of an argument that is neither a tensor, a plain value nor a container."""
+    parts = (part for group in groups for _, part in walk(group.signature.structure))
+    return next((type(part[1].value).__name__ for part in parts if part[0] == "opaque"), None)
+
+
 def _child_examples(
-    source: Source, parent: nn.Module, groups: Sequence[Examples]
+    source: Source, parent: nn.Module, caller: nn.Module, groups: Sequence[Examples]
 ) -> dict[nn.Module, list[Examples]]:
     """The calls that the parent's own code makes to modules below it, in the order first met."""
     children = [module for module in parent.modules() if module is not parent and _has_forward(module)]
@@ -219,8 +229,8 @@ def _child_examples(
         log = _CallLog(dynamic=bool(group.signature.symbols))
         for call in group.calls:
             log.next_example()
-            with source.preserved(parent):
-                _run_watching(parent, call.clone(), children, log.watch, torch.no_grad())
+            with source.preserved(caller):
+                _run_watching(caller, call.clone(), children, log.watch, torch.no_grad())
         for (child, *_), calls in log.sites.items():
             examples = found.setdefault(child, [])
             signature = Signature.of(calls, list(parameters_of(child).parameters))
