@@ -30,6 +30,7 @@ class Flat(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.eval()
 
     def forward(self, *arguments: Tensor) -> Arguments:
         return tuple(tensors(self.model(*arguments)))
@@ -151,7 +152,7 @@ class ParsedEngine:
         self.context = self._specialised_context(trt)
         if self.context is None:
             raise RuntimeError("TensorRT could not create an execution context")
-        names = list(self.engine)
+        names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self.inputs = [name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         dtypes = {trt.float16: torch.float16, trt.float32: torch.float32}
         self.outputs = {n: dtypes[self.engine.get_tensor_dtype(n)] for n in names if n not in self.inputs}
@@ -184,7 +185,7 @@ def onnx_runtime(model: nn.Module, example: Arguments) -> Function:
     """The model exported by hand and run on the CPU, with ONNX Runtime's default settings."""
     import onnxruntime
 
-    program = torch.onnx.export(Flat(model).eval(), example, verbose=False)
+    program = torch.onnx.export(Flat(model), example, verbose=False)
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     names = [each.name for each in session.get_inputs()]
 

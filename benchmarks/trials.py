@@ -69,12 +69,13 @@ def _process_megabytes() -> float | None:
 
     gc.collect()
     torch.cuda.empty_cache()
-    pynvml.nvmlInit()
-    for index in range(pynvml.nvmlDeviceGetCount()):
-        for process in pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(index)):
-            if process.pid == os.getpid() and process.usedGpuMemory:
-                return process.usedGpuMemory / 2**20
-    return None
+    try:
+        pynvml.nvmlInit()
+        cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        processes = [each for card in cards for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+    except pynvml.NVMLError:  # Some containers hide the processes.
+        return None
+    return sum(each.usedGpuMemory or 0 for each in processes if each.pid == os.getpid()) / 2**20 or None
 
 
 class Trial:

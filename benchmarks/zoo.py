@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -35,11 +34,14 @@ def _convolutions_in_pytorch(compiled: Any, inputs: Inputs) -> int:
 
 def _partition(report: Any) -> Row:
     kept = [segment for segment in report.segments if segment.engine == "torch"]
+    fallback: dict[str, list[str]] = {}
+    for op in (op for segment in kept for op in segment.details):
+        fallback.setdefault(op.reason, []).append(op.name)
     return {
         "segments": len(report.segments),
         "engines": len(report.segments) - len(kept),
         "coverage": report.coverage,
-        "fallback": Counter(f"{op.name}: {op.reason}" for segment in kept for op in segment.details),
+        "fallback": fallback,
     }
 
 
@@ -108,7 +110,8 @@ def _notes(row: Row) -> list[str]:
     if "convolutions_in_pytorch" in row:
         left = row["convolutions_in_pytorch"]
         notes.append(f"{left} convolutions run in PyTorch" if left else "every convolution is in an engine")
-    return notes + [f"{count} × {cause}" for cause, count in row.get("fallback", {}).items()]
+    reasons = row.get("fallback", {})
+    return notes + [f"{', '.join(dict.fromkeys(ops))}: {reason}" for reason, ops in reasons.items()]
 
 
 def markdown(results: dict[str, Any]) -> str:
