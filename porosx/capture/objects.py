@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import dis
 import functools
 import site
@@ -154,13 +155,15 @@ def _script_slots(module: torch.jit.ScriptModule) -> Iterator[Slot]:
     compiled = module._c
     children = dict(module._modules.items())
     yield from (Slot(f".{name}", child) for name, child in children.items())
-    for name in _script_attributes(compiled):
-        if name not in children:
-            yield Slot(f".{name}", compiled.getattr(name), functools.partial(compiled.setattr, name))
-
-
-def _script_attributes(compiled: Any) -> list[str]:
-    """The names of the attributes of a TorchScript module that Python can read."""
     kind: Any = torch._C.ConcreteModuleType.from_jit_type(compiled._type())
-    opaque = (torch._C.ClassType, torch._C.InterfaceType)
-    return [name for name, (held, _) in kind.get_attributes().items() if not isinstance(held, opaque)]
+    types = {name: held for name, (held, _) in kind.get_attributes().items() if name not in children}
+    objects = [name for name, held in types.items() if held.kind() in ("ClassType", "InterfaceType")]
+    for name in types:
+        # An enumeration or an optional object cannot be read where the source of its class is missing.
+        with contextlib.suppress(RuntimeError):
+            if name not in objects:
+                yield Slot(f".{name}", compiled.getattr(name), functools.partial(compiled.setattr, name))
+    if objects:
+        from porosx.capture.torchscript.objects import field_accessors  # That package imports this file.
+
+        yield from (Slot(f".{path}", read(), write) for path, read, write in field_accessors(module))
