@@ -1,4 +1,4 @@
-"""Ops that fix a symbolic size when they run on fakes, and functions that give their shapes without that."""
+"""Ops that fail or fix a symbolic size when they run on fakes, and functions that give their shapes."""
 
 from __future__ import annotations
 
@@ -21,11 +21,20 @@ def _recurrent(x: Tensor, hidden: Any, *rest: Any) -> tuple[Tensor, ...]:
     return (output.transpose(0, 1) if batch_first else output, *(s.new_empty(s.shape) for s in states))
 
 
+def _cell(x: Tensor, hidden: Any, *weights: Any) -> Any:
+    """On a GPU, PyTorch's fused kernels for these have no shape functions."""
+    states = [hidden] if isinstance(hidden, Tensor) else list(hidden)
+    torch._check(states[0].shape[0] == x.shape[0])
+    results = tuple(state.new_empty(state.shape) for state in states)
+    return results[0] if isinstance(hidden, Tensor) else results
+
+
 def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
     return aten.max_pool1d_with_indices.default(*args, **kwargs)[0]
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),
+    **dict.fromkeys((aten.lstm_cell.default, aten.gru_cell.default), _cell),
     aten.max_pool1d.default: _max_pool1d,
 }

@@ -1,5 +1,6 @@
 """Control flow and state stay in the shell, and the work around and inside them becomes regions."""
 
+import enum
 import gc
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+import porosx
 from porosx.capture.torchscript import ScriptShell, module_of
 from tests.support.scripts import Captured, reloaded
 
@@ -385,3 +387,48 @@ def test_an_attribute_that_is_assigned_and_read_back_does_not_split_the_model():
     captured = Captured(Caching(), up()).check(up(), up())
     assert len(captured.capture.regions) == 1
     torch.testing.assert_close(captured.module.levels, captured.twin.levels)
+
+
+def test_a_branch_on_an_optional_that_the_example_leaves_empty():
+    class Extra(Layers):
+        def forward(self, x):
+            extra: Tensor | None = None
+            if bool(x.sum() < 0):
+                extra = self.a(x)
+            return self.b(x) if extra is None else self.c(extra)
+
+    assert Captured(Extra(), up()).check(up(), -up()).ops()["aten::linear"] == 3
+
+
+class Mode(enum.Enum):
+    PLAIN = 1
+    DOUBLE = 2
+
+
+class Counter:
+    def __init__(self):
+        self.count = 0
+
+    def tick(self) -> int:
+        self.count += 1
+        return self.count
+
+
+class WithObjects(Layers):
+    def __init__(self):
+        super().__init__()
+        self.mode, self.counter = Mode.DOUBLE, Counter()
+
+    def forward(self, x):
+        y = self.a(x) if self.mode == Mode.PLAIN else self.b(x) * self.mode.value
+        return y * self.counter.tick()
+
+
+def test_enumerations_and_objects_need_no_source_and_compiling_leaves_their_state(monkeypatch):
+    module = torch.jit.script(WithObjects().eval())
+    reference = reloaded(module)
+    monkeypatch.setattr(torch.jit._state, "_name_to_pyclass", {})
+    compiled = porosx.compile(reloaded(module), up())
+    for x in (up(), up()):
+        torch.testing.assert_close(compiled(x), reference(x))
+    assert compiled.stats.engine_calls == 2

@@ -65,10 +65,10 @@ def test_a_module_that_has_run_without_optimisation_is_still_inlined():
     class Outer(nn.Module):
         def __init__(self):
             super().__init__()
-            self.inner = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.Softsign()))
+            self.inner = nn.ModuleList([nn.Sequential(nn.Linear(2, 2), nn.Softsign())])
 
         def forward(self, x):
-            return self.inner(x)
+            return self.inner[0](x)
 
     with torch.jit.optimized_execution(False):
         module = torch.jit.script(Outer().eval())
@@ -203,6 +203,19 @@ def test_recurrent_layers_stay_whole_with_a_dynamic_length(kind, device):
     captured = Captured(Tagger().to(device), words(1, 1), words(4, 90), words(1, 7))
     captured.check(words(3, 1), words(1, 50), atol=1e-3, rtol=1e-3)
     assert captured.shell is None and captured.ops()["aten::linear"] == 1
+
+
+def test_recurrent_cells_take_a_dynamic_batch(device):
+    class Cells(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.lstm = nn.GRUCell(3, 4), nn.LSTMCell(4, 2, bias=False)
+
+        def forward(self, x):
+            return self.lstm(self.gru(x))
+
+    captured = Captured(Cells().to(device), *(torch.randn(n, 3, device=device) for n in (1, 6)))
+    assert captured.check(torch.randn(4, 3, device=device)).shell is None
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

@@ -11,8 +11,9 @@ import torch
 from porosx.capture.quiet import quiet
 from porosx.capture.result import Capture, Region
 from porosx.capture.state import Snapshot
-from porosx.capture.torchscript import building
+from porosx.capture.torchscript import building, nodes
 from porosx.capture.torchscript.interpreter import Interpreter
+from porosx.capture.torchscript.objects import OBJECT_KINDS
 from porosx.capture.torchscript.program import Program
 from porosx.capture.torchscript.regions import capture_regions
 from porosx.capture.torchscript.symbolic import SymbolicWorld
@@ -31,7 +32,8 @@ def capture_script(
     program = Program(building.with_hooks(module))
     # Whatever stops a single graph, the survey meets it again and gives it as the reason for the shell.
     with contextlib.suppress(Exception):
-        return _whole(program, groups, route, module)
+        if nodes.kinds(next(program.graph.outputs()).type()).isdisjoint(OBJECT_KINDS):
+            return _whole(program, groups, route, module)
     devices = (spec.device for group in groups for spec in group.signature.tensors)
     weights = (tensor.device for tensor in (*module.parameters(), *module.buffers()))
     snapshot = Snapshot([module], next((d for d in (*devices, *weights) if d.type == "cuda"), None))

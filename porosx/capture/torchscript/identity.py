@@ -21,8 +21,11 @@ def identity(module: torch.jit.ScriptModule) -> list[Any] | None:
     code = _MANGLED.sub("", f"{module.forward.schema}\n{graph}")
     if _HIDDEN.search(code) or module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
         return None
-    constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
-    tensors, structure = flatten([constants, list(_attributes(module, graph))])
+    try:
+        constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
+        tensors, structure = flatten([constants, list(_attributes(module, graph))])
+    except RuntimeError:  # An enumeration or an object whose class has no source here.
+        return None
     if any(part[0] == "opaque" for _, part in walk(structure)):
         return None
     return [code, repr(structure), *tensors]

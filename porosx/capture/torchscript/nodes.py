@@ -19,7 +19,9 @@ Block = Any
 Node = Any
 Value = Any
 Type = Any
+Steps = tuple[tuple[str, Type], ...]
 
+_MODULE = "name_of_module"
 _LOCATION = re.compile(r'File "(.+?)", line (\d+)|^(\S.*?)\((\d+)\): ', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -40,20 +42,55 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from walk(block.nodes())
 
 
-def inlined(graph: Graph) -> Graph:
-    """A copy of a graph with the bodies of all that it calls.
+def inlined(graph: Graph, module: Any = None, path: tuple[str, ...] = ()) -> Graph:
+    """A copy of a graph with the bodies of all that it calls. For a method, pass its C++ module.
 
-    One pass is not enough: a function that has run with optimisation off keeps the calls that it makes.
+    Submodules are inlined here, because TorchScript's record of where a node came from leaves out
+    the names of module lists.
     """
-    graph, before = graph.copy(), None
-    while True:
-        torch._C._jit_pass_inline(graph)
+    graph = graph.copy()
+    root = next(graph.inputs()) if module is not None else None
+    for call in graph.findAllNodes("prim::CallMethod"):
+        steps = attribute_path(call.inputsAt(0), root)
+        if steps is not None and (callee := _submodule(module, steps)) is not None:
+            body = callee._get_method(call.s("name")).graph
+            with graph.insert_point_guard(call):
+                names = (*path, *(name for name, _ in steps))
+                (result,) = graph.insertGraph(inlined(body, callee, names), list(call.inputs()))
+            call.output().replaceAllUsesWith(result)
+            call.destroy()
+    left = None
+    # One pass is not enough: a function that has run with optimisation off keeps the calls that it makes.
+    while (calls := _calls(graph)) and calls != left:
+        left = calls
         torch._C._jit_pass_inline_fork_wait(graph)
-        calls = [*graph.findAllNodes("prim::CallMethod"), *graph.findAllNodes("prim::CallFunction")]
-        left = [call.output().unique() for call in calls]
-        if not left or left == before:
-            return graph
-        before = left
+        torch._C._jit_pass_inline(graph)
+    for node in walk(graph.nodes()) if path else ():
+        if node.kind() not in ("prim::Constant", "prim::GetAttr") and not node.hasAttribute(_MODULE):
+            node.s_(_MODULE, ".".join(path))
+    return graph
+
+
+def _calls(graph: Graph) -> list[int]:
+    kinds = ("prim::CallMethod", "prim::CallFunction", "prim::fork")
+    return [call.output().unique() for kind in kinds for call in graph.findAllNodes(kind)]
+
+
+def _submodule(module: Any, steps: Steps) -> Any:
+    for name, of in steps:
+        if of.kind() != "ClassType" or not torch._C.ModuleDict(module).contains(name):
+            return None
+        module = module.getattr(name)
+    return module
+
+
+def attribute_path(value: Value, root: Value) -> Steps | None:
+    """The attributes that lead from `root` to `value`, or None if it is reached in another way."""
+    if value is root:
+        return ()
+    node = value.node()
+    before = attribute_path(node.input(), root) if node.kind() == "prim::GetAttr" else None
+    return None if before is None else (*before, (node.s("name"), value.type()))
 
 
 def reads(node: Node) -> list[Value]:
@@ -104,8 +141,7 @@ def is_tensor(value: Value) -> bool:
 
 
 def origin(node: Node) -> ir.Origin:
-    steps = [step.partition("(")[0] for step in node.getModuleHierarchy().split(".")]
-    path = ".".join(step for step in steps if step not in ("", "SELF", "TOP", "UNKNOWN_INSTANCE"))
+    path = node.s(_MODULE) if node.hasAttribute(_MODULE) else ""
     places = [f"{a or c}:{b or d}" for a, b, c, d in _LOCATION.findall(node.sourceRange())]
     # A trace records the whole Python stack, and the user's own line says more than PyTorch's.
     own = [place for place in places if not place.startswith((_TORCH, "code/"))]

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from porosx.capture.torchscript.nodes import Type
+from porosx.capture.torchscript import building, nodes
+from porosx.capture.torchscript.nodes import Graph, Node, Steps, Type, Value
+
+OBJECT_KINDS = {"ClassType", "InterfaceType", "EnumType"}
+_FIELDS: weakref.WeakKeyDictionary[Any, dict[str, tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -17,6 +24,14 @@ class Instance:
     fields: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Member:
+    """A member of an enumeration."""
+
+    name: str
+    value: Any
+
+
 class Held:
     """A submodule of the model, or an object that one holds.
 
@@ -24,7 +39,7 @@ class Held:
     the way to it from the nearest module.
     """
 
-    def __init__(self, module: Any, steps: tuple[tuple[str, Type], ...] = ()) -> None:
+    def __init__(self, module: Any, steps: Steps = ()) -> None:
         self.module = module
         self._steps = steps
         self._fields: dict[str, Any] = {}
@@ -36,31 +51,88 @@ class Held:
 
     def unwrapped(self) -> Any:
         """The module or object itself."""
-        return _follow(self.module, self._steps) if self._steps else self.module
+        return (
+            _run(*_path_graph(self.module._type(), self._steps), self.module) if self._steps else self.module
+        )
 
     def _read(self, name: str, of: Type) -> Any:
+        if not self._steps and torch._C.ModuleDict(self.module).contains(name):
+            return Held(self.module.getattr(name))
+        if not self._steps and nodes.kinds(of).isdisjoint(OBJECT_KINDS):
+            return self.module.getattr(name)
         steps = (*self._steps, (name, of))
-        optional = of.kind() == "OptionalType"
-        inner = of.getElementType() if optional else of
-        is_object = inner.kind() in ("ClassType", "InterfaceType")
-        if not self._steps and (not is_object or name in dict(torch._C.ModuleDict(self.module).items())):
-            found = self.module.getattr(name)
-            return Held(found) if is_object else found
-        if not is_object:
-            return _follow(self.module, steps)
-        return None if optional and _follow(self.module, steps, is_none=True) else Held(self.module, steps)
+        graph, value = _path_graph(self.module._type(), steps)
+        if of.kind() == "EnumType":
+            return Member(*_run(graph, _name_and_value(graph, value), self.module))
+        if of.kind() == "OptionalType" and of.getElementType().kind() == "ClassType":
+            is_none = graph.insert("aten::__is__", [value, graph.insertConstant(None)])
+            return None if _run(graph, is_none, self.module) else Held(self.module, steps)
+        return Held(self.module, steps) if of.kind() == "ClassType" else _run(graph, value, self.module)
 
 
-def _follow(module: Any, steps: tuple[tuple[str, Type], ...], is_none: bool = False) -> Any:
-    """The attribute at the end of `steps`, or whether it is None."""
-    graph: Any = torch._C.Graph()
-    value = graph.addInput().setType(module._type())
+def member_of(constant: Node) -> Member:
+    graph: Graph = torch._C.Graph()
+    clone = graph.insertNode(graph.createClone(constant, lambda value: value))
+    return Member(*_run(graph, _name_and_value(graph, clone.output())))
+
+
+def field_accessors(
+    module: torch.jit.ScriptModule,
+) -> list[tuple[str, Callable[[], Any], Callable[[Any], Any]]]:
+    """The path, reader and writer of each field that a module's methods use in the objects that it holds."""
+    if module not in _FIELDS:
+        _FIELDS[module] = {
+            ".".join(name for name, _ in steps): _accessors(module._c._type(), steps)
+            for steps in _fields(module._c)
+        }
+    partial = functools.partial
+    return [
+        (path, partial(get, module._c), partial(put, module._c))
+        for path, (get, put) in _FIELDS[module].items()
+    ]
+
+
+def _fields(module: Any) -> Iterator[Steps]:
+    children = torch._C.ModuleDict(module)
+    for method in module._method_names():
+        graph = nodes.inlined(module._get_method(method).graph)
+        for node in [*graph.findAllNodes("prim::GetAttr"), *graph.findAllNodes("prim::SetAttr")]:
+            steps = nodes.attribute_path(node.inputsAt(0), next(graph.inputs()))
+            of = (node.output() if node.outputsSize() else node.inputsAt(1)).type()
+            if steps and not children.contains(steps[0][0]) and nodes.kinds(of).isdisjoint(OBJECT_KINDS):
+                yield (*steps, (node.s("name"), of))
+
+
+def _accessors(module: Type, steps: Steps) -> tuple[Any, Any]:
+    reader, value = _path_graph(module, steps)
+    reader.registerOutput(value)
+    writer, owner = _path_graph(module, steps[:-1])
+    name, of = steps[-1]
+    building.add(writer, "prim::SetAttr", [owner, writer.addInput().setType(of)]).s_("name", name)
+    writer.registerOutput(writer.insertConstant(None))
+    create = torch._C._create_function_from_graph
+    return create("read", reader), create("write", writer)
+
+
+def _path_graph(module: Type, steps: Steps) -> tuple[Graph, Value]:
+    """A graph that takes a module, and the attribute at the end of `steps` in it."""
+    graph: Graph = torch._C.Graph()
+    value = graph.addInput().setType(module)
     for name, of in steps:
         if value.type().kind() == "OptionalType":
-            cast = graph.insertNode(graph.create("prim::unchecked_cast", [value]))
-            value = cast.output().setType(value.type().getElementType())
-        value = graph.insertNode(graph.create("prim::GetAttr", [value])).s_("name", name).output().setType(of)
-    graph.registerOutput(
-        graph.insert("aten::__is__", [value, graph.insertConstant(None)]) if is_none else value
-    )
-    return torch._C._create_function_from_graph("attribute", graph)(module)
+            value = building.add(
+                graph, "prim::unchecked_cast", [value], value.type().getElementType()
+            ).output()
+        value = building.attribute(graph, value, name, of)
+    return graph, value
+
+
+def _name_and_value(graph: Graph, member: Value) -> Value:
+    name = building.add(graph, "prim::EnumName", [member], torch.StringType.get())
+    value = building.add(graph, "prim::EnumValue", [member], *member.type().containedTypes())
+    return building.pack(graph, [name.output(), value.output()])
+
+
+def _run(graph: Graph, result: Value, *args: Any) -> Any:
+    graph.registerOutput(result)
+    return torch._C._create_function_from_graph("attribute", graph)(*args)

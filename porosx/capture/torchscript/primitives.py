@@ -84,6 +84,8 @@ ALWAYS: Table = {
     "prim::unchecked_unwrap_optional": lambda value: value,
     "aten::_unwrap_optional": lambda value: value,
     "prim::Uninitialized": lambda: None,
+    "prim::EnumName": operator.attrgetter("name"),
+    "prim::EnumValue": operator.attrgetter("value"),
     "aten::__is__": operator.is_,
     "aten::__isnot__": operator.is_not,
     "aten::is_grad_enabled": lambda: False,

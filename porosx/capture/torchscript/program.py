@@ -7,6 +7,7 @@ built from it shares the module's state.
 from __future__ import annotations
 
 import collections
+import enum
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,7 +18,7 @@ from porosx import ir
 from porosx.capture.torchscript import building, nodes
 from porosx.capture.torchscript.aliases import Aliases, Key, attribute_key, holds_container
 from porosx.capture.torchscript.nodes import Graph, Node, Value
-from porosx.capture.torchscript.objects import Held
+from porosx.capture.torchscript.objects import Held, Member
 from porosx.errors import InputError
 from porosx.signature import Call
 
@@ -148,7 +149,7 @@ class Program:
 
 
 def _inlined(module: torch.jit.ScriptModule, method: str) -> Graph:
-    graph = nodes.inlined(module._c._get_method(method).graph)
+    graph = nodes.inlined(module._c._get_method(method).graph, module._c)
     for node in graph.findAllNodes("prim::SetAttr"):
         if _assigns_itself(node):
             node.destroy()
@@ -212,6 +213,8 @@ def _converted(value: Any, of: nodes.Type) -> Any:
         return {key: _converted(item, of.getValueType()) for key, item in value.items()}
     if kind == "TupleType":
         return nodes.make_tuple(of, [_converted(*pair) for pair in zip(value, of.elements(), strict=True)])
+    if isinstance(value, enum.Enum):
+        return Member(value.name, value.value)
     if kind == "IntType" and isinstance(value, torch.dtype):
         return nodes.dtype_code(value)
     if isinstance(value, int | float | str):

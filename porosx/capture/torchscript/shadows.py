@@ -158,13 +158,22 @@ class Shadows:
 
     def of(self, real: Any, inputs: Any) -> Any:
         """A shadow of a result that only exists for real. A size like an input's is taken to be it."""
-        sizes = [size for tensor in tensors_in(inputs) for size in tensor.shape]
-        symbols = {_hint(size): size for size in reversed(sizes) if not isinstance(plain(size), int)}
+        shapes = [tensor.shape for tensor in tensors_in(inputs)]
+
+        def size(ndim: int, axis: int, actual: int) -> Any:
+            in_place = [
+                shape[axis] for shape in shapes if len(shape) == ndim and _hint(shape[axis]) == actual
+            ]
+            anywhere = [one for shape in shapes for one in shape if _hint(one) == actual]
+            is_ambiguous = len(set(map(_identity, anywhere))) != 1
+            return in_place[0] if in_place else actual if is_ambiguous else anywhere[0]
 
         def shadow(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
-            return self._resized(leaf, [symbols.get(n, n) for n in leaf.shape]) if is_dense(leaf) else None
+            if not is_dense(leaf):
+                return None
+            return self._resized(leaf, [size(leaf.ndim, axis, n) for axis, n in enumerate(leaf.shape)])
 
         return copied(real, shadow)
 

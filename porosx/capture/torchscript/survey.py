@@ -60,6 +60,7 @@ class Survey:
         self.fake = Interpreter(self.world, {})
         self._varying: set[Hashable] = set()
         self._edits = dict(self.program.aliases.container_writes)
+        self._standby: dict[Value, tuple[Any, Any]] = {}
         self._wants_later_call = self._trial_failed = False
         self.complete = True
         """Whether every branch that was forced ran to its end."""
@@ -207,6 +208,8 @@ class Survey:
             elif alternatives and real_alternatives[index] is not UNSET:
                 result, varies = self.shadows.joined(result, alternatives[index])
                 varies |= self._varies(list(other.outputs())[index])
+            if alternatives and result is None:  # For `if value is not None`, further down.
+                self._standby[value] = real_alternatives[index], alternatives[index]
             if varies or self._varies(source):
                 self._varying.add(self._name(value))
             self.fake.values[value] = (
@@ -317,6 +320,9 @@ class Survey:
         writes = any(writer in inner for writer, _ in self.program.aliases.tensor_writes)
         real = [{value: self.real.values[value] for value in needed}, world.attributes]
         fake = [{value: self.fake.values[value] for value in needed if value in self.fake.values}, saved[3]]
+        for value in self._standby.keys() & needed:
+            if self.real.values[value] is None:
+                real[0][value], fake[0][value] = self._standby[value]
         self.real.values, world.attributes = self._cloned(real) if writes else copied(real, lambda leaf: leaf)
         self.fake.values, self.world.attributes = copied(fake, lambda leaf: leaf)
         world.on_trial = True

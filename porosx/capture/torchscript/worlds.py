@@ -12,7 +12,7 @@ from porosx import ir
 from porosx.capture.torchscript import building, nodes, primitives
 from porosx.capture.torchscript.aliases import is_generic
 from porosx.capture.torchscript.nodes import Node, Stuck, Type
-from porosx.capture.torchscript.objects import Held, Instance
+from porosx.capture.torchscript.objects import Held, Instance, Member, member_of
 from porosx.capture.torchscript.program import Program
 from porosx.capture.tracing import storage_id
 
@@ -85,14 +85,14 @@ class World:
                 raise Raised(args[0])
         if kind in primitives.ALWAYS:
             return primitives.ALWAYS[kind](*args)
-        if args and isinstance(args[0], list | dict) and kind in primitives.ON_CONTAINERS:
+        if args and isinstance(args[0], list | dict | Member) and kind in primitives.ON_CONTAINERS:
             return primitives.ON_CONTAINERS[kind](*args)
         if args and isinstance(args[0], torch.Tensor) and kind in primitives.ON_TENSORS:
             return primitives.ON_TENSORS[kind](*args)
         return self._operate(node, args)
 
     def _constant(self, node: Node) -> Any:
-        return node.output().toIValue()
+        return member_of(node) if node.output().type().kind() == "EnumType" else node.output().toIValue()
 
     def _get(self, node: Node, owner: Any) -> Any:
         name = node.s("name")
