@@ -26,7 +26,6 @@ def space_to_depth(graph: fx.GraphModule, context: PassContext) -> None:
     memory = Memory(graph)
     for node in ir.calls(graph):
         layer = Layer.of(node, memory)
-        # In float32, TensorRT-RTX 1.4 computes the rewritten form with twenty times the error.
         if layer is not None and _is_heavy_stem(layer) and is_lowered_in_fp16(node, context):
             with graph.graph.inserting_before(node):
                 replace(node, _rewrite(graph, layer))

@@ -11,7 +11,7 @@ import torch
 from porosx.binding import Binder
 from porosx.errors import InputError, summary
 from porosx.inputs import generate
-from porosx.inputs.index_check import CheckIndices
+from porosx.inputs.index_check import checking_indices
 from porosx.inputs.readings import LEAF_TYPES, Reading, readings
 from porosx.inputs.spec import Input
 from porosx.signature import Call, Examples, Signature, argument_paths, is_unguardable
@@ -175,7 +175,7 @@ class _Maker:
         for call in attempts:
             risky = any(t.is_cuda and not t.is_floating_point() for t in call.flatten()[0])
             try:
-                with CheckIndices() if risky else contextlib.nullcontext():
+                with checking_indices() if risky else contextlib.nullcontext():
                     self._run(call.clone())
                 return call
             except torch.OutOfMemoryError:

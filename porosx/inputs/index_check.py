@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +22,19 @@ _ALONG_A_DIMENSION = {
 }
 
 
-class CheckIndices(TorchDispatchMode):
+@contextlib.contextmanager
+def checking_indices() -> Iterator[None]:
+    # Dynamo, met under a dispatch mode, would give up on that code for the rest of the process.
+    eager = (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else contextlib.nullcontext()
+    )
+    with eager, _CheckIndices():
+        yield
+
+
+class _CheckIndices(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func._schema.name.removeprefix("aten::").strip("_")
         for index, low, high in _indices(name, args):

@@ -61,7 +61,9 @@ def _is_tensor(node: fx.Node) -> bool:
 def _value(node: fx.Node) -> Value:
     tensor, shapes = node.meta["val"], ir.shape_range(node)
     unbounded = [str(size) if isinstance(size, int) else "?" for size in tensor.shape]
-    return Value(node.name, dtype_name(tensor.dtype), _sizes(shapes) if shapes else unbounded)
+    return Value(
+        node.meta.get("label", node.name), dtype_name(tensor.dtype), _sizes(shapes) if shapes else unbounded
+    )
 
 
 def _sizes(shapes: ShapeRange) -> list[str]:

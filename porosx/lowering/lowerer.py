@@ -127,6 +127,8 @@ class Lowerer:
         self, trace: Trace, passes: Sequence[Pass], context: PassContext, dump_dir: Path | None
     ) -> tuple[Partitioner, list[PassRecord]]:
         mark_unsupported(trace.graph, self.options.unsupport_op_list)
+        for node, spec in zip(ir.placeholders(trace.graph), trace.signature.tensors, strict=True):
+            node.meta["label"] = spec.name
         graph, records = run_passes(
             trace.graph, passes, context, dump_dir, lambda name: self.stage(f"pass {name}")
         )

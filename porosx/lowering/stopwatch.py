@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from porosx.runtime import cuda
+from porosx.engines import cuda
 
 _ROUNDS, _CALLS = 7, 10
 
@@ -45,7 +45,7 @@ def _as_graphs(work: Sequence[Callable[[], Any]], device: torch.device) -> Itera
     def recorded(function: Callable[[], Any]) -> Callable[[], Any]:
         function()
         try:
-            return functools.partial(cuda.Graph(function, pool).launch, stream.cuda_stream)
+            return functools.partial(cuda.Graph(function, pool).instantiate().launch, stream.cuda_stream)
         except RuntimeError:  # It would run directly when served, too.
             return function
 

@@ -85,7 +85,7 @@ def why_not(
             "is a view of memory that is written in place or read by strides", "clone before writing"
         )
     if declined := supports(node):
-        return Fallback(declined, "use another op or form, or add a converter with porosx.register_converter")
+        return Fallback(declined, "use another op or form; for TensorRT, see porosx.register_converter")
     for used in node.all_input_nodes:
         if used not in sizes and not isinstance(used.meta.get("val"), torch.Tensor):
             return Fallback("takes a number that depends on a tensor's data", "keep the value in a tensor")

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from porosx.engines import cuda
 from porosx.engines.base import gpu_setup
 from porosx.errors import EngineError, summary
-from porosx.runtime import cuda
 from porosx.runtime.slots import NOT_WARM, Run, Workspace
 
 MAX_GRAPHS = 8
@@ -51,7 +51,7 @@ class _Recording:
 
     def capture(self, workspace: Workspace) -> None:
         with torch.cuda.stream(workspace.stream):
-            self._graph = cuda.Graph(lambda: self.run(self._inputs), workspace.pool)
+            self._graph = cuda.Graph(lambda: self.run(self._inputs), workspace.pool).instantiate()
 
     def replay(self, inputs: Sequence[torch.Tensor], stream: int) -> list[Any]:
         self._copy_in(inputs)

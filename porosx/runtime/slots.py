@@ -9,10 +9,9 @@ from typing import Any, Protocol
 
 import torch
 
-from porosx.engines import Executable, Session
+from porosx.engines import Executable, Session, cuda
 from porosx.engines.base import gpu_setup
 from porosx.errors import EngineError
-from porosx.runtime import cuda
 from porosx.runtime.stats import Stats
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]

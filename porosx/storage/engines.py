@@ -17,7 +17,7 @@ from porosx.capture import Capture
 from porosx.engines import Engine, default_engine, make_engine
 from porosx.errors import EngineError, summary
 from porosx.inputs import Input, generate
-from porosx.inputs.index_check import CheckIndices
+from porosx.inputs.index_check import checking_indices
 from porosx.lowering.build import Builder
 from porosx.lowering.cache import EngineCache
 from porosx.options import PorosOptions
@@ -185,7 +185,7 @@ def _samples(graph: fx.GraphModule) -> list[list[torch.Tensor]]:
                 generate.fresh(shape, fake.dtype, generator, limit).to(fake.device)
                 for shape, fake in zip(shapes, ir.value(inputs), strict=True)
             ]
-            with contextlib.suppress(IndexError, RuntimeError), CheckIndices():
+            with contextlib.suppress(IndexError, RuntimeError), checking_indices():
                 graph(*sample)
                 samples.append(sample)
                 break

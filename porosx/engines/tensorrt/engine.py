@@ -12,7 +12,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.base import Engine, Executable
-from porosx.engines.tensorrt import library, support
+from porosx.engines.tensorrt import library, overlap, support
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.sizes import static_number
 from porosx.engines.tensorrt.translate import describe, translate
@@ -82,6 +82,7 @@ class TensorRTEngine(Engine):
                 for name, shapes in ranges.items():
                     profile.set_shape(name, *shapes)
                 config.add_optimization_profile(profile)
+            overlap.mark_if_at_risk(trt, definition)
             plan = builder.build_serialized_network(definition, config)
         if plan is None:
             raise EngineError(explain(errors))

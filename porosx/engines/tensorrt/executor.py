@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from porosx.engines import cuda
 from porosx.engines.base import Executable, Session, gpu_setup
 from porosx.engines.tensorrt import library
+from porosx.engines.tensorrt.overlap import Overlap, run_serially
 from porosx.errors import EngineError, OutOfProfileError
 
 _DTYPES = {
@@ -52,6 +54,7 @@ class TensorRTExecutable(Executable):
         self.dtypes = {name: _DTYPES[self.engine.get_tensor_dtype(name).name] for name in names}
         self.shape_inputs = {name for name in self.inputs if self.engine.is_shape_inference_io(name)}
         self.ranges = {name: self._range(name) for name in self.inputs}
+        self.overlap = Overlap(device, self.engine.name)
         self.scratch_bytes = self.engine.device_memory_size_v2
 
     def _configure(self, trt: Any, kernel_cache: bytes | None) -> tuple[Any, Any]:
@@ -107,14 +110,16 @@ class _Session:
         for name, tensor in zip(executable.inputs, inputs, strict=True):
             context.set_tensor_address(name, tensor.data_ptr() or self._dummy.data_ptr())
         shapes = [tensor.shape for tensor in inputs]
-        if shapes != self._input_shapes or executable.shape_inputs:
+        reshaped = shapes != self._input_shapes or bool(executable.shape_inputs)
+        if reshaped:
             self._set_shapes(shapes)
         outputs = []
         for name, shape in zip(executable.outputs, self._output_shapes, strict=True):
             outputs.append(torch.empty(shape, dtype=executable.dtypes[name], device=device))
             context.set_tensor_address(name, outputs[-1].data_ptr() or self._dummy.data_ptr())
         if any(output.numel() for output in outputs):
-            self._enqueue()
+            with torch.cuda.device(device):
+                self._launch(outputs, reshaped)
         return outputs
 
     def _dense(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -147,22 +152,34 @@ class _Session:
             )
         self._input_shapes, self._output_shapes = shapes, [tuple(shape) for shape in found]
 
-    def _enqueue(self) -> None:
-        executable = self._executable
-        scratch = self._scratch
+    def _launch(self, outputs: list[torch.Tensor], reshaped: bool) -> None:
+        executable, scratch = self._executable, self._scratch
         if scratch is None:
             scratch = torch.empty(executable.scratch_bytes, dtype=torch.uint8, device=executable.device)
         if executable.scratch_bytes:
             self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
-        stream = caller = torch.cuda.current_stream(executable.device)
-        if caller.cuda_stream == 0:  # On the default stream TensorRT would synchronise.
-            stream = self._side_stream = self._side_stream or torch.cuda.Stream(
-                executable.device, priority=-1
-            )
-            stream.wait_stream(caller)
-        with torch.cuda.device(executable.device), library.collect_errors() as errors:
-            started = self._context.execute_async_v3(stream.cuda_stream)
-        if stream is not caller:
-            caller.wait_stream(stream)
-        if not started:
-            raise _failure("run the engine", errors)
+        capturing = cuda.is_capturing()
+        if not executable.overlap.serial or (reshaped and not capturing):  # A new shape cannot be recorded.
+            self._enqueue_beside_default_stream()
+        if reshaped and not capturing:
+            executable.overlap.test(self._enqueue, tuple(self._input_shapes or ()), scratch, outputs)
+        if executable.overlap.serial:
+            run_serially(self._enqueue)
+
+    def _enqueue_beside_default_stream(self) -> None:
+        """On the default stream TensorRT would synchronise."""
+        caller = torch.cuda.current_stream()
+        if caller.cuda_stream:
+            return self._enqueue()
+        side = self._side_stream = self._side_stream or torch.cuda.Stream(priority=-1)
+        side.wait_stream(caller)
+        try:
+            with torch.cuda.stream(side):
+                return self._enqueue()
+        finally:
+            caller.wait_stream(side)
+
+    def _enqueue(self) -> None:
+        with library.collect_errors() as errors:
+            if not self._context.execute_async_v3(cuda.raw_stream(cuda.current_device())):
+                raise _failure("run the engine", errors)

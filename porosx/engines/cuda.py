@@ -22,6 +22,8 @@ from porosx.errors import EngineError
 _NON_BLOCKING = 1
 _RELAXED = 2  # Only the capturing stream is restricted, so other threads carry on.
 _INVALID_CONTEXT = 201
+_REPLACE = 1
+_ONE = ctypes.c_size_t(1)
 
 current_device: Callable[[], int] = torch.cuda.current_device
 is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
@@ -89,32 +91,61 @@ class MemoryPool:
 
 
 class Graph:
-    """The work that `function` puts on the current stream, recorded and not run."""
+    """The work that `function` puts on the current stream, recorded and not run.
 
-    def __init__(self, function: Callable[[], Any], pool: MemoryPool) -> None:
-        self._executable = ctypes.c_void_p()
-        self._destroy = _driver().cuGraphExecDestroy
-        stream, graph = ctypes.c_void_p(raw_stream(current_device())), ctypes.c_void_p()
-        with gpu_setup, _no_garbage_collection(), pool.serving_current_stream():
+    `pool` keeps what the function allocates. `serial` makes each kernel wait until the last has ended.
+    """
+
+    def __init__(
+        self, function: Callable[[], Any], pool: MemoryPool | None = None, *, serial: bool = False
+    ) -> None:
+        self._graph, self._executable = ctypes.c_void_p(), ctypes.c_void_p()
+        self._driver = _driver()
+        stream = ctypes.c_void_p(raw_stream(current_device()))
+        memory = pool.serving_current_stream() if pool else contextlib.nullcontext()
+        with gpu_setup, _no_garbage_collection(), memory:
             _call("cuStreamBeginCapture_v2", stream, _RELAXED)
             try:
-                try:
-                    self.result = function()
-                finally:
-                    _call("cuStreamEndCapture", stream, ctypes.byref(graph))
-                _call(
-                    "cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, ctypes.c_uint64(0)
-                )
+                self.result = function()
             finally:
-                if graph:
-                    _driver().cuGraphDestroy(graph)
+                _call("cuStreamEndCapture", stream, ctypes.byref(self._graph))
+        if serial:
+            self._remove_overlap()
+
+    def _remove_overlap(self) -> None:
+        """Replace each edge that lets a kernel start early, which is one with data, by a plain edge."""
+        count = ctypes.c_size_t()
+        _call("cuGraphGetEdges_v2", self._graph, None, None, None, ctypes.byref(count))
+        if count.value:
+            starts, ends, data = ((ctypes.c_uint64 * count.value)() for _ in range(3))
+            _call("cuGraphGetEdges_v2", self._graph, starts, ends, data, ctypes.byref(count))
+            for edge in zip(starts, ends, data, strict=True):
+                if edge[2]:
+                    start, end, kind = (ctypes.byref(ctypes.c_uint64(field)) for field in edge)
+                    _call("cuGraphRemoveDependencies_v2", self._graph, start, end, kind, _ONE)
+                    _call("cuGraphAddDependencies_v2", self._graph, start, end, None, _ONE)
+
+    def instantiate(self) -> Graph:
+        _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), self._graph, ctypes.c_uint64(0))
+        return self
 
     def launch(self, stream: int) -> None:
         _call("cuGraphLaunch", self._executable, ctypes.c_void_p(stream))
 
+    def join_capture(self, stream: int) -> None:
+        """Become the next step of the graph that is being recorded on `stream`."""
+        handle, status, count = ctypes.c_void_p(stream), ctypes.c_int(), ctypes.c_size_t()
+        outer, last, kinds, node = (ctypes.c_void_p() for _ in range(4))
+        answers = map(ctypes.byref, (outer, last, kinds, count))
+        _call("cuStreamGetCaptureInfo_v3", handle, ctypes.byref(status), None, *answers)
+        _call("cuGraphAddChildGraphNode", ctypes.byref(node), outer, last, count, self._graph)
+        _call("cuStreamUpdateCaptureDependencies_v2", handle, ctypes.byref(node), None, _ONE, _REPLACE)
+
     def __del__(self) -> None:
         if self._executable:
-            self._destroy(self._executable)
+            self._driver.cuGraphExecDestroy(self._executable)
+        if self._graph:
+            self._driver.cuGraphDestroy(self._graph)
 
 
 @contextlib.contextmanager
