@@ -192,7 +192,7 @@ class Sizes:
         inside = np.ones(len(points[symbols[0]]), dtype=bool)
         for guard in required:
             inside &= holds[guard]
-        volume = sum(np.log1p(points[symbol]) for symbol in symbols)
+        volume = np.log1p([points[symbol] for symbol in symbols]).sum(axis=0)
         right = functools.cache(lambda index: is_right_at({s: int(points[s][index]) for s in symbols}))
         kept: list[sympy.Basic] = []
         pending = list(guards)

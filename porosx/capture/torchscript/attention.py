@@ -141,7 +141,8 @@ class Padding:
             return NotImplemented
         x, padded = self._packed.get(id(args[0]), (None, None))
         if kind == "aten::_transformer_encoder_layer_fwd" and padded is not None and args[-2] is None:
-            return self._pack(encoder_layer(self._world, *args[:-2], padded, _KEY_PADDING), padded)
+            masked: list[Any] = [*args[:-2], padded, _KEY_PADDING]
+            return self._pack(encoder_layer(self._world, *masked), padded)
         if kind == "aten::to_padded_tensor" and padded is not None and args[2] is not None:
             after_padding = op(aten.gt.Scalar, op(aten.cumsum.default, padded, 1), 0)
             at_end = op(aten.all.default, op(aten.eq.Tensor, after_padding, padded))

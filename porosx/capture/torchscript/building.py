@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from porosx.capture.torchscript.nodes import Graph, Node, Type, Value, inlined
+from porosx.capture.torchscript.nodes import Graph, Node, Type, Value, forward_schema, inlined
 from porosx.errors import CaptureError
 
 
@@ -23,7 +23,7 @@ def with_hooks(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
     """A module whose `forward` does all that calling `module` does. Only a caller's graph holds hooks."""
     if not module._c._get_forward_hooks() and not module._c._get_forward_pre_hooks():
         return module
-    parameters = module.forward.schema.arguments[1:]
+    parameters = forward_schema(module).arguments[1:]
     call = f"self.model({', '.join(parameter.name for parameter in parameters)})"
     return _defined({"model": module}, [p.type for p in parameters], parameters, call, {})
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from porosx.capture.torchscript.nodes import Graph, forward_schema
 from porosx.structure import flatten, walk
 
 # Code that the inlined graph does not show: Python, an interface, another thread, an object.
@@ -17,8 +18,8 @@ _MANGLED = re.compile(r"___torch_mangle_\d+\.")
 
 def identity(module: torch.jit.ScriptModule) -> list[Any] | None:
     """Strings and tensors that are equal for equal modules, or None where some of it is out of sight."""
-    graph = module.inlined_graph
-    code = _MANGLED.sub("", f"{module.forward.schema}\n{graph}")
+    graph: Graph = module.inlined_graph
+    code = _MANGLED.sub("", f"{forward_schema(module)}\n{graph}")
     if _HIDDEN.search(code) or module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
         return None
     try:
@@ -31,7 +32,7 @@ def identity(module: torch.jit.ScriptModule) -> list[Any] | None:
     return [code, repr(structure), *tensors]
 
 
-def _attributes(module: torch.jit.ScriptModule, graph: torch.Graph) -> Iterator[Any]:
+def _attributes(module: torch.jit.ScriptModule, graph: Graph) -> Iterator[Any]:
     """The value of each attribute that the graph reads."""
     holders = {next(graph.inputs()).unique(): module._c}
     for node in graph.findAllNodes("prim::GetAttr"):

@@ -81,7 +81,7 @@ class Known:
     def recipe(self, value: Any) -> Callable[[], Any] | None:
         """A function that gives `value` with real tensors, or None if any part of it is unknown."""
         leaves, structure = torch.utils._pytree.tree_flatten(value)
-        parts = []
+        parts: list[Callable[..., Any]] = []
         for leaf in leaves:
             if isinstance(leaf, ir.SYMBOLIC):
                 return None

@@ -34,11 +34,16 @@ def reason(error: Exception) -> str:
     return str(error) if isinstance(error, Stuck) else f"it cannot be traced: {summary(error, 200)}"
 
 
+def blocks(node: Node) -> list[Block]:
+    """Each of TorchScript's iterators ends with a C++ exception, so it pays to skip the empty ones."""
+    return list(node.blocks()) if node.kind() in ("prim::If", "prim::Loop") else []
+
+
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     """The nodes and all that their blocks hold, in program order."""
     for node in nodes:
         yield node
-        for block in node.blocks():
+        for block in blocks(node):
             yield from walk(block.nodes())
 
 
@@ -76,9 +81,18 @@ def _calls(graph: Graph) -> list[int]:
     return [call.output().unique() for kind in kinds for call in graph.findAllNodes(kind)]
 
 
+def has_child(module: Any, name: str) -> bool:
+    """Whether an attribute of a C++ module is a submodule."""
+    return torch._C.ModuleDict(module).contains(name)  # type: ignore[attr-defined]
+
+
+def forward_schema(module: Any) -> torch.FunctionSchema:
+    return module.forward.schema
+
+
 def _submodule(module: Any, steps: Steps) -> Any:
     for name, of in steps:
-        if of.kind() != "ClassType" or not torch._C.ModuleDict(module).contains(name):
+        if of.kind() != "ClassType" or not has_child(module, name):
             return None
         module = module.getattr(name)
     return module
@@ -96,7 +110,7 @@ def attribute_path(value: Value, root: Value) -> Steps | None:
 def reads(node: Node) -> list[Value]:
     """Every value that a node or its blocks use."""
     found = list(node.inputs())
-    for block in node.blocks():
+    for block in blocks(node):
         for inner in [*block.nodes(), block.returnNode()]:
             found += reads(inner)
     return found
@@ -106,7 +120,7 @@ def defines(nodes: Iterable[Node]) -> set[Value]:
     """Every value that the nodes or their blocks make."""
     found: set[Value] = set()
     for node in walk(nodes):
-        found.update(node.outputs(), *(block.inputs() for block in node.blocks()))
+        found.update(node.outputs(), *(block.inputs() for block in blocks(node)))
     return found
 
 

@@ -56,7 +56,7 @@ class Held:
         )
 
     def _read(self, name: str, of: Type) -> Any:
-        if not self._steps and torch._C.ModuleDict(self.module).contains(name):
+        if not self._steps and nodes.has_child(self.module, name):
             return Held(self.module.getattr(name))
         if not self._steps and nodes.kinds(of).isdisjoint(OBJECT_KINDS):
             return self.module.getattr(name)
@@ -93,13 +93,16 @@ def field_accessors(
 
 
 def _fields(module: Any) -> Iterator[Steps]:
-    children = torch._C.ModuleDict(module)
     for method in module._method_names():
         graph = nodes.inlined(module._get_method(method).graph)
         for node in [*graph.findAllNodes("prim::GetAttr"), *graph.findAllNodes("prim::SetAttr")]:
             steps = nodes.attribute_path(node.inputsAt(0), next(graph.inputs()))
             of = (node.output() if node.outputsSize() else node.inputsAt(1)).type()
-            if steps and not children.contains(steps[0][0]) and nodes.kinds(of).isdisjoint(OBJECT_KINDS):
+            if (
+                steps
+                and not nodes.has_child(module, steps[0][0])
+                and nodes.kinds(of).isdisjoint(OBJECT_KINDS)
+            ):
                 yield (*steps, (node.s("name"), of))
 
 

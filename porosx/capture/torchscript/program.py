@@ -77,7 +77,7 @@ class Program:
         """The graph's inputs for a call, converted as TorchScript converts them."""
         root, *inputs = self.graph.inputs()
         values: dict[Value, Any] = {root: self.root}
-        parameters = self.module.forward.schema.arguments[1:]
+        parameters = nodes.forward_schema(self.module).arguments[1:]
         for index, (value, parameter) in enumerate(zip(inputs, parameters, strict=True)):
             if index < len(call.args):
                 given = call.args[index]
@@ -115,7 +115,7 @@ class Program:
             if nodes.kinds(value.type()) <= _SETTINGS and self.is_fixed(value):
                 with graph.insert_point_guard(node):
                     value.replaceAllUsesWith(graph.insertConstant(self.resolve(value)))
-        torch._C._jit_pass_constant_propagation_immutable_types(graph)
+        torch._C._jit_pass_constant_propagation_immutable_types(graph)  # type: ignore[attr-defined]
 
     def _forward_assignments(self) -> None:
         """Where `forward` reads back what it has just assigned, use the value itself."""

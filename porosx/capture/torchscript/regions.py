@@ -86,7 +86,8 @@ class _StretchTracer:
 
 def _survey(program: Program, group: Examples, findings: Findings) -> list[Shadows]:
     """Survey one call, and any other that reaches code which could not be forced to run."""
-    watcher, surveyed = Watcher(World(program), {}), []
+    watcher = Watcher(World(program), {})
+    surveyed: list[Shadows] = []
     for call in general_first(group):
         if surveyed:
             _run(watcher, call)

@@ -143,7 +143,7 @@ class Shadows:
         return Dimension(identity, span._replace(opt=typical), True)
 
     def is_data_sized(self, fake: torch.Tensor) -> bool:
-        sizes = (size for size in fake.shape if isinstance(size, torch.SymInt))
+        sizes: Iterable[Any] = (size for size in fake.shape if isinstance(size, torch.SymInt))
         return any(not size.node.expr.free_symbols.isdisjoint(self._from_data) for size in sizes)
 
     def unbounded(self, size: int) -> Any:

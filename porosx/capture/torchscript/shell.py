@@ -47,7 +47,7 @@ class ScriptShell:
     def to_script(self, regions: Sequence[ScriptModule]) -> ScriptModule:
         """A module with no Python in it, which calls `regions`. Each has the schema of its original."""
         for index, (new, old) in enumerate(zip(regions, self.regions, strict=True)):
-            given, wanted = (one.forward.schema.returns[0].type for one in (new, old))
+            given, wanted = (nodes.forward_schema(one).returns[0].type for one in (new, old))
             if not given.isSubtypeOf(wanted):
                 raise CaptureError(f"region {index} must return {wanted}, and returns {given}")
         children = _children(self.model, regions)
@@ -63,7 +63,7 @@ class ScriptShell:
 
     @functools.cached_property
     def _parameters(self) -> list[Any]:
-        return self._module.forward.schema.arguments[1:]
+        return nodes.forward_schema(self._module).arguments[1:]
 
     @functools.cached_property
     def _function(self) -> Any:
@@ -164,7 +164,7 @@ def build_shell(program: Program, stretches: Sequence[Stretch], ops: Sequence[Sh
         node.destroy()
     graph.permuteInputs([0, *range(count, count + len(regions)), *range(1, count)])
     torch._C._jit_pass_dce(graph)
-    parameters = program.module.forward.schema.arguments[1:]
+    parameters = nodes.forward_schema(program.module).arguments[1:]
     return ScriptShell(building.module_with(_children(program.module, regions), graph, parameters), ops)
 
 

@@ -47,7 +47,7 @@ class Findings:
 
     def stop_at(self, node: Node, reason: str) -> None:
         self.stuck.setdefault(node, reason)
-        if any(True for _ in node.blocks()):
+        if nodes.blocks(node):
             self.dynamic.add(node)
 
 

@@ -22,7 +22,7 @@ from porosx.capture.tracing import Fakes, storage_id, written_arguments
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
-_AS_NUMBER = {
+_AS_NUMBER: primitives.Table = {
     "aten::Int": torch.sym_int,
     "aten::IntImplicit": torch.sym_int,
     "aten::Float": torch.sym_float,
