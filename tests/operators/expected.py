@@ -5,6 +5,7 @@ DECLINED = {
     "updates its running statistics": "batch_norm instance_norm",
     "no converter for aten::linspace": "linspace",
     "its channels or its kernel have a dynamic size": "inner_spellings",
+    "with both a stride and a dilation": "conv_transpose3d",
     "orders at most": "argsort msort sort",
     # Its start is a tensor, so that it reads a value on the host.
     "torch cannot trace it": "narrow",
@@ -12,7 +13,7 @@ DECLINED = {
 """Words from the reason, and the rows that have samples which are declined with it."""
 
 WRONG = {
-    "volume_deconvolutions": "TensorRT-RTX 1.4 can get it wrong, which is left for verification to find",
+    "volume_deconvolutions": "TensorRT-RTX 1.4 is wrong on the larger ones, which verification finds",
 }
 
 ONLY_ON_GPU = {"aten._scaled_dot_product_efficient_attention"}

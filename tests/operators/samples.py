@@ -303,7 +303,7 @@ def affine_grids(make):
 
 
 def volume_deconvolutions(make):
-    """TensorRT-RTX 1.4 has been seen to get a kernel of 2 with a stride of 2 wrong."""
+    """TensorRT-RTX 1.4 gets a kernel of 2 with a stride of 2 wrong, but for small volumes."""
     for shape in ((1, 8, 4, 4, 4), (2, 8, 8, 16, 16), (1, 8, 16, 32, 32)):
         for bias in (None, make(8)):
             yield Call(functional.conv_transpose3d, make(*shape), make(8, 8, 2, 2, 2), bias, stride=2)

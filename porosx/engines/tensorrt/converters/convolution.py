@@ -29,7 +29,19 @@ def has_unfit_shape(node: fx.Node) -> str | None:
     return "TensorRT convolves in at most three dimensions" if weight.ndim > 5 else None
 
 
-convolution_converter = functools.partial(converter, unless=[not_floating, has_unfit_shape], tf32=True)
+def spreads_a_volume(node: fx.Node) -> str | None:
+    given = fakes(node)
+    transposed = given.get("transposed", "output_padding" in given)
+    if transposed and given["weight"].ndim == 5:
+        strided, dilated = (max(per_axis(given[name], 3)) > 1 for name in ("stride", "dilation"))
+        if strided and dilated:
+            return "TensorRT can get a 3-D transposed convolution with both a stride and a dilation wrong"
+    return None
+
+
+convolution_converter = functools.partial(
+    converter, unless=[not_floating, has_unfit_shape, spreads_a_volume], tf32=True
+)
 
 
 def _layer(
