@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 import torch
@@ -21,7 +21,7 @@ A shape outside the built range raises `OutOfProfileError`.
 
 
 gpu_setup = threading.RLock()
-"""Held to record a CUDA graph, and to load an engine or a context, which would end any recording."""
+"""Held to record a CUDA graph, and for whatever a recording or TensorRT cannot bear in another thread."""
 
 
 class Executable(ABC):
@@ -75,6 +75,10 @@ class Engine(ABC):
         Sizes are computed inside the graph, from `aten.sym_size` of its own tensors. `ir.shape_range` of each
         placeholder gives the range to build for. A placeholder may serve for its size alone.
         """
+
+    def more_exact(self, segment: fx.GraphModule) -> Iterator[Engine]:
+        """Slower ways to build a segment whose rounding error was too large, the fastest first."""
+        return iter(())
 
     @abstractmethod
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:

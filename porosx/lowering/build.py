@@ -20,6 +20,8 @@ from porosx.report.records import Check
 from porosx.verify import Verifier, reference
 
 Samples = Sequence[Sequence[torch.Tensor]]
+_NEAR = 8
+"""An error within this many bounds may be rounding. A larger one is a fault."""
 
 
 @dataclass
@@ -55,25 +57,39 @@ class Builder:
         return built
 
     def _attempt(self, piece: Piece, samples: Callable[[], Samples], entry: Entry | None) -> Built | str:
+        for retries, engine in enumerate([self.engine, *self.engine.more_exact(piece.graph)]):
+            built = self._attempt_with(engine, piece, samples, entry)
+            if isinstance(built, str):
+                return built
+            check = built.check
+            if check.verdict != "mismatch":
+                if retries and not check.detail:
+                    check.detail = "its longest sums run in float32, to keep the error inside the bound"
+                return built
+            if entry or not (check.error and check.bound and check.error < _NEAR * check.bound):
+                break
+        return f"its {self.engine.name} engine does not match PyTorch: {check.detail}"
+
+    def _attempt_with(
+        self, engine: Engine, piece: Piece, samples: Callable[[], Samples], entry: Entry | None
+    ) -> Built | str:
         stage = "build"
         try:
-            plan = entry.plan if entry else self.engine.build(piece.graph)
+            plan = entry.plan if entry else engine.build(piece.graph)
             stage = "load"
-            executable = self.engine.load(plan, entry.kernels if entry else None)
+            executable = engine.load(plan, entry.kernels if entry else None)
             session = executable.session()
             stage = "run"
             check = entry.check if entry else Check()
             if self.verifier and check.verdict == "unchecked":
                 check = self.verifier.segment(piece.graph, session, samples())
-            elif entry is None:
-                session(samples()[-1])
+            elif entry is None and (found := samples()):
+                session(found[-1])
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # An engine is foreign code, and so is a user's converter.
-            return f"{self.engine.name} failed to {stage} it: {summary(error)}"
-        if check.verdict == "mismatch":
-            return f"its {self.engine.name} engine does not match PyTorch: {check.detail}"
-        return Built(self.engine, plan, executable, check, cached=entry is not None)
+            return f"{engine.name} failed to {stage} it: {summary(error)}"
+        return Built(engine, plan, executable, check, cached=entry is not None)
 
 
 def prepare(

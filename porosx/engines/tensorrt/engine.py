@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import copy
+import math
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -16,8 +18,11 @@ from porosx.engines.tensorrt import library, overlap, support
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.sizes import static_number
 from porosx.engines.tensorrt.translate import describe, translate
+from porosx.engines.tensorrt.value import HALVES
 from porosx.errors import EngineError
 from porosx.signature import ShapeRange
+
+_LONG_SUMS = (4096, 1024, 0)
 
 
 class TensorRTEngine(Engine):
@@ -25,6 +30,7 @@ class TensorRTEngine(Engine):
 
     name = "tensorrt"
     suffix = ".plan"
+    _long_sum = math.inf
 
     def unavailable(self) -> str | None:
         if self.device.type != "cuda":
@@ -53,11 +59,20 @@ class TensorRTEngine(Engine):
         def fill(definition: Any, errors: list[str]) -> dict[str, ShapeRange]:
             nonlocal net  # It owns the weights, which must outlive the build.
             net = Network(library.load(), definition, self.options.long_to_int)
+            net.long_sum = self._long_sum
             ranges = _ranges(segment)
             translate(segment, net, errors)
             return ranges
 
         return self.build_network(fill, lambda errors: _build_failure(segment, errors))
+
+    def more_exact(self, segment: fx.GraphModule) -> Iterator[Engine]:
+        products = (node for node in ir.calls(segment) if ir.is_product(node))
+        if any(tensor.dtype in HALVES for node in products for tensor in ir.tensors(node)):
+            for terms in _LONG_SUMS:
+                careful = copy.copy(self)
+                careful._long_sum = terms
+                yield careful
 
     def build_network(
         self, fill: Callable[[Any, list[str]], dict[str, ShapeRange]], explain: Callable[[list[str]], str]

@@ -105,6 +105,12 @@ class _Session:
         self._dummy = torch.empty(1, dtype=torch.uint8, device=executable.device)
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        # TensorRT-RTX fails now and then when another thread launches, or makes a context, meanwhile.
+        # Only the launches take turns: the kernels still overlap, and a graph's replay does not come here.
+        with gpu_setup:
+            return self._run(inputs)
+
+    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         executable, context, device = self._executable, self._context, self._executable.device
         inputs = [self._dense(name, tensor) for name, tensor in zip(executable.inputs, inputs, strict=True)]
         for name, tensor in zip(executable.inputs, inputs, strict=True):

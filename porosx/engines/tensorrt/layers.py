@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
@@ -36,6 +37,8 @@ class Layers:
 
     node: fx.Node
     """The node being converted."""
+    long_sum: float = math.inf
+    """A product in a half type that adds up this many terms or more is computed in float32."""
 
     def __init__(self, trt: ModuleType, definition: Any, long_to_int: bool = False) -> None:
         self.trt = trt

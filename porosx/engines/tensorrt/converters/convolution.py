@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import fx
 
+from porosx import ir
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.predicates import (
     fakes,
@@ -44,10 +46,19 @@ convolution_converter = functools.partial(
 )
 
 
+def _is_pointwise(node: fx.Node) -> bool:
+    """Whether a node is a convolution whose constant kernel covers one position."""
+    is_convolution = ir.is_product(node) and "conv" in ir.op_name(node) and ir.is_constant(node.args[1])
+    return is_convolution and math.prod(ir.value(node.args[1]).shape[2:]) == 1
+
+
 def _layer(
     net: Network, kind: str, x: Value, weight: Value, bias: Value | None, channels: int, **settings: Any
 ) -> Value:
     """A constant bias goes into the layer, where TensorRT fuses it with the activation that follows."""
+    if net.sums_too_many(x, math.prod(cast(list[int], weight.sizes)) // channels):
+        wide = None if bias is None else bias.widened()
+        return _layer(net, kind, x.widened(), weight.widened(), wide, channels, **settings).to(x.dtype)
     weight = net.unsqueeze(weight, 2) if weight.ndim == 3 else weight
     fused = None if bias is None else bias.constant
     kernel, shift = net.weights(weight.constant, x.dtype), net.weights(fused, x.dtype)
@@ -69,6 +80,10 @@ def conv(
 ) -> Value:
     channels, _, *kernel = cast(list[int], weight.sizes)
     rank = len(kernel)
+    source = net.node.all_input_nodes[0]
+    if _is_pointwise(net.node) and _is_pointwise(source) and len(source.users) == 1:
+        # TensorRT-RTX would multiply the two weights together: for a minute, and with a half type's rounding.
+        x = net.maximum(x, -math.inf)
     dilation = per_axis(dilation, rank)
     if padding == "same":
         totals = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]

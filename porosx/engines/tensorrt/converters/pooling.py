@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch import fx
 
 from porosx import ir
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.predicates import (
+    fakes,
     not_floating,
     uses_extra_results,
 )
@@ -22,8 +24,8 @@ from porosx.engines.tensorrt.windows import as_images, per_axis, planar
 
 aten = torch.ops.aten
 
-_MAX_WINDOW = 100_000
-"""The layer takes only windows of fewer elements. Larger ones are pooled one axis at a time."""
+_MAX_WINDOW, _MAX_SIDE = 4096, 64
+"""The layer's kernel has read out of bounds on a window of 320, so it is given only modest ones."""
 
 
 class Window(NamedTuple):
@@ -65,13 +67,35 @@ def _rounded_up(window: Window, length: Size | None) -> Window:
     return window if isinstance(length, int) and longer.stops(length) == window.stops(length) else longer
 
 
+def _reduce_tiles(net: Network, kind: str, x: Value, windows: Sequence[Window]) -> Value:
+    """Pooling by windows that lie side by side, as a reduction along each axis."""
+    result = x.widened() if kind == "AVERAGE" else x
+    for axis, window in enumerate(windows, x.ndim - len(windows)):
+        count = window.stops(x.size(axis))
+        whole = net.narrow(result, axis, 0, count * window.size)
+        tiles = net.reshape(whole, [*whole.shape[:axis], count, window.size, *whole.shape[axis + 1 :]])
+        result = net.reduce("AVG" if kind == "AVERAGE" else "MAX", tiles, [axis + 1])
+    return result.to(x.dtype)
+
+
+def has_unfit_window(node: fx.Node) -> str | None:
+    given = fakes(node)
+    rank = next(int(letter) for letter in ir.op_name(node) if letter.isdigit())
+    kernel = per_axis(given["kernel_size"], rank)
+    if not all(isinstance(size, int) for size in kernel):
+        return "its window has a dynamic size"
+    if math.prod(kernel) <= _MAX_WINDOW and max(kernel) <= _MAX_SIDE:
+        return None
+    steps = zip(kernel, per_axis(given["stride"] or kernel, rank), given["self"].shape[-rank:], strict=True)
+    tiled = all(step == size or (isinstance(n, int) and n == size) for size, step, n in steps)
+    plain = not given["ceil_mode"] and not any(per_axis(given["padding"], rank))
+    return None if tiled and plain else "its window is large, and is padded or overlaps the next"
+
+
 def _pool(net: Network, kind: str, x: Value, windows: Sequence[Window], count_padding: bool = False) -> Value:
     size, stride, _, before, after = zip(*windows, strict=True)
-    if math.prod(size) >= _MAX_WINDOW > max(size):
-        for axis in range(len(windows)):
-            single = [one if index == axis else Window(1, 1, 1, 0, 0) for index, one in enumerate(windows)]
-            x = _pool(net, kind, x, single, count_padding)
-        return x
+    if math.prod(size) > _MAX_WINDOW or max(size) > _MAX_SIDE:
+        return _reduce_tiles(net, kind, x, windows)
     settings: dict[str, Any] = {
         "stride_nd": planar(stride, 1),
         "pre_padding": planar(before, 0),
@@ -87,7 +111,7 @@ def _pool(net: Network, kind: str, x: Value, windows: Sequence[Window], count_pa
     )
 
 
-@converter(aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, unless=not_floating)
+@converter(aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, unless=[not_floating, has_unfit_window])
 def max_pool(
     net: Network,
     x: Value,
@@ -115,13 +139,13 @@ def max_pool(
     aten.max_pool1d_with_indices,
     aten.max_pool2d_with_indices,
     aten.max_pool3d_with_indices,
-    unless=[not_floating, uses_extra_results],
+    unless=[not_floating, uses_extra_results, has_unfit_window],
 )
 def max_pool_with_indices(net: Network, x: Value, *settings: list[int]) -> list[Value | None]:
     return [max_pool(net, x, *settings), None]  # type: ignore[arg-type]
 
 
-@converter(aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d, unless=not_floating)
+@converter(aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d, unless=[not_floating, has_unfit_window])
 def avg_pool(
     net: Network,
     x: Value,
