@@ -193,6 +193,10 @@ class Network(Shaping):
         result = self.add("softmax", rows, axes=self.mask(rows, [dim if x.ndim > 1 else -1]))
         return self.like(x, self.squeeze(result, *range(rows.ndim - x.ndim)))
 
+    def fence(self, x: Value) -> Value:
+        """`x`, behind a cheap op that TensorRT's rewrites do not see through."""
+        return self.maximum(x, -math.inf)
+
     def sums_too_many(self, x: Value, terms: int | None) -> bool:
         """Whether a product of `x` must be widened. TensorRT may add up its terms in the half type."""
         return x.dtype in HALVES and terms is not None and terms >= self.long_sum
@@ -206,10 +210,9 @@ class Network(Shaping):
         if b.ndim == 1:
             return self.squeeze(self.matmul(a, self.unsqueeze(b, 1)), -1)
         one_row = all(size == 1 for size in a.sizes[:-1])  # That is summed in float32 already.
-        if b.constant is not None and not one_row and self.sums_too_many(a, a.sizes[-1]):
-            # TensorRT narrows the product again if the half type holds the weights exactly.
-            wide = self.constant(b.constant.float() * (1 + 2**-20))
-            return self.matmul(a.widened(), wide, transpose_b).to(a.dtype)
+        if not one_row and self.sums_too_many(a, a.sizes[-1]):
+            # Between plain casts, TensorRT would narrow the product again.
+            return self.matmul(self.fence(a.widened()), b.widened(), transpose_b).to(a.dtype)
         a, b = self.align(a, b)
         modes = self.trt.MatrixOperation
         return self.add("matrix_multiply", a, modes.NONE, b, modes.TRANSPOSE if transpose_b else modes.NONE)

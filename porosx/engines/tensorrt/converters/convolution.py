@@ -83,7 +83,7 @@ def conv(
     source = net.node.all_input_nodes[0]
     if _is_pointwise(net.node) and _is_pointwise(source) and len(source.users) == 1:
         # TensorRT-RTX would multiply the two weights together: for a minute, and with a half type's rounding.
-        x = net.maximum(x, -math.inf)
+        x = net.fence(x)
     dilation = per_axis(dilation, rank)
     if padding == "same":
         totals = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
