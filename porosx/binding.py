@@ -10,7 +10,7 @@ from porosx.structure import flatten, from_json, unflatten, walk
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
-_KINDS = {kind.name: kind for kind in type(_Parameter.KEYWORD_ONLY)}
+_KINDS = inspect._ParameterKind.__members__
 
 
 class Binder:

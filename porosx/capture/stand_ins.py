@@ -33,6 +33,15 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
     return aten.max_pool1d_with_indices.default(*args, **kwargs)[0]
 
 
+def _sampled(x: Tensor, grid: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:2], *grid.shape[1:3])
+
+
+# On a GPU, `grid_sample` calls this op, which has no shape function. Capture and the passes both need one.
+_LIBRARY = torch.library.Library("aten", "IMPL")
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::cudnn_grid_sampler", "Meta"):
+    _LIBRARY.impl("cudnn_grid_sampler", _sampled, "Meta")
+
 STAND_INS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),
     **dict.fromkeys((aten.lstm_cell.default, aten.gru_cell.default), _cell),

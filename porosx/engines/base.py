@@ -48,6 +48,8 @@ class Engine(ABC):
     name: ClassVar[str]
     suffix: ClassVar[str]
     """Of a plan written to a file of its own."""
+    care = ""
+    """What an engine from `more_exact` does differently."""
 
     def __init__(self, options: PorosOptions, device: torch.device) -> None:
         self.options = options

@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -68,7 +69,7 @@ class _Compiled(Executable):
         ]
         output = graph.graph.output_node()
         with graph.graph.inserting_before(output):
-            dense = {"memory_format": torch.contiguous_format}
+            dense: Any = {"memory_format": torch.contiguous_format}
             copies = [graph.graph.call_function(torch.clone, (one,), dense) for one in ir.outputs(graph)]
         output.args = (tuple(copies),)
         graph.recompile()

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines import Engine, Executable
+from porosx.engines import Engine, Executable, Session
 from porosx.errors import summary
 from porosx.lowering.cache import EngineCache, Entry, key_of
 from porosx.partition import Partitioner, Piece, SizeOf, extract
@@ -21,7 +21,11 @@ from porosx.verify import Verifier, reference
 
 Samples = Sequence[Sequence[torch.Tensor]]
 _NEAR = 8
-"""An error within this many bounds may be rounding. A larger one is a fault."""
+
+
+def may_be_rounding(check: Check) -> bool:
+    """Whether a mismatch is near enough to its bound for a more exact engine to be worth building."""
+    return bool(check.error and check.bound and check.error < _NEAR * check.bound)
 
 
 @dataclass
@@ -57,16 +61,15 @@ class Builder:
         return built
 
     def _attempt(self, piece: Piece, samples: Callable[[], Samples], entry: Entry | None) -> Built | str:
-        for retries, engine in enumerate([self.engine, *self.engine.more_exact(piece.graph)]):
+        for engine in [self.engine, *self.engine.more_exact(piece.graph)]:
             built = self._attempt_with(engine, piece, samples, entry)
             if isinstance(built, str):
                 return built
             check = built.check
             if check.verdict != "mismatch":
-                if retries and not check.detail:
-                    check.detail = "its longest sums run in float32, to keep the error inside the bound"
+                check.detail = check.detail or engine.care
                 return built
-            if entry or not (check.error and check.bound and check.error < _NEAR * check.bound):
+            if entry or not may_be_rounding(check):
                 break
         return f"its {self.engine.name} engine does not match PyTorch: {check.detail}"
 
@@ -78,7 +81,7 @@ class Builder:
             plan = entry.plan if entry else engine.build(piece.graph)
             stage = "load"
             executable = engine.load(plan, entry.kernels if entry else None)
-            session = executable.session()
+            session = _on_poisoned_memory(executable, engine.device)
             stage = "run"
             check = entry.check if entry else Check()
             if self.verifier and check.verdict == "unchecked":
@@ -90,6 +93,20 @@ class Builder:
         except Exception as error:  # An engine is foreign code, and so is a user's converter.
             return f"{engine.name} failed to {stage} it: {summary(error)}"
         return Built(engine, plan, executable, check, cached=entry is not None)
+
+
+def _on_poisoned_memory(executable: Executable, device: torch.device) -> Session:
+    """A session whose activation memory is NaN before each call, so that reading it unwritten shows."""
+    if not executable.scratch_bytes:
+        return executable.session()
+    scratch = torch.empty(executable.scratch_bytes, dtype=torch.uint8, device=device)
+    session = executable.session(scratch)
+
+    def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        scratch.fill_(0xFF)
+        return session(inputs)
+
+    return run
 
 
 def prepare(

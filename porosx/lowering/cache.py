@@ -42,7 +42,7 @@ def key_for(engine: Engine, contents: Iterable[str | torch.Tensor]) -> str:
     """A key for some contents, and for all the software and hardware that would build them."""
     options = [getattr(engine.options, name) for name in _BUILD_OPTIONS]
     versions = (_source_digest(), torch.__version__, engine.name, engine.version(), registry.fingerprint())
-    digest = xxhash.xxh3_128(repr((versions, options)).encode())
+    digest = xxhash.xxh3_128(repr((versions, options, engine.care)).encode())
     for item in contents:
         if isinstance(item, str):
             digest.update(item.encode())

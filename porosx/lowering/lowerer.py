@@ -17,7 +17,7 @@ from porosx.capture.result import Trace
 from porosx.engines import Engine
 from porosx.errors import PassError, PorosError
 from porosx.lowering.autotune import Tuner
-from porosx.lowering.build import Builder, Built, Samples
+from porosx.lowering.build import Builder, Built, Samples, may_be_rounding
 from porosx.lowering.cache import EngineCache, Entry, key_of
 from porosx.lowering.describe import describe
 from porosx.lowering.isolate import Isolator
@@ -71,11 +71,12 @@ class Lowerer:
 
     def lower(self, trace: Trace, label: str, first_index: int, dump_dir: Path | None) -> Lowered:
         context = self._context(trace)
-        passes, failures = default_passes(context), []
+        passes, engine = default_passes(context), self.engine
+        failures: list[str] = []
         while True:
             partitioner, records = self._optimise(trace, passes, context, dump_dir)
             finish = functools.partial(self._finish, trace, partitioner, label, first_index)
-            groups, engines, faults = self._build(partitioner, context.samples)
+            groups, engines, faults = self._build(partitioner, engine, context.samples)
             segments, program = finish(groups, engines)
             key = self._key(trace, program, [built for _, built in engines])
             if (
@@ -105,6 +106,11 @@ class Lowerer:
                 failures.append(f"pass {culprit.__name__!r} was left out, since with it {check.detail}")
                 passes = [one for one in passes if one is not culprit]
                 continue
+            if isinstance(engine, Engine) and may_be_rounding(check):
+                careful = next(engine.more_exact(partitioner.graph), None)
+                if careful is not None:
+                    engine = careful
+                    continue
             reason = f"its engines each match PyTorch, but together {check.detail}"
             faults.append(f"a graph stays in PyTorch, since {reason}")
             refused = dict.fromkeys(ir.calls(partitioner.graph), Fallback(reason, "raise tolerance"))
@@ -136,14 +142,14 @@ class Lowerer:
         return Partitioner(graph, context.supports, self.options.unconst_ops_thres), records
 
     def _build(
-        self, partitioner: Partitioner, samples: Samples
+        self, partitioner: Partitioner, engine: Engine | str, samples: Samples
     ) -> tuple[list[Group], list[tuple[Piece, Built]], list[str]]:
         groups = partitioner.partition()
         if self.options.require_full_compilation:  # Say so before the time is spent on building.
             require_full(describe(partitioner, groups, "", "", 0))
-        if isinstance(self.engine, str):
+        if isinstance(engine, str):
             return groups, [], []
-        builder = Builder(self.engine, self.verifier if self.options.verify else None, self.cache)
+        builder = Builder(engine, self.verifier if self.options.verify else None, self.cache)
         isolator = Isolator(partitioner, builder, samples, self.stage)
         groups, engines = isolator.run()
         if self.options.autotune:

@@ -112,10 +112,9 @@ class _Assembler:
 
         def owned(node: fx.Node) -> Any:
             """A caller that writes to an output must not reach the weights."""
-            copy = self._copy_of(node)
-            from_engine = (
-                isinstance(copy, fx.Node) and ir.is_getitem(copy) and copy.args[0].target is engine_call
-            )  # type: ignore[union-attr]
+            copy: Any = self._copy_of(node)
+            is_item = isinstance(copy, fx.Node) and ir.is_getitem(copy)
+            from_engine = is_item and copy.args[0].target is engine_call
             if groups.get(node) in constant and not from_engine:
                 return self._call(node.meta["val"], aten.clone.default, copy)
             return copy

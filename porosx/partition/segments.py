@@ -98,7 +98,7 @@ class Partitioner:
             for lowered, nodes in self._levels(fallbacks)
             for part in _split(nodes, cuts if lowered else ())
         ]
-        merged = []
+        merged: list[Group] = []
         for lowered, run in groupby(groups, key=lambda group: group.lowered):
             if lowered:
                 merged += run

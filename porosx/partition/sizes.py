@@ -22,7 +22,8 @@ def symbolic_dimensions(node: fx.Node) -> dict[Any, int]:
     tensor = node.meta.get("val")
     if not isinstance(tensor, torch.Tensor):
         return {}
-    return {size.node.expr: axis for axis, size in enumerate(tensor.shape) if isinstance(size, torch.SymInt)}
+    shape: Any = tensor.shape
+    return {size.node.expr: axis for axis, size in enumerate(shape) if isinstance(size, torch.SymInt)}
 
 
 class Sizes:

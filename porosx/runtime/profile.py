@@ -30,7 +30,7 @@ def profile(compiled: Compiled, report: Report, args: tuple[Any, ...], kwargs: d
         replace(region, programs=[_Timed(p, elapsed) for p in region.programs]) for region in compiled.regions
     ]
     forward = serve(replace(compiled, regions=regions), Stats(), "error")
-    samples = defaultdict(list)
+    samples: dict[int, list[float]] = defaultdict(list)
     with compiled.preserved():
         for run in range(_WARM_UP + _RUNS):
             elapsed.clear()

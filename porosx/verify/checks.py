@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.capture.quiet import quiet
 from porosx.capture.result import Capture, Region
 from porosx.errors import summary
 from porosx.options import PorosOptions
@@ -167,7 +168,8 @@ def _floor(graphs: Sequence[fx.GraphModule], low: torch.dtype | None, tf32: bool
 def _outcome(function: Callable[..., Any], call: Call) -> tuple[list[Any], Any]:
     """A call's numbers, with those in its arguments afterwards, and all else about its result."""
     call = call.clone()
-    values, structure = flatten(call.run(function), (torch.Tensor, float))
+    with quiet():
+        values, structure = flatten(call.run(function), (torch.Tensor, float))
     values += call.flatten()[0]
     kinds = [(v.dtype, v.device) if isinstance(v, torch.Tensor) else None for v in values]
     return _snapshot(values), (_without_identities(structure), kinds)

@@ -11,6 +11,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from porosx import ir
+from porosx.capture.quiet import quiet
 
 LOW = (torch.float16, torch.bfloat16)
 _RANKING = {
@@ -25,7 +26,7 @@ _TF32_BITS = 10
 
 @contextlib.contextmanager
 def exact_float32() -> Iterator[None]:
-    """No TF32, and no TorchScript fuser, so that the same ops give the same bits."""
+    """No TF32, and no TorchScript fuser, so that the same ops give the same bits; and no warnings."""
     settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
     changed = [
         (s, s.fp32_precision) for s in settings if s.fp32_precision == "tf32" and torch.cuda.is_initialized()
@@ -33,7 +34,7 @@ def exact_float32() -> Iterator[None]:
     try:
         for setting, _ in changed:
             setting.fp32_precision = "ieee"
-        with torch.jit.optimized_execution(False):
+        with torch.jit.optimized_execution(False), quiet():
             yield
     finally:
         for setting, before in changed:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -79,7 +80,8 @@ class _Shown:
 
 @functools.cache
 def _op_infos():
-    with warnings.catch_warnings(action="ignore"):
+    # The import would forbid every later test in the process to set TF32.
+    with warnings.catch_warnings(action="ignore"), mock.patch("torch.backends.disable_global_flags"):
         from torch.testing._internal.common_methods_invocations import op_db
 
     short = {info.full_name.removeprefix("nn.functional."): info for info in op_db}

@@ -290,6 +290,34 @@ def convolutions(x, full, grouped, bias):
     }
 
 
+@program(one, (2, 32, 10, 12), (1, 32, 7, 9), constants=weights((32, 1, 3, 3), 32), tolerance=TF32)
+def padded_convolutions(x, depthwise, bias):
+    return {
+        "as in TensorFlow": F.conv2d(F.pad(x, [0, 1, 0, 1]), depthwise, bias, 2, groups=32),
+        "twice": F.conv2d(F.pad(x, [2, 1]), depthwise, None, padding=(0, 1), groups=32),
+        "not with zeros": F.conv2d(F.pad(x, [1, 0, 0, 2], value=3), depthwise, groups=32),
+        "channels too": F.conv2d(F.pad(x[:, 2:], [1, 0, 0, 2, 1, 1]), depthwise, groups=32),
+        "1-d": F.conv1d(F.pad(x[:, :, 0], [2, 0]), depthwise[..., 0], bias, groups=32),
+    }
+
+
+@program(
+    one,
+    (2, 8, 5, 6, 7),
+    (3, 8, 8, 5, 6),
+    constants=weights((8, 1, 3, 2, 3), 8),
+    tolerance=TF32,
+    dtypes=FLOATS[:2],
+)
+def depthwise_volumes(x, weight, bias):
+    return {
+        "padded": F.conv3d(x, weight, bias, padding=1, groups=8),
+        "strided": F.conv3d(x, weight, None, (2, 1, 2), (1, 0, 2), groups=8),
+        "dilated": F.conv3d(x, weight, bias, padding="same", dilation=(2, 1, 1), groups=8),
+        "unbatched": F.conv3d(x[0], weight, bias, groups=8),
+    }
+
+
 @program(
     one,
     (2, 4, 5, 6),

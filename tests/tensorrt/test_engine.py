@@ -99,13 +99,3 @@ def test_two_pointwise_convolutions_keep_their_own_weights():
         lambda x, a, b: F.conv2d(F.conv2d(x, a), b), torch.randn(1, 512, 7, 7).half(), constants=weights
     )
     assert len(engine_for().build(graph)) < 512 * 512 * 2
-
-
-@needs_tensorrt
-def test_a_more_exact_engine_widens_the_longest_sums_first():
-    weights = [torch.randn(shape).half() for shape in ((128, 512, 3, 3), (512, 1152))]
-    layers = lambda x, a, b: F.linear(F.conv2d(x, a).relu().flatten(1), b)  # noqa: E731
-    graph = graph_of(layers, torch.randn(4, 512, 5, 5).half(), constants=weights)
-    engine = engine_for()
-    sizes = [len(one.build(graph)) for one in (engine, *engine.more_exact(graph))]
-    assert [round((size - sizes[0]) / weights[0].nbytes) for size in sizes] == [0, 1, 2, 2]

@@ -1,5 +1,6 @@
 """A faulty engine, converter or pass never reaches the user's result."""
 
+import copy
 import math
 
 import pytest
@@ -10,6 +11,7 @@ import porosx
 from porosx import ir
 from porosx.engines import Executable, make_engine
 from porosx.errors import EngineError
+from porosx.pipeline import copy_graph
 from porosx.verify.measure import Trial, judge, relative_error
 from tests.support.small import Function, assert_near, compiled, convnet, engines, image, in_torch
 
@@ -96,6 +98,35 @@ def test_a_fault_of_two_ops_together_splits_the_engine(spoil, device):
         module = compiled(model, x)
     assert module.report.coverage == 1 and len(engines(module)) == 2
     assert_near(module(x), model(x))
+
+
+@pytest.mark.parametrize("kept", [[], ["aten::max_pool2d"]], ids=["one engine", "only together"])
+def test_a_near_miss_is_built_again_more_exactly(kept, monkeypatch):
+    """Each ordinary engine is 0.7% off for each convolution in it, against a bound of 1%."""
+    engine = type(make_engine("auto", porosx.PorosOptions(), torch.device("cpu")))
+    build = engine.build
+
+    def building(self, segment):
+        rough = copy_graph(segment)
+        for node in ir.calls(rough):
+            if ir.is_product(node) and not self.care:
+                weight = node.args[1]
+                setattr(rough, weight.target, ir.attribute(weight) * 1.007)
+        return build(self, rough)
+
+    def more_exact(self, segment):
+        careful = copy.copy(self)
+        careful.care = "with care"
+        return iter([] if self.care else [careful])
+
+    monkeypatch.setattr(engine, "build", building)
+    monkeypatch.setattr(engine, "more_exact", more_exact)
+    first, second = nn.Conv2d(3, 8, 3, bias=False), nn.Conv2d(8, 8, 3, bias=False)
+    model, x = nn.Sequential(first, nn.MaxPool2d(2), second).eval(), image()
+    for _ in ("cold", "from the cache"):
+        module = compiled(model, image(), tolerance=0.01, unsupport_op_list=kept)
+        assert [segment.check.detail for segment in engines(module)] == ["with care"] * (1 + len(kept))
+        assert_near(module(x), model(x).detach(), 1e-5)
 
 
 def test_tolerance_replaces_the_bound(spoil, device):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import math
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -15,6 +14,7 @@ from torch import fx
 from porosx import ir
 from porosx.engines.base import Engine, Executable
 from porosx.engines.tensorrt import library, overlap, support
+from porosx.engines.tensorrt.exactness import Exactness
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.sizes import static_number
 from porosx.engines.tensorrt.translate import describe, translate
@@ -22,15 +22,13 @@ from porosx.engines.tensorrt.value import HALVES
 from porosx.errors import EngineError
 from porosx.signature import ShapeRange
 
-_LONG_SUMS = (4096, 1024, 0)
-
 
 class TensorRTEngine(Engine):
     """Builds with `tensorrt` or `tensorrt_rtx`. The latter builds, but cannot run, without a GPU."""
 
     name = "tensorrt"
     suffix = ".plan"
-    _long_sum = math.inf
+    _exactness = Exactness()
 
     def unavailable(self) -> str | None:
         if self.device.type != "cuda":
@@ -59,7 +57,7 @@ class TensorRTEngine(Engine):
         def fill(definition: Any, errors: list[str]) -> dict[str, ShapeRange]:
             nonlocal net  # It owns the weights, which must outlive the build.
             net = Network(library.load(), definition, self.options.long_to_int)
-            net.long_sum = self._long_sum
+            net.exactness, net.allows_tf32 = self._exactness, self.options.use_nvidia_tf32
             ranges = _ranges(segment)
             translate(segment, net, errors)
             return ranges
@@ -67,11 +65,12 @@ class TensorRTEngine(Engine):
         return self.build_network(fill, lambda errors: _build_failure(segment, errors))
 
     def more_exact(self, segment: fx.GraphModule) -> Iterator[Engine]:
-        products = (node for node in ir.calls(segment) if ir.is_product(node))
-        if any(tensor.dtype in HALVES for node in products for tensor in ir.tensors(node)):
-            for terms in _LONG_SUMS:
+        dtypes = {t.dtype for node in ir.calls(segment) if ir.is_product(node) for t in ir.tensors(node)}
+        halves = not dtypes.isdisjoint(HALVES)
+        if halves or (torch.float32 in dtypes and self.options.use_nvidia_tf32):
+            for exactness in self._exactness.beyond(halves=halves):
                 careful = copy.copy(self)
-                careful._long_sum = terms
+                careful._exactness, careful.care = exactness, str(exactness)
                 yield careful
 
     def build_network(

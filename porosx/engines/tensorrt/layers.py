@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import fx
 
+from porosx.engines.tensorrt.exactness import Exactness
 from porosx.engines.tensorrt.value import Operand, Size, Value
 from porosx.errors import EngineError
 from porosx.signature import dtype_name
@@ -37,8 +37,8 @@ class Layers:
 
     node: fx.Node
     """The node being converted."""
-    long_sum: float = math.inf
-    """A product in a half type that adds up this many terms or more is computed in float32."""
+    exactness = Exactness()
+    allows_tf32 = False
 
     def __init__(self, trt: ModuleType, definition: Any, long_to_int: bool = False) -> None:
         self.trt = trt

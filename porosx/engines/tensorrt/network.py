@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from porosx.engines.tensorrt import division
+from porosx.engines.tensorrt.exactness import nearest_tf32
 from porosx.engines.tensorrt.shaping import Shaping, product
-from porosx.engines.tensorrt.value import HALVES, Operand, Value
+from porosx.engines.tensorrt.value import HALVES, Operand, Size, Value
 
 _ON_BOOLEANS = {"SUM": "OR", "MAX": "OR", "PROD": "AND", "MIN": "AND"}
 _NEUTRAL = (("SUM", 0), ("SUB", 0), ("PROD", 1), ("DIV", 1))
@@ -197,9 +198,19 @@ class Network(Shaping):
         """`x`, behind a cheap op that TensorRT's rewrites do not see through."""
         return self.maximum(x, -math.inf)
 
-    def sums_too_many(self, x: Value, terms: int | None) -> bool:
+    def sums_too_many(self, x: Value, terms: Size | None) -> bool:
         """Whether a product of `x` must be widened. TensorRT may add up its terms in the half type."""
-        return x.dtype in HALVES and terms is not None and terms >= self.long_sum
+        return x.dtype in HALVES and isinstance(terms, int) and terms >= self.exactness.long_sum
+
+    def factors(self, x: Value, weight: Value) -> list[tuple[Value, Value]]:
+        """The operands of the layers whose sum is a product of `x` and `weight`. Mostly there is one."""
+        if x.dtype != torch.float32 or not self.allows_tf32:
+            return [(x, weight)]
+        if not self.exactness.split:
+            return [(x, weight if weight.constant is None else self.constant(nearest_tf32(weight.constant)))]
+        # TF32 holds a bfloat16 exactly. Between plain casts, TensorRT would not round at all.
+        high, high_weight = (self.fence(one.to(torch.bfloat16)).to(x.dtype) for one in (x, weight))
+        return [(high, high_weight), (x - high, weight), (high, weight - high_weight)]
 
     def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
         """As `torch.matmul` on floating-point tensors; `transpose_b` swaps the last two dimensions of `b`."""
@@ -215,7 +226,10 @@ class Network(Shaping):
             return self.matmul(self.fence(a.widened()), b.widened(), transpose_b).to(a.dtype)
         a, b = self.align(a, b)
         modes = self.trt.MatrixOperation
-        return self.add("matrix_multiply", a, modes.NONE, b, modes.TRANSPOSE if transpose_b else modes.NONE)
+        mode = modes.TRANSPOSE if transpose_b else modes.NONE
+        pairs = [(a, b)] if one_row else self.factors(a, b)
+        first, *rest = (self.add("matrix_multiply", left, modes.NONE, right, mode) for left, right in pairs)
+        return sum(rest, first)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -214,6 +214,13 @@ class Shaping(Layers):
         values = self.promote(*values)
         return values[0] if len(values) == 1 else self.add("concatenation", values, axis=values[0].axis(dim))
 
+    def stack(self, values: Sequence[Value], dim: int) -> Value:
+        """Joined along a new dimension."""
+        constants = [x.constant for x in values if x.constant is not None]
+        if len(constants) == len(values):
+            return self.constant(torch.stack([tensor.cpu() for tensor in constants], dim))
+        return self.concat([self.unsqueeze(x, dim) for x in values], dim)
+
     def gather(self, x: Value, dim: int, indices: Value) -> Value:
         """As `numpy.take`: `dim` is replaced by the dimensions of `indices`, which must not be negative."""
         if x.constant is not None and indices.constant is not None and x.ndim == 1:

@@ -38,6 +38,8 @@ class Value:
         """The real tensor, if it is known when building. It may be the model's own: never write to it."""
         self.symbols: Sequence[Any] = ()
         """The graph's name for each size. Values that share one share the size."""
+        self.unpadded: tuple[Value, list[tuple[int, int]]] | None = None
+        """For a tensor padded with zeros: the original, and the widths of its last dimensions."""
         self._tensor = None if self.constant is not None else source
 
     @property

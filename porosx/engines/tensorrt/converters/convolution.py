@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -22,6 +24,8 @@ from porosx.engines.tensorrt.value import Value
 from porosx.engines.tensorrt.windows import as_images, per_axis, per_channel, planar
 
 aten = torch.ops.aten
+_PER_AXIS = ("stride_nd", "dilation_nd", "pre_padding", "post_padding")
+VOLUME, PADDING = "planes", "fold"
 
 
 def has_unfit_shape(node: fx.Node) -> str | None:
@@ -61,10 +65,50 @@ def _layer(
         return _layer(net, kind, x.widened(), weight.widened(), wide, channels, **settings).to(x.dtype)
     weight = net.unsqueeze(weight, 2) if weight.ndim == 3 else weight
     fused = None if bias is None else bias.constant
-    kernel, shift = net.weights(weight.constant, x.dtype), net.weights(fused, x.dtype)
-    inputs = {1: weight} if weight.constant is None else {}
-    result = net.add(kind, x, channels, weight.shape[2:], kernel, shift, inputs=inputs, **settings)
+    terms: list[Value] = []
+    for operand, kernel in net.factors(x, weight):
+        constants = (net.weights(one, x.dtype) for one in (kernel.constant, None if terms else fused))
+        inputs = {1: kernel} if kernel.constant is None else {}
+        terms.append(
+            net.add(kind, operand, channels, weight.shape[2:], *constants, inputs=inputs, **settings)
+        )
+    result = sum(terms[1:], terms[0])
     return result if bias is None or fused is not None else result + per_channel(net, bias, x.ndim)
+
+
+def _by_planes(net: Network, x: Value, weight: Value, bias: Value | None, **settings: Any) -> Value:
+    """A 3-D convolution as a sum of 2-D ones, with one for each plane of the kernel."""
+    stride, dilation, before, after = (settings[name][0] for name in _PER_AXIS)
+    flat = settings | {name: settings[name][1:] for name in _PER_AXIS}
+    channels, _, taps, _, _ = cast(list[int], weight.sizes)
+    planes = net.pad(net.transpose(x, 1, 2), [(before, after), (0, 0), (0, 0), (0, 0)])
+    batch, padded, *plane = planes.shape
+    depth = (padded - dilation * (taps - 1) - 1) // stride + 1
+    terms: list[Value] = []
+    for tap in range(taps):
+        met = net.slice(planes, [0, tap * dilation, 0, 0, 0], [batch, depth, *plane], [1, stride, 1, 1, 1])
+        images, kernel = net.flatten(met, 0, 1), net.select(weight, 2, tap)
+        terms.append(_layer(net, "convolution_nd", images, kernel, None if tap else bias, channels, **flat))
+    result = sum(terms[1:], terms[0])
+    return net.transpose(net.reshape(result, [batch, depth, *result.shape[1:]]), 1, 2)
+
+
+def _by_taps(net: Network, x: Value, weight: Value, bias: Value | None, **settings: Any) -> Value:
+    """A depthwise convolution as a weighted sum of shifted copies of `x`."""
+    stride, dilation, before, after = (settings[name] for name in _PER_AXIS)
+    kernel = cast(list[int], weight.sizes[2:])
+    padded = net.pad(x, list(zip(before, after, strict=True))).widened()
+    extent = [
+        (size - gap * (taps - 1) - 1) // step + 1
+        for size, gap, taps, step in zip(padded.shape[2:], dilation, kernel, stride, strict=True)
+    ]
+    columns = net.flatten(weight.widened(), 1)
+    terms = [] if bias is None else [per_channel(net, bias.widened(), x.ndim)]
+    for index, tap in enumerate(itertools.product(*map(range, kernel))):
+        start = [0, 0, *map(operator.mul, tap, dilation)]
+        shifted = net.slice(padded, start, [*x.shape[:2], *extent], [1, 1, *stride])
+        terms.append(shifted * per_channel(net, net.select(columns, 1, index), x.ndim))
+    return sum(terms[1:], terms[0]).to(x.dtype)
 
 
 @convolution_converter(aten.conv1d, aten.conv2d, aten.conv3d, aten._convolution_mode)
@@ -90,6 +134,12 @@ def conv(
         before, after = [total // 2 for total in totals], [total - total // 2 for total in totals]
     else:
         before = after = per_axis(0 if padding == "valid" else padding, rank)
+    if x.unpadded is not None and PADDING == "fence":
+        x = net.fence(x)
+    if x.unpadded is not None and len(x.unpadded[1]) <= rank and PADDING == "fold":
+        x, widths = x.unpadded
+        more = zip(before, after, [(0, 0)] * (rank - len(widths)) + widths, strict=True)
+        before, after = map(list, zip(*((a + c, b + d) for a, b, (c, d) in more), strict=True))
     settings = {
         "stride_nd": planar(per_axis(stride, rank), 1),
         "dilation_nd": planar(dilation, 1),
@@ -97,6 +147,9 @@ def conv(
         "post_padding": planar(after, 0),
         "num_groups": groups,
     }
+    if VOLUME and rank == 3 and 1 < groups == channels and weight.sizes[1] == 1:
+        way = _by_planes if VOLUME == "planes" else _by_taps
+        return as_images(net, x, rank, lambda volumes: way(net, volumes, weight, bias, **settings))
     return as_images(
         net, x, rank, lambda images: _layer(net, "convolution_nd", images, weight, bias, channels, **settings)
     )

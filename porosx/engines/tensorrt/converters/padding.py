@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -20,7 +21,11 @@ def _widths(padding: Sequence[Size]) -> list[tuple[Size, Size]]:
 
 @converter(aten.constant_pad_nd)
 def constant_pad(net: Network, x: Value, padding: list[Size], value: Operand) -> Value:
-    return net.pad(x, _widths(padding), fill=value)
+    widths: list[Any] = _widths(padding)
+    result = net.pad(x, widths, fill=value)
+    if result is not x and value == 0 and all(isinstance(width, int) and width >= 0 for width in padding):
+        result.unpadded = x, widths
+    return result
 
 
 @converter(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)

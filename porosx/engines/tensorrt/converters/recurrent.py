@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from porosx.engines.tensorrt.converters.joining import flip
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.predicates import (
     fakes,
@@ -20,7 +21,7 @@ aten = torch.ops.aten
 
 
 class Weights(NamedTuple):
-    """Of one direction of one layer."""
+    """Of one direction of one layer, or of both, stacked."""
 
     input: Value
     hidden: Value
@@ -36,7 +37,7 @@ Step = Callable[[Network, Value, Sequence[Value], Weights], list[Value]]
 def _linear(net: Network, x: Value, weight: Value, bias: Value | None) -> Value:
     result = net.matmul(x, weight, transpose_b=True)
     result = result if bias is None else result + bias
-    result.sizes = [*x.shape[:-1], weight.size(0)]  # Inside a loop, sizes must come from outside it.
+    result.sizes = [*x.shape[:-1], weight.size(-2)]  # Inside a loop, sizes must come from outside it.
     return result
 
 
@@ -72,27 +73,48 @@ def _plain_step(activation: str) -> Step:
 
 
 def _scan(
-    net: Network, step: Step, x: Value, initial: Sequence[Value], weights: Weights, reverse: bool
+    net: Network, step: Step, shares: Value, initial: Sequence[Value], weights: Weights
 ) -> tuple[Value, list[Value]]:
-    """One direction of one layer over `x` of shape [length, batch, features]: its outputs and last state."""
-    # The input's share of every step is one large product, outside the loop.
-    shares = _linear(net, x, weights.input, weights.input_bias)
-    length = net.cast(x.size(0), torch.int32).tensor
+    """A loop along the first dimension of `shares`: its outputs, and its last state."""
+    length = net.cast(shares.size(0), torch.int32).tensor
     loop, kinds = net.definition.add_loop(), net.trt.LoopOutput
     loop.add_trip_limit(length, net.trt.TripLimit.COUNT)
-    share = net.wrap(loop.add_iterator(shares.tensor, 0, reverse).get_output(0))
+    share = net.wrap(loop.add_iterator(shares.tensor, 0, False).get_output(0))
     share.sizes = list(shares.shape[1:])
     recurrences = [loop.add_recurrence(part.tensor) for part in initial]
     state = [net.wrap(recurrence.get_output(0)) for recurrence in recurrences]
     for part, first in zip(state, initial, strict=True):
-        part.sizes = [x.size(1), first.size(1)]
+        part.sizes = [*shares.shape[1:-1], first.size(-1)]
     following = step(net, share, state, weights)
     for recurrence, part in zip(recurrences, following, strict=True):
         recurrence.set_input(1, part.tensor)
-    outputs = loop.add_loop_output(following[0].tensor, kinds.REVERSE if reverse else kinds.CONCATENATE, 0)
+    outputs = loop.add_loop_output(following[0].tensor, kinds.CONCATENATE, 0)
     outputs.set_input(1, length)
     last = [net.wrap(loop.add_loop_output(part.tensor, kinds.LAST_VALUE).get_output(0)) for part in state]
-    return net.wrap(outputs.get_output(0)), last
+    result = net.wrap(outputs.get_output(0))
+    result.sizes[:-1] = shares.shape[:-1]
+    return result, last
+
+
+def _layer(
+    net: Network, step: Step, x: Value, initial: Sequence[Value], directions: Sequence[Weights]
+) -> tuple[Value, list[Value]]:
+    """Over `x` of shape [length, batch, features]. Each part of the state is [directions, batch, size]."""
+    # The input's share of every step is one large product, outside the loop.
+    shares = [_linear(net, x, weights.input, weights.input_bias) for weights in directions]
+    if len(directions) == 1:
+        first = [net.squeeze(part, 0) for part in initial]
+        output, last = _scan(net, step, shares[0], first, directions[0])
+        return output, [net.unsqueeze(part, 0) for part in last]
+    # A step's time is mostly that of launching its kernels, so both directions take theirs together.
+    both = net.stack([shares[0], flip(net, shares[1], [0])], 1)
+    both.sizes = [x.size(0), 2, *shares[0].shape[1:]]
+    stacked: list[Any] = [
+        None if ahead is None else net.stack([net.with_rank(one, 2) for one in (ahead, back)], 0)
+        for ahead, back in zip(*directions, strict=True)
+    ]
+    outputs, last = _scan(net, step, both, initial, Weights(*stacked))
+    return net.concat([net.select(outputs, 1, 0), flip(net, net.select(outputs, 1, 1), [0])], 2), last
 
 
 def _grouped(parameters: Sequence[Value], count: int, has_biases: bool) -> list[Weights]:
@@ -122,18 +144,13 @@ def _layers(
     weights = _grouped(parameters, layers * directions, has_biases)
     x = net.transpose(x, 0, 1) if batch_first else x
     states = []
-    for layer in range(layers):
-        outputs = []
-        for direction in range(directions):
-            index = layer * directions + direction
-            first = [net.select(part, 0, index) for part in parts]
-            output, last = _scan(net, step, x, first, weights[index], reverse=direction == 1)
-            outputs.append(output)
-            states.append(last)
+    for start in range(0, layers * directions, directions):
         length, batch, _ = x.shape
-        x = net.concat(outputs, 2)
+        first = [net.narrow(part, 0, start, directions) for part in parts]
+        x, last = _layer(net, step, x, first, weights[start : start + directions])
         x.sizes[:2] = length, batch
-    final = [net.concat([net.unsqueeze(part, 0) for part in same], 0) for same in zip(*states, strict=True)]
+        states.append(last)
+    final = [net.concat(same, 0) for same in zip(*states, strict=True)]
     return [net.transpose(x, 0, 1) if batch_first else x, *final]
 
 

@@ -1,0 +1,38 @@
+"""How carefully a network computes its convolutions and matrix products."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+_DROPPED_BY_TF32 = 13  # bits
+
+
+@dataclass(frozen=True)
+class Exactness:
+    long_sum: float = math.inf
+    """A product in a half type that adds up this many terms or more is computed in float32."""
+    split: bool = False
+    """Whether a float32 product is the sum of three, over the high and the low bits of its operands."""
+
+    def __str__(self) -> str:
+        if self.split:
+            return "its products are split in three, to lose less than TF32 does"
+        if self.long_sum == math.inf:
+            return ""
+        return f"its sums of {self.long_sum} terms or more run in float32"
+
+    def beyond(self, *, halves: bool) -> list[Exactness]:
+        """The more exact settings for products in a half type, or else in float32; the fastest first."""
+        if halves:
+            return [Exactness(terms) for terms in (4096, 1024, 1) if terms < self.long_sum]
+        return [] if self.split else [Exactness(split=True)]
+
+
+def nearest_tf32(weight: torch.Tensor) -> torch.Tensor:
+    """Some of TensorRT's kernels cut the low bits off. That error is all of one sign, and so it adds up."""
+    bits = weight.contiguous().view(torch.int32)
+    rounded = ((bits + (1 << _DROPPED_BY_TF32 - 1)) & -(1 << _DROPPED_BY_TF32)).view(torch.float32)
+    return torch.where(rounded.isfinite() & weight.isfinite(), rounded, weight)

@@ -1,0 +1,53 @@
+"""What TensorRT's products lose to rounding, and the slower ways that lose less."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from porosx.engines.tensorrt.exactness import nearest_tf32
+from porosx.verify import reference
+from tests.support.graphs import graph_of
+from tests.support.small import assert_near
+from tests.tensorrt.tools import engine_for, needs_tensorrt
+
+
+def layers(x, kernel, matrix):
+    return F.linear(F.conv2d(x, kernel).relu().flatten(1), matrix)
+
+
+def arguments(device="cpu", dtype=torch.float32):
+    return [torch.randn(shape).to(device, dtype) for shape in ((4, 512, 5, 5), (128, 512, 3, 3), (512, 1152))]
+
+
+def test_weights_go_to_the_nearest_tf32():
+    step, largest = 2**-10, torch.finfo(torch.float32).max
+    given = torch.tensor([1 + 0.4 * step, 1 + 0.6 * step, -2 + 0.4 * step, 0, largest, -torch.inf, torch.nan])
+    expected = torch.tensor([1, 1 + step, -2, 0, largest, -torch.inf, torch.nan])
+    torch.testing.assert_close(nearest_tf32(given), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@needs_tensorrt
+def test_in_a_half_type_the_longest_sums_are_widened_first():
+    x, *weights = arguments(dtype=torch.float16)
+    graph, engine = graph_of(layers, x, constants=weights), engine_for()
+    sizes = [len(one.build(graph)) for one in (engine, *engine.more_exact(graph))]
+    assert [round((size - sizes[0]) / weights[0].nbytes) for size in sizes] == [0, 1, 2, 2]
+
+
+@needs_tensorrt
+def test_in_float32_the_products_are_split_once():
+    x, *weights = arguments()
+    graph, engine = graph_of(layers, x, constants=weights), engine_for()
+    (careful,) = engine.more_exact(graph)
+    assert len(careful.build(graph)) > 1.9 * len(engine.build(graph))
+    assert not list(careful.more_exact(graph))
+
+
+@pytest.mark.gpu
+def test_split_products_lose_far_less_than_tf32():
+    x, *weights = arguments("cuda")
+    graph = graph_of(layers, x, constants=weights)
+    (careful,) = engine_for("cuda").more_exact(graph)
+    (got,) = careful.load(careful.build(graph)).session()([x])
+    with reference.exact_float32():
+        assert_near(got, layers(x, *weights), 5e-5)
