@@ -189,7 +189,8 @@ class _Job:
         self.stage("warming up")
         if self.device.type == "cuda":  # Or a small lasting buffer may pin a large block of the references'.
             torch.cuda.empty_cache()
-        module._warm_up([call for call in calls if module._compiled.accepts(call)])
+        with quiet():
+            module._warm_up([call for call in calls if module._compiled.accepts(call)])
         module.stats.reset_calls()
         module.report.cuda_graph = _describe_replay(module)
         module._compiled.offload()
