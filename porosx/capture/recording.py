@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx, nn
 from torch.amp import autocast_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -29,6 +30,7 @@ _RECURRENT: dict[Any, ir.OpOverload] = {
     torch.rnn_relu: aten.rnn_relu.input,
     **{op: op for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)},
 }
+_SAMPLERS = (torch.grid_sampler, aten.grid_sampler, aten.grid_sampler.default)
 _READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 # These leave no node: gradients are never needed, and casts take the place of autocast.
 _SWITCHES = {torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast}
@@ -103,6 +105,10 @@ class Recording(TorchFunctionMode):
         if func in _RECURRENT and isinstance(args[3], bool):  # Otherwise it is a packed sequence.
             op = _RECURRENT[func]
             return self._tracer.call(op, [list(a) if isinstance(a, tuple) else a for a in args], kwargs)
+        if func is F.grid_sample:
+            return self._tracer.call(aten.grid_sampler.default, _sampling(*args, **kwargs), {})
+        if func in _SAMPLERS:
+            return self._tracer.call(aten.grid_sampler.default, args, kwargs)
         if getattr(func, "__self__", None) is Tensor.data:
             if func.__name__ != "__get__":
                 raise CaptureError("it assigns to a tensor's .data")
@@ -164,6 +170,18 @@ class Recording(TorchFunctionMode):
                 self._graph.erase_node(node)
             elif not ir.is_getitem(node) and not ir.is_scalar(node):
                 raise CaptureError(f"it uses {ir.op_name(node)}, which is not an operator")
+
+
+def _sampling(x: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: bool | None) -> list[Any]:
+    """The arguments of `F.grid_sample` as its op takes them."""
+    interpolation = ("bilinear", "nearest", "bicubic").index(mode)
+    return [
+        x,
+        grid,
+        interpolation,
+        ("zeros", "border", "reflection").index(padding_mode),
+        bool(align_corners),
+    ]
 
 
 def _is_autocast(node: fx.Node, result: Tensor) -> bool:

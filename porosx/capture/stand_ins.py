@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,14 +33,12 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
     return aten.max_pool1d_with_indices.default(*args, **kwargs)[0]
 
 
-def _sampled(x: Tensor, grid: Tensor) -> Tensor:
-    return x.new_empty(*x.shape[:2], *grid.shape[1:3])
+def traceable(op: Any, args: Sequence[Any]) -> Any:
+    """The same op in a form that runs on fakes. On a GPU, `grid_sampler` is cuDNN's, which does not."""
+    if op is aten.grid_sampler.default and args[0].is_cuda and args[0].ndim == 4:
+        return aten.grid_sampler_2d.default
+    return op
 
-
-# On a GPU, `grid_sample` calls this op, which has no shape function. Capture and the passes both need one.
-_LIBRARY = torch.library.Library("aten", "IMPL")
-if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::cudnn_grid_sampler", "Meta"):
-    _LIBRARY.impl("cudnn_grid_sampler", _sampled, "Meta")
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),

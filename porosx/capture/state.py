@@ -14,6 +14,7 @@ from porosx.capture.objects import MISSING, Slot, join, reachable, slots
 
 # Forward hardly ever writes a parameter, so a large model's are only watched, not backed up.
 _PARAMETER_BUDGET = 64 << 20
+_BATCH_BYTES = 32 << 20
 
 
 class _Generator(NamedTuple):
@@ -47,6 +48,7 @@ class Snapshot:
                 elif (contents := _contents(found)) is not None:
                     self._holders.append((path, found, contents))
         self._tensors = list(_back_up(tensors.values(), written))
+        self._batches = _batches(self._tensors)
 
     def python_changes(self) -> dict[str, Any]:
         """What has been assigned, added or drawn since, by path, with its value now."""
@@ -59,7 +61,12 @@ class Snapshot:
 
     def written(self) -> dict[str, torch.Tensor]:
         """The tensors whose contents have been written since, by path."""
-        return {one.path: one.tensor for one in self._tensors if one.is_written()}
+        changed = self._changed()
+        return {one.path: one.tensor for one in self._tensors if one in changed or one.has_new_version()}
+
+    def _changed(self) -> set[_SavedTensor]:
+        """By their bytes, since a write through `.data` counts no version."""
+        return {one for batch in self._batches for one in batch.changed()}
 
     def restore(self) -> None:
         self.restore_torch()
@@ -72,7 +79,9 @@ class Snapshot:
     def restore_torch(self) -> None:
         """Restore only what a graph can change: the tensors' contents and torch's global generators."""
         for tensor in self._tensors:
-            tensor.restore()
+            tensor.rebind()
+        for batch in self._batches:
+            batch.restore()
         torch.set_rng_state(self._torch_rng)
         if self._device is not None and self._cuda_rng is not None:
             torch.cuda.set_rng_state(self._cuda_rng, self._device)
@@ -116,27 +125,52 @@ class _SavedTensor:
     def __init__(self, path: str, tensor: torch.Tensor, back_up: bool) -> None:
         self.path, self.tensor, self._alias = path, tensor, tensor.detach()
         self._version = self._current_version()
-        self._backup = _bytes(self._alias).clone() if back_up else None
+        self.memory = _bytes(self._alias) if back_up else None
 
     def _current_version(self) -> int:
         return 0 if self.tensor.is_inference() else self.tensor._version
-
-    def _differs(self) -> bool:
-        return self._backup is not None and not torch.equal(_bytes(self._alias), self._backup)
 
     def is_rebound(self) -> bool:
         """Whether `.data = ...` or `resize_` has given it other memory."""
         now, then = ((t.data_ptr(), t.shape, t.stride(), t.dtype) for t in (self.tensor, self._alias))
         return now != then
 
-    def is_written(self) -> bool:
-        return self._version != self._current_version() or self._differs()  # `.data` counts no version.
+    def has_new_version(self) -> bool:
+        return self._version != self._current_version()
 
-    def restore(self) -> None:
+    def rebind(self) -> None:
         if self.is_rebound():
             self.tensor.data = self._alias
-        if self._backup is not None and self._differs():
-            _bytes(self._alias).copy_(self._backup)
+
+
+class _Batch:
+    """A backup of several tensors on one device. Comparing each alone would wait for the GPU each time."""
+
+    def __init__(self, memories: dict[_SavedTensor, torch.Tensor]) -> None:
+        self._memories = memories
+        self._backup = torch.cat(list(memories.values()))
+
+    def changed(self) -> dict[_SavedTensor, torch.Tensor]:
+        """The old bytes of each tensor that has others now."""
+        now = list(self._memories.values())
+        if torch.equal(torch.cat(now) if len(now) > 1 else now[0], self._backup):
+            return {}
+        pairs = zip(self._memories, self._backup.split([len(memory) for memory in now]), strict=True)
+        return {one: before for one, before in pairs if not torch.equal(self._memories[one], before)}
+
+    def restore(self) -> None:
+        for one, before in self.changed().items():
+            self._memories[one].copy_(before)
+
+
+def _batches(tensors: Sequence[_SavedTensor]) -> list[_Batch]:
+    groups: dict[tuple[torch.device, int], dict[_SavedTensor, torch.Tensor]] = {}
+    total = 0
+    for one in tensors:
+        if one.memory is not None:
+            total += len(one.memory)
+            groups.setdefault((one.memory.device, total // _BATCH_BYTES), {})[one] = one.memory
+    return list(map(_Batch, groups.values()))
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

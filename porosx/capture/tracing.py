@@ -17,7 +17,7 @@ from porosx import ir
 from porosx.capture.guards import Point, Sizes, evaluate
 from porosx.capture.quiet import quiet
 from porosx.capture.result import Trace
-from porosx.capture.stand_ins import STAND_INS
+from porosx.capture.stand_ins import STAND_INS, traceable
 from porosx.errors import CaptureError
 from porosx.signature import Call, Examples, Signature
 from porosx.structure import flatten
@@ -73,7 +73,7 @@ class Fakes:
 
     def call(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), self._lift)  # type: ignore[misc]
-        return self._run(op, args, kwargs)
+        return self._run(traceable(op, args), args, kwargs)
 
     def mark(self, origin: ir.Origin | None) -> None:
         """Attribute the ops run since the last mark. Only a `Tracer` keeps them."""

@@ -125,7 +125,7 @@ def test_a_shape_is_captured_once_it_recurs_and_graphs_are_bounded():
     module(image("cuda", 3))
     assert module.stats.graph_captures == captures + 1
     shapes = [image("cuda", size=size) for size in range(17, 17 + MAX_GRAPHS + 2)]
-    for x in shapes * 20:
+    for x in shapes * 40:
         assert_near(module(x), model(x))
     settled = module.stats.graph_captures
     assert settled == captures + MAX_GRAPHS + 1  # The first two went idle, and made room.

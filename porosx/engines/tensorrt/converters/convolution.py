@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -25,7 +23,6 @@ from porosx.engines.tensorrt.windows import as_images, per_axis, per_channel, pl
 
 aten = torch.ops.aten
 _PER_AXIS = ("stride_nd", "dilation_nd", "pre_padding", "post_padding")
-VOLUME, PADDING = "planes", "fold"
 
 
 def has_unfit_shape(node: fx.Node) -> str | None:
@@ -56,6 +53,17 @@ def _is_pointwise(node: fx.Node) -> bool:
     return is_convolution and math.prod(ir.value(node.args[1]).shape[2:]) == 1
 
 
+def _is_depthwise(weight: Value, groups: int) -> bool:
+    return weight.sizes[0] == groups > 1 and weight.sizes[1] == 1
+
+
+def _factors(net: Network, x: Value, weight: Value, groups: int) -> list[tuple[Value, Value]]:
+    if _is_depthwise(weight, groups) and not net.exactness.split:  # Those kernels do not use TF32.
+        return [(x, weight)]
+    # The kernels for an image's few channels cut its low bits off, where the others round.
+    return net.factors(x, weight, round_both=cast(int, x.size(1)) < 4)
+
+
 def _layer(
     net: Network, kind: str, x: Value, weight: Value, bias: Value | None, channels: int, **settings: Any
 ) -> Value:
@@ -66,7 +74,7 @@ def _layer(
     weight = net.unsqueeze(weight, 2) if weight.ndim == 3 else weight
     fused = None if bias is None else bias.constant
     terms: list[Value] = []
-    for operand, kernel in net.factors(x, weight):
+    for operand, kernel in _factors(net, x, weight, settings["num_groups"]):
         constants = (net.weights(one, x.dtype) for one in (kernel.constant, None if terms else fused))
         inputs = {1: kernel} if kernel.constant is None else {}
         terms.append(
@@ -77,7 +85,7 @@ def _layer(
 
 
 def _by_planes(net: Network, x: Value, weight: Value, bias: Value | None, **settings: Any) -> Value:
-    """A 3-D convolution as a sum of 2-D ones, with one for each plane of the kernel."""
+    """A 3-D convolution as a 2-D one for each plane of the kernel. TensorRT's own is slow if depthwise."""
     stride, dilation, before, after = (settings[name][0] for name in _PER_AXIS)
     flat = settings | {name: settings[name][1:] for name in _PER_AXIS}
     channels, _, taps, _, _ = cast(list[int], weight.sizes)
@@ -91,24 +99,6 @@ def _by_planes(net: Network, x: Value, weight: Value, bias: Value | None, **sett
         terms.append(_layer(net, "convolution_nd", images, kernel, None if tap else bias, channels, **flat))
     result = sum(terms[1:], terms[0])
     return net.transpose(net.reshape(result, [batch, depth, *result.shape[1:]]), 1, 2)
-
-
-def _by_taps(net: Network, x: Value, weight: Value, bias: Value | None, **settings: Any) -> Value:
-    """A depthwise convolution as a weighted sum of shifted copies of `x`."""
-    stride, dilation, before, after = (settings[name] for name in _PER_AXIS)
-    kernel = cast(list[int], weight.sizes[2:])
-    padded = net.pad(x, list(zip(before, after, strict=True))).widened()
-    extent = [
-        (size - gap * (taps - 1) - 1) // step + 1
-        for size, gap, taps, step in zip(padded.shape[2:], dilation, kernel, stride, strict=True)
-    ]
-    columns = net.flatten(weight.widened(), 1)
-    terms = [] if bias is None else [per_channel(net, bias.widened(), x.ndim)]
-    for index, tap in enumerate(itertools.product(*map(range, kernel))):
-        start = [0, 0, *map(operator.mul, tap, dilation)]
-        shifted = net.slice(padded, start, [*x.shape[:2], *extent], [1, 1, *stride])
-        terms.append(shifted * per_channel(net, net.select(columns, 1, index), x.ndim))
-    return sum(terms[1:], terms[0]).to(x.dtype)
 
 
 @convolution_converter(aten.conv1d, aten.conv2d, aten.conv3d, aten._convolution_mode)
@@ -134,9 +124,8 @@ def conv(
         before, after = [total // 2 for total in totals], [total - total // 2 for total in totals]
     else:
         before = after = per_axis(0 if padding == "valid" else padding, rank)
-    if x.unpadded is not None and PADDING == "fence":
-        x = net.fence(x)
-    if x.unpadded is not None and len(x.unpadded[1]) <= rank and PADDING == "fold":
+    if x.unpadded is not None and len(x.unpadded[1]) <= rank:
+        # After a padding layer of its own, TensorRT-RTX's depthwise kernel can give NaN.
         x, widths = x.unpadded
         more = zip(before, after, [(0, 0)] * (rank - len(widths)) + widths, strict=True)
         before, after = map(list, zip(*((a + c, b + d) for a, b, (c, d) in more), strict=True))
@@ -147,9 +136,8 @@ def conv(
         "post_padding": planar(after, 0),
         "num_groups": groups,
     }
-    if VOLUME and rank == 3 and 1 < groups == channels and weight.sizes[1] == 1:
-        way = _by_planes if VOLUME == "planes" else _by_taps
-        return as_images(net, x, rank, lambda volumes: way(net, volumes, weight, bias, **settings))
+    if rank == 3 and _is_depthwise(weight, groups):
+        return as_images(net, x, rank, lambda volumes: _by_planes(net, volumes, weight, bias, **settings))
     return as_images(
         net, x, rank, lambda images: _layer(net, "convolution_nd", images, weight, bias, channels, **settings)
     )
