@@ -6,7 +6,8 @@ A structure is a nested tuple, so it can be compared and hashed:
     ("value", type name, value)     a constant: None, a number, a string, a dtype, a device
     ("tuple" | "list", children)
     ("dict", keys, children)
-    ("object", "module:Class", kind, keys, children)    a named tuple, dataclass, mapping or sequence class
+    ("object", "module:Class", kind, keys, children)    a named tuple, dataclass, mapping or sequence class;
+                                                        in a result, also a plain object or a class
     ("opaque", Opaque)              anything else; equal only to the same object, and never saved
 """
 
@@ -48,10 +49,38 @@ class Opaque:
 def flatten(value: Any, leaf_types: tuple[type, ...] = _LEAVES) -> tuple[list[Any], Structure]:
     """The tensors (and symbolic numbers) in `value`, in order, and everything else about it."""
     leaves: list[Any] = []
-    return leaves, _flatten(value, leaves, leaf_types)
+    return leaves, _flatten(value, leaves, leaf_types, None)
 
 
-def _flatten(value: Any, leaves: list[Any], leaf_types: tuple[type, ...]) -> Structure:
+def flatten_result(
+    value: Any, leaf_types: tuple[type, ...] = _LEAVES, opened: dict[int, Any] | None = None
+) -> tuple[list[Any], Structure]:
+    """As `flatten`, and also into the attributes of plain objects, such as a transformer's cache.
+
+    `unflatten` makes new objects, which is right only for those that the call made. `opened` gains each by
+    its id. One that is there already stays opaque.
+    """
+    leaves: list[Any] = []
+    return leaves, _flatten(value, leaves, leaf_types, {} if opened is None else opened)
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether an instance is nothing but its `__dict__`."""
+    if kind is object or kind.__new__ is not object.__new__ or issubclass(kind, torch.nn.Module):
+        return False
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return bool(kind.__dictoffset__) and not has_slots and not hasattr(kind, "__del__")
+
+
+def _name(kind: type) -> str:
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    _classes[name] = kind
+    return name
+
+
+def _flatten(
+    value: Any, leaves: list[Any], leaf_types: tuple[type, ...], opened: dict[int, Any] | None
+) -> Structure:
     if isinstance(value, leaf_types):
         leaves.append(value)
         return LEAF
@@ -61,19 +90,18 @@ def _flatten(value: Any, leaves: list[Any], leaf_types: tuple[type, ...]) -> Str
     if kind in (float, complex):  # As text, so that NaN equals itself and -0.0 is not 0.0.
         return ("value", kind.__name__, repr(value))
     if isinstance(value, np.number | np.bool_):
-        return _flatten(value.item(), leaves, leaf_types)
+        return _flatten(value.item(), leaves, leaf_types, opened)
     if isinstance(value, torch.dtype | torch.device):
         return ("value", kind.__name__, str(value))
 
     def children(values: Iterable[Any]) -> tuple[Structure, ...]:
-        return tuple([_flatten(child, leaves, leaf_types) for child in values])
+        return tuple([_flatten(child, leaves, leaf_types, opened) for child in values])
 
     if kind in (tuple, list):
         return (kind.__name__, children(value))
     if kind is dict:
         return ("dict", tuple(value), children(value.values()))
-    name = f"{kind.__module__}:{kind.__qualname__}"
-    _classes[name] = kind
+    name = _name(kind)
     if isinstance(value, Mapping):
         return ("object", name, "mapping", tuple(value), children(value.values()))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -85,6 +113,11 @@ def _flatten(value: Any, leaves: list[Any], leaf_types: tuple[type, ...]) -> Str
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         keys = tuple(field.name for field in dataclasses.fields(value))
         return ("object", name, "dataclass", keys, children(getattr(value, key) for key in keys))
+    if opened is not None and isinstance(value, type):
+        return ("object", _name(value), "class", (), ())
+    if opened is not None and id(value) not in opened and _is_plain(kind):
+        opened[id(value)] = value
+        return ("object", name, "instance", tuple(vars(value)), children(vars(value).values()))
     return ("opaque", Opaque(value))
 
 
@@ -120,6 +153,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 
 def _build_object(name: str, kind: str, keys: tuple[Any, ...], children: list[Any]) -> Any:
     cls = _find_class(name)
+    if kind == "class":
+        return cls
     if kind == "enum":
         return cls[keys[0]] if isinstance(cls, enum.EnumMeta) else keys[0]
     if kind == "sequence":
@@ -136,6 +171,10 @@ def _build_object(name: str, kind: str, keys: tuple[Any, ...], children: list[An
         for key, child in fields.items():
             object.__setattr__(instance, key, child)
         return instance
+    if kind == "instance" and _is_plain(cls):
+        plain: Any = object.__new__(cls)
+        vars(plain).update(fields)
+        return plain
     if not issubclass(cls, Mapping):
         return fields
     make: Any = cls

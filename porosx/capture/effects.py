@@ -14,7 +14,7 @@ from porosx.capture.objects import reachable, slots
 from porosx.capture.source import Source
 from porosx.capture.state import same
 from porosx.signature import Call
-from porosx.structure import Structure, flatten
+from porosx.structure import Structure, flatten, flatten_result
 
 # Kernels may sum in another order each time, so two runs agree only this closely.
 _REPEATABILITY = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -45,13 +45,19 @@ def _observe(source: Source, module: nn.Module, call: Call, effects: Effects) ->
     with source.preserved(module) as before:
         given = call.clone()
         contents = _identities(given)
-        tensors, structure = flatten(given.run(module))
-        first = [tensor.clone() for tensor in tensors]
-        effects.outputs.append(structure)
+        made: dict[int, Any] = {}
+        result = given.run(module)
+        tensors, structure = flatten_result(result, opened=made)
+        first = {id(tensor): tensor.clone() for tensor in tensors}
         effects.written += before.written().values()
         changed = list(before.python_changes())
         before.restore_torch()
-        repeatable = agree(first, flatten(call.clone().run(module))[0])
+        again = call.clone().run(module)
+        others, second = flatten_result(again, opened=made)
+        if second != structure:  # An object that both calls return is the model's or the caller's.
+            (tensors, structure), others = flatten(result), flatten(again)[0]
+        effects.outputs.append(structure)
+        repeatable = agree([first.get(id(tensor), tensor) for tensor in tensors], others)
     state = lasting_changes(source, module, module, call) if changed else []
     if _identities(given) != contents:
         effects.python, effects.scriptable = "it changes a list or dict that is passed to it", False

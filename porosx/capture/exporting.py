@@ -25,7 +25,7 @@ from porosx.capture.source import Source
 from porosx.capture.tracing import Tracer, storage_id, trace
 from porosx.errors import CaptureError, summary
 from porosx.signature import Call, Examples
-from porosx.structure import walk
+from porosx.structure import flatten_result, walk
 
 _TRACES_FOR_ONE_RANGE = 4
 
@@ -61,7 +61,7 @@ def capture_export(
     def trace_once(examples: Examples) -> tuple[Trace, list[str]]:
         try:
             with source.preserved(module), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-                return trace(forward, examples, state)
+                return trace(forward, examples, state, flatten_result)
         except Exception as error:
             raise CaptureError(_explain(error)) from error
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from porosx import ir
 from porosx.capture.location import Locator
+from porosx.capture.stand_ins import spelling
 from porosx.capture.tracing import Tracer, storage_id
 from porosx.errors import CaptureError
 
@@ -134,7 +135,7 @@ class Recording(TorchFunctionMode):
                 ops.append(node)
         place = self._locator.here() if ops else ("", "")
         for node in ops:
-            node.meta["origin"] = ir.Origin(ir.op_name(node), *place)
+            node.meta["origin"] = ir.Origin(spelling(node), *place)
             if torch._C._is_any_autocast_enabled():
                 self._cast_arguments(node)
 

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+
+from porosx import ir
 
 aten = torch.ops.aten
 
@@ -33,9 +35,14 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
     return aten.max_pool1d_with_indices.default(*args, **kwargs)[0]
 
 
+def spelling(node: fx.Node) -> str:
+    """An op's name as the model had it before `traceable`."""
+    return "aten::grid_sampler" if node.target is aten.grid_sampler_2d.default else ir.op_name(node)
+
+
 def traceable(op: Any, args: Sequence[Any]) -> Any:
     """The same op in a form that runs on fakes. On a GPU, `grid_sampler` is cuDNN's, which does not."""
-    if op is aten.grid_sampler.default and args[0].is_cuda and args[0].ndim == 4:
+    if op is aten.grid_sampler.default and args[0].ndim == 4:
         return aten.grid_sampler_2d.default
     return op
 

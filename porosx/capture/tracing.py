@@ -20,7 +20,9 @@ from porosx.capture.result import Trace
 from porosx.capture.stand_ins import STAND_INS, traceable
 from porosx.errors import CaptureError
 from porosx.signature import Call, Examples, Signature
-from porosx.structure import flatten
+from porosx.structure import Structure, flatten
+
+Flatten = Callable[[Any], tuple[list[Any], Structure]]
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -201,7 +203,10 @@ def sizes_of(signature: Signature, call: Call) -> dict[str, int]:
 
 
 def trace(
-    function: Callable[[Tracer, Call], Any], examples: Examples, state: Iterable[torch.Tensor] = ()
+    function: Callable[[Tracer, Call], Any],
+    examples: Examples,
+    state: Iterable[torch.Tensor] = (),
+    take_apart: Flatten = flatten,
 ) -> tuple[Trace, list[str]]:
     """The trace of `function(tracer, call)`, and a note for each way in which it is narrower than asked.
 
@@ -210,7 +215,7 @@ def trace(
     state = list(state)
     attempts = []
     for hints in _hints(examples):
-        attempts.append(_trace_at(function, examples, state, hints))
+        attempts.append(_trace_at(function, examples, state, hints, take_apart))
         if len(attempts[-1].examples) == len(examples.calls):
             break
     best = max(attempts, key=lambda attempt: len(attempt.examples))
@@ -238,11 +243,14 @@ def _trace_at(
     examples: Examples,
     state: list[torch.Tensor],
     hints: Mapping[str, int],
+    take_apart: Flatten,
 ) -> Trace:
     tracer, structures = Tracer(), []
 
     def flat(*tensors: torch.Tensor) -> list[Any]:
-        leaves, structure = flatten(function(tracer, Call.unflatten(tensors, examples.signature.structure)))
+        leaves, structure = take_apart(
+            function(tracer, Call.unflatten(tensors, examples.signature.structure))
+        )
         structures.append(structure)
         return leaves
 

@@ -18,7 +18,7 @@ from porosx.errors import summary
 from porosx.options import PorosOptions
 from porosx.report.records import Check
 from porosx.signature import Call
-from porosx.structure import flatten, unflatten
+from porosx.structure import flatten, flatten_result, unflatten
 from porosx.verify import reference
 from porosx.verify.measure import FLOORS, Trial, judge
 
@@ -115,11 +115,22 @@ class Verifier:
     @functools.cached_property
     def _expected(self) -> list[tuple[list[Any], Any]]:
         with self.preserved(), reference.exact_float32():
-            return [_outcome(self.captured.original, call) for call in self._sequence]
+            return [self._outcome(self.captured.original, call) for call in self._sequence]
+
+    def _outcome(self, function: Callable[..., Any], call: Call) -> tuple[list[Any], Any]:
+        """A call's numbers, with those in its arguments afterwards, and all else about its result."""
+        call = call.clone()
+        # A graph makes the objects that it returns. A shell returns the model's own.
+        take_apart = flatten if self.captured.shell else flatten_result
+        with quiet():
+            values, structure = take_apart(call.run(function), (torch.Tensor, float))
+        values += call.flatten()[0]
+        kinds = [(v.dtype, v.device) if isinstance(v, torch.Tensor) else None for v in values]
+        return _snapshot(values), (_without_identities(structure), kinds)
 
     def _outcomes(self, forward: Callable[..., Any]) -> list[tuple[list[Any], Any]]:
         with self.preserved() if self.captured.shell else ir.preserving(self._graphs, self.device):
-            return [_outcome(forward, call) for call in self._sequence]
+            return [self._outcome(forward, call) for call in self._sequence]
 
     def _whole(
         self,
@@ -163,16 +174,6 @@ def _floor(graphs: Sequence[fx.GraphModule], low: torch.dtype | None, tf32: bool
         return FLOORS["bf16" if torch.bfloat16 in dtypes else "fp16"]
     products = any(ir.is_product(node) for graph in graphs for node in ir.calls(graph))
     return FLOORS["tf32" if tf32 and products else "fp32"]
-
-
-def _outcome(function: Callable[..., Any], call: Call) -> tuple[list[Any], Any]:
-    """A call's numbers, with those in its arguments afterwards, and all else about its result."""
-    call = call.clone()
-    with quiet():
-        values, structure = flatten(call.run(function), (torch.Tensor, float))
-    values += call.flatten()[0]
-    kinds = [(v.dtype, v.device) if isinstance(v, torch.Tensor) else None for v in values]
-    return _snapshot(values), (_without_identities(structure), kinds)
 
 
 def _without_identities(structure: Any) -> Any:

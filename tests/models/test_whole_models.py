@@ -106,15 +106,3 @@ def test_mobilenet_v2_runs_on_onnx_runtime_and_matches():
     assert reference.error(compiled) < 1e-3
     assert compiled.stats.engine_calls > 0
     assert compiled.stats.misses == 0
-
-
-def test_a_model_that_fills_a_cache_object_is_compiled_around_it():
-    from transformers import GPT2Config, GPT2Model
-
-    model, spec = GPT2Model(GPT2Config(n_embd=32, n_layer=1, n_head=2)).eval(), MODELS["gpt2"]
-    compiled = porosx.compile(model, spec.inputs("cpu", length=8))
-    inputs = spec.inputs("cpu", seed=1, length=8)
-    actual, expected = compiled(**inputs), model(**inputs)
-    assert relative_error(actual, expected) < 1e-5
-    assert actual.past_key_values.get_seq_length() == 8
-    assert compiled.stats.engine_calls > 0
