@@ -33,7 +33,7 @@ def measure(args: argparse.Namespace, output: command.Output) -> dict[str, Any]:
     device = "cpu" if args.cpu else command.default_device()
     known = [name for name in (MAIN_CASES if args.main else CASES) if CASES[name].device == device]
     cases = command.select(known, args.cases)
-    variants = command.select([name for name in VARIANTS if device in VARIANTS[name].devices], args.variants)
+    variants = command.select([name for name in VARIANTS if VARIANTS[name].device == device], args.variants)
     if any("bert" in case for case in cases):
         command.preload(["transformers.models.bert.modeling_bert"])
 

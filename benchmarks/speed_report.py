@@ -104,7 +104,8 @@ def _faults(cases: Cases) -> str:
 
 def markdown(results: dict[str, Any]) -> str:
     cases = results["cases"]
-    tables = [_figure_table(cases, figure) for figure in _FIGURES]
+    measured = {name for case in cases.values() for figures in case.values() for name in figures}
+    tables = [_figure_table(cases, figure) for figure in _FIGURES if figure in measured]
     return "\n\n".join([f"{results['machine']}.", _summary(cases), *tables, _faults(cases)])
 
 

@@ -14,6 +14,7 @@ import torch
 from benchmarks.models import Inputs
 
 _ROUNDS = 5
+_TURNS = 30
 _BURST = 10
 """Few enough calls that the driver's queue does not fill and hold the host up."""
 
@@ -53,3 +54,9 @@ def measure(model: Callable[..., Any], calls: Sequence[Inputs], seconds: float) 
         1e3 * statistics.median(total for _, total in rounds),
         1e6 * statistics.median(host for host, _ in bursts),
     )
+
+
+def in_turns(models: Sequence[Callable[..., Any]], calls: Sequence[Inputs], seconds: float) -> list[float]:
+    """Each model's milliseconds over many turns of `seconds`, so that a drifting CPU slows all alike."""
+    turns = [[measure(model, calls, seconds).milliseconds for model in models] for _ in range(_TURNS)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]

@@ -54,7 +54,8 @@ CPU_CASES = {
     for model in ("resnet50", "squeezenet1_1", "mobilenet_v2")
 }
 CASES = GPU_CASES | CPU_CASES
-_SECONDS = {"cuda": 0.1, "cpu": 3.0}
+_CPU_LABELS = ("eager fp32", "ONNX Runtime by hand", "porosx")
+_SECONDS = 0.1
 
 
 def _positional(inputs: Inputs) -> Arguments:
@@ -120,7 +121,7 @@ class Trial:
             function(*arguments)
         error, used = self.reference.error(function), _process_megabytes()
         with self.worker.alone():
-            timed = timing.measure(function, self.reference.calls, _SECONDS[self.case.device])
+            timed = timing.measure(function, self.reference.calls, _SECONDS)
         megabytes = used - self.libraries_megabytes if used and self.libraries_megabytes else None
         figures = {"error": error, "compile_seconds": compile_seconds, "megabytes": megabytes}
         self.worker.record(**{variant: asdict(timed) | figures})
@@ -168,8 +169,17 @@ def _inductor(trial: Trial) -> None:
     trial.measure("Inductor, graph", peers.inductor(trial.model, trial.examples))
 
 
-def _onnx_runtime(trial: Trial) -> None:
-    trial.measure("ONNX Runtime by hand", peers.onnx_runtime(trial.model, trial.examples[-1]))
+def _on_the_cpu(trial: Trial) -> None:
+    """All variants in one job: a shared CPU's speed drifts by more than they differ."""
+    model, example = trial.model, trial.examples[-1]
+    compiled = porosx.compile(trial.spec.source(model, example), trial.examples)
+    functions = [model, peers.onnx_runtime(model, example), compiled]
+    with trial.worker.alone():
+        times = timing.in_turns(functions, trial.reference.calls, _SECONDS)
+    for label, function, milliseconds in zip(_CPU_LABELS, functions, times, strict=True):
+        trial.worker.record(
+            **{label: {"milliseconds": milliseconds, "error": trial.reference.error(function)}}
+        )
 
 
 @dataclass(frozen=True)
@@ -177,7 +187,7 @@ class Variant:
     run: Callable[[Trial], None]
     labels: tuple[str, ...]
     """What it records; one compilation may be measured in several modes."""
-    devices: tuple[str, ...] = ("cuda",)
+    device: str = "cuda"
 
 
 # The slowest to compile come first, so that the last jobs of a run are short.
@@ -186,10 +196,10 @@ VARIANTS = {
     "inductor": Variant(_inductor, ("Inductor, graph",)),
     "onnx-parser": Variant(_onnx_parser, ("ONNX parser, graph",)),
     "torch-tensorrt": Variant(_torch_tensorrt, ("Torch-TensorRT", "Torch-TensorRT, graph")),
-    "onnxruntime": Variant(_onnx_runtime, ("ONNX Runtime by hand",), ("cpu",)),
-    "porosx": Variant(_porosx, ("porosx",), ("cuda", "cpu")),
+    "porosx": Variant(_porosx, ("porosx",)),
     "eager-graph": Variant(_eager_graph, ("eager, graph",)),
-    "eager": Variant(_eager, ("eager fp32",), ("cuda", "cpu")),
+    "eager": Variant(_eager, ("eager fp32",)),
+    "cpu": Variant(_on_the_cpu, _CPU_LABELS, "cpu"),
 }
 
 

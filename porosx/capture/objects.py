@@ -7,9 +7,11 @@ import collections
 import contextlib
 import dis
 import functools
-import site
+import os
+import re
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -19,7 +21,8 @@ import torch
 MISSING: Any = object()
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, types.ModuleType)
 _TABLES = (dict, collections.OrderedDict, set)  # Each module has a dozen, nearly all empty.
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+_LIBRARIES = (sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__) + os.sep, "<frozen")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")  # Of any environment: one may borrow from another.
 
 
 class Slot(NamedTuple):
@@ -103,14 +106,14 @@ def global_names(code: types.CodeType) -> frozenset[str]:
 
 
 def _is_users(file: str | None) -> bool:
-    return file is None or not file.startswith(_LIBRARIES)
+    return file is None or not (file.startswith(_LIBRARIES) or _INSTALLED.search(file))
 
 
 def _has_attributes(holder: Any) -> bool:
     """Whether to look inside. Loggers, queues, graphs and the like are machinery, not the model's state."""
     if isinstance(holder, torch.nn.Module | types.SimpleNamespace | argparse.Namespace):
         return True
-    if isinstance(holder, type):
+    if isinstance(holder, type | threading.Thread):
         return False
     package = str(type(holder).__module__).partition(".")[0]
     return package not in sys.stdlib_module_names and package not in ("torch", "numpy", "_pytest")

@@ -118,6 +118,18 @@ def test_preserved_restores_state_in_place(form, device):
     assert (source.module.count, model.count) == (0, 0)
 
 
+@pytest.mark.parametrize(("folder", "watched"), [("project", True), ("other/lib/site-packages", False)])
+def test_the_globals_of_an_installed_library_are_not_the_models_state(folder, watched):
+    space = {"calls": []}
+    exec(compile("def hook(*_): calls.append(1)", f"/{folder}/hooks.py", "exec"), space)
+    model = nn.ReLU().eval()
+    model.register_forward_hook(space["hook"])
+    source = Source.open(model)
+    with source.preserved() as before:
+        source.module(torch.ones(1))
+        assert bool(before.python_changes()) == watched
+
+
 def test_preserved_undoes_what_hooks_do_outside_the_model():
     model, seen = nn.Linear(2, 2).eval(), []
     model.register_forward_hook(lambda *_: seen.append(1) or CALLS.append(1))
