@@ -85,8 +85,12 @@ class _Search:
                 continue
             try:
                 capture = self._capture(child, examples)
-            except CaptureError as error:
-                self.reasons[self.paths[child]] = str(error)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Whatever is wrong with one child, its siblings can be captured.
+                self.reasons[self.paths[child]] = (
+                    str(error) if isinstance(error, CaptureError) else summary(error)
+                )
                 if isinstance(child, torch.jit.ScriptModule):
                     continue
                 if _passed_object(examples):

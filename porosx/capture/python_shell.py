@@ -56,10 +56,10 @@ def _dispatch(child: nn.Module, plain: Callable[..., Any], /, *args: Any, **kwar
 
 
 def in_plain_inference(call: Call) -> bool:
-    """Whether the parent wants neither gradients nor autocast from a call. A region knows nothing of them."""
+    """Whether the parent wants no gradients, autocast or `vmap` from a call. A region knows none of them."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.flatten()[0]):
         return False
-    return not torch._C._is_any_autocast_enabled()
+    return not (torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active())
 
 
 class Attributes:

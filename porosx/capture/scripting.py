@@ -58,11 +58,14 @@ def script(module: nn.Module) -> torch.jit.ScriptModule:
     # A failure leaves half-compiled types in torch's cache, which would spoil the user's own scripting.
     cache, _recursive.concrete_type_store = _recursive.concrete_type_store, _recursive.ConcreteTypeStore()
     try:
-        return torch.jit.script(module)
+        scripted = torch.jit.script(module)
     except Exception as error:
         raise CaptureError(summary(error).rstrip(": ")) from error
     finally:
         _recursive.concrete_type_store = cache
+    if not scripted._c._has_method("forward"):
+        raise CaptureError("TorchScript leaves its forward in Python, or has several of them")
+    return scripted
 
 
 def capture_scripted(

@@ -51,7 +51,22 @@ def like(
             made = made.abs()
     else:
         made = values[torch.randint(values.numel(), tuple(shape), generator=generator)]
+        made = _in_order(made, values) if example.ndim == 1 and made.numel() else made
     return made.to(example.device)
+
+
+def _in_order(made: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    """Sorted, with the same ends, if the example is: offsets, lengths and boundaries are valid only so."""
+    rising, falling = (
+        bool(pairs.all()) for pairs in (example[1:] >= example[:-1], example[1:] <= example[:-1])
+    )
+    if not rising and not falling:
+        return made
+    made = made.sort(descending=falling).values
+    made[0] = example[0]
+    if len(made) > 3:  # A shorter one would too often equal the example.
+        made[-1] = example[-1]
+    return made
 
 
 def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

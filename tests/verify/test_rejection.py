@@ -189,6 +189,15 @@ def test_generated_indices_stay_valid(device):
         assert_near(module(ids), model(ids).detach())
 
 
+@pytest.mark.parametrize("offsets", [[0, 4], [0, 2, 5], [0, 1, 3, 4, 7]])
+def test_generated_offsets_stay_sorted(offsets, device):
+    model = nn.EmbeddingBag(9, 4, include_last_offset=offsets[-1] == 7).to(device).eval()
+    (example, ids), offsets = torch.randint(9, (2, 7), device=device), torch.tensor(offsets, device=device)
+    module = compiled(model, (example, offsets))
+    assert module.report.coverage == 1 and not module.report.notes
+    assert_near(module(ids, offsets), model(ids, offsets).detach())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("relu", [False, True])
 @pytest.mark.parametrize(("channels", "size"), [(3, (1, 8, 16, 16)), (8, (2, 5, 6, 7))])
