@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from porosx.passes.complex_as_real import complex_as_real
 from porosx.passes.decompose import decompose
 from porosx.passes.fold_batch_norm import fold_batch_norm
 from porosx.passes.fold_constants import fold_constants
@@ -27,6 +28,7 @@ SPEED_PASSES: list[Pass] = [patches_as_product, space_to_depth, merge_branches, 
 
 BUILT_IN: list[Pass] = [
     remove_mutation,
+    complex_as_real,
     remove_dead_code,
     remove_no_ops,
     fold_constants,

@@ -6,16 +6,19 @@ That keeps recurrent layers whole, state in the model's own tensors, and only th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import builtins
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from porosx import ir
+from porosx.capture.adapters import parameters_of
 from porosx.capture.attention import traceable_transformers
 from porosx.capture.effects import Effects, find_effects
 from porosx.capture.location import raised_at
@@ -24,7 +27,7 @@ from porosx.capture.result import Capture, Region, Trace
 from porosx.capture.source import Source
 from porosx.capture.tracing import Tracer, storage_id, trace
 from porosx.errors import CaptureError, summary
-from porosx.signature import Call, Examples
+from porosx.signature import Call, Examples, Signature
 from porosx.structure import flatten_result, walk
 
 _TRACES_FOR_ONE_RANGE = 4
@@ -51,6 +54,7 @@ def capture_export(
             torch.compiler.set_stance("force_eager"),
             _compiling_state_context(),
             _override_builtin_ops(),
+            _symbolic_len() if tracer.sizes.ranges else contextlib.nullcontext(),
             torch.jit.optimized_execution(False),
             traceable_transformers(module),
             _NonStrictTorchFunctionHandler(),
@@ -72,14 +76,32 @@ def capture_export(
         # The model may branch on a size. Examples on the other side of the branch get a graph of their own.
         while len(found) < _TRACES_FOR_ONE_RANGE and (left := _not_covered(group.calls, found)):
             _check_exportable(module, find_effects(source, module, left[-1:]))
-            try:
-                found.append(trace_once(Examples(group.signature, left))[0])
-            except CaptureError:
+            fixed = Signature.of(left[-1:], list(parameters_of(module).parameters))
+            for examples in (Examples(group.signature, left), Examples(fixed, left[-1:])):
+                with contextlib.suppress(CaptureError):
+                    found.append(trace_once(examples)[0])
+                    break
+            else:
                 break
         traces += found
         notes += narrowed if len(found) == 1 else [_describe_split(found)]
     _check_writes(traces, effects)
     return Capture(route, [Region(path or "forward", traces, module)], module, notes=notes)
+
+
+@contextlib.contextmanager
+def _symbolic_len() -> Iterator[None]:
+    """Python makes an `int` of what `__len__` returns, so `x.view(len(x), -1)` would fix the batch size."""
+    plain = builtins.len
+
+    def symbolic(value: Any, /) -> Any:
+        return value.size(0) if type(value) is FakeTensor and value.ndim else plain(value)
+
+    builtins.len = symbolic
+    try:
+        yield
+    finally:
+        builtins.len = plain
 
 
 def _check_exportable(module: nn.Module, effects: Effects) -> None:

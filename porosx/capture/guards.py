@@ -87,6 +87,7 @@ class Sizes:
         self.hints: Point = {}
         self._named: dict[str, sympy.Symbol] = {}
         self._required: list[sympy.Basic] = []
+        self._suspected: list[sympy.Basic] = []
 
     def new(self, name: str, span: Range, hint: int) -> torch.SymInt:
         """A symbol that behaves as `hint` wherever code insists on a value."""
@@ -123,6 +124,11 @@ class Sizes:
                 raise CaptureError(f"the model requires {condition}, which the example's sizes break")
             self._required.append(condition.node.expr)  # type: ignore[union-attr]
 
+    def suspect(self, condition: bool | torch.SymBool) -> None:
+        """Put to the test something that PyTorch assumes without recording a guard."""
+        if not isinstance(condition, bool):
+            self._suspected.append(condition.node.expr)
+
     def span(self, size: int | torch.SymInt) -> Range:
         """The least, traced and greatest value of a size."""
         if isinstance(size, int):
@@ -136,7 +142,8 @@ class Sizes:
         dimensions, equations = self._merge_symbols()
         free = {self._named[name]: name for name in dimensions.values() if isinstance(name, str)}
         required = self._unsettled(self._required)
-        guards = [g for g in self._unsettled(guard.expr for guard in self.env.guards) if g not in required]
+        assumed = [*(guard.expr for guard in self.env.guards), *self._suspected]
+        guards = [guard for guard in self._unsettled(assumed) if guard not in required]
         kept = [*required, *self._that_matter(guards, required, list(free), is_right_at)]
         self._forget_guards()
         kept = [guard for guard in kept if not self._becomes_range(guard)]

@@ -256,6 +256,10 @@ def _trace_at(
 
     with quiet(), torch.inference_mode(False), torch.no_grad():
         graph = tracer.record(flat, tracer.inputs(examples.signature, hints), state)
+        for node in ir.calls(graph):
+            if ir.op_name(node) in ("aten::squeeze", "aten::squeeze_copy"):  # It takes no symbol to be 1.
+                for size in node.all_input_nodes[0].meta["val"].shape:
+                    tracer.sizes.suspect(size != 1)
         signature = tracer.sizes.settle(examples.signature, lambda point: _is_right_at(graph, point))
     for node, spec in zip(ir.placeholders(graph), signature.tensors, strict=True):
         if not ir.is_static(node.meta["val"]):
