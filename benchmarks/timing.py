@@ -15,6 +15,8 @@ from benchmarks.models import Inputs
 
 _ROUNDS = 5
 _TURNS = 30
+_SPIN_SECONDS = 0.15
+"""The last model's threads keep the cores busy for a while, waiting for more work."""
 _BURST = 10
 """Few enough calls that the driver's queue does not fill and hold the host up."""
 
@@ -58,5 +60,10 @@ def measure(model: Callable[..., Any], calls: Sequence[Inputs], seconds: float) 
 
 def in_turns(models: Sequence[Callable[..., Any]], calls: Sequence[Inputs], seconds: float) -> list[float]:
     """Each model's milliseconds over many turns of `seconds`, so that a drifting CPU slows all alike."""
-    turns = [[measure(model, calls, seconds).milliseconds for model in models] for _ in range(_TURNS)]
+
+    def turn(model: Callable[..., Any]) -> float:
+        time.sleep(_SPIN_SECONDS)
+        return measure(model, calls, seconds).milliseconds
+
+    turns = [[turn(model) for model in models] for _ in range(_TURNS)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
