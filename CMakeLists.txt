@@ -12,13 +12,14 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
 endif()
 
-# libtorch and OpenVINO stay inside their Python packages, so what is installed must remember where they are.
-set(CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
-set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
-
 include(csrc/cmake/PythonPackage.cmake)
 porosx_find_python_package(torch POROSX_TORCH_ROOT)
 include(csrc/cmake/Libtorch.cmake)
+
+# libtorch and OpenVINO stay inside their Python packages, so what is installed must remember where they are.
+# They are named outright: the link path leaves out whatever is inside the checkout, as .venv is.
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}" "${POROSX_TORCH_ROOT}/lib")
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 add_library(porosx_runtime SHARED csrc/file.cpp csrc/operator.cpp csrc/sha256.cpp)
 add_library(porosx::runtime ALIAS porosx_runtime)
@@ -38,6 +39,7 @@ if(POROSX_WITH_OPENVINO)
     target_sources(porosx_runtime PRIVATE csrc/openvino.cpp)
     target_compile_definitions(porosx_runtime PRIVATE POROSX_OPENVINO)
     target_link_libraries(porosx_runtime PRIVATE openvino::runtime)
+    set_property(TARGET porosx_runtime APPEND PROPERTY INSTALL_RPATH "$<TARGET_FILE_DIR:openvino::runtime>")
     message(STATUS "porosx: ONNX segments run on OpenVINO ${OpenVINO_VERSION}")
   else()
     message(STATUS "porosx: ONNX segments run in PyTorch; `pip install openvino` or set OpenVINO_DIR")
