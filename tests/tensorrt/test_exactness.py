@@ -44,6 +44,16 @@ def test_in_float32_the_products_are_split_once():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("channels", [1, 3, 64])
+def test_tf32_is_reached_by_rounding_and_not_by_cutting(channels):
+    near = 1 + 0.75 * 2**-10
+    x, kernel = (torch.full(shape, near).cuda() for shape in ((1, channels, 64, 64), (16, channels, 3, 3)))
+    engine = engine_for("cuda")
+    (got,) = engine.load(engine.build(graph_of(F.conv2d, x, constants=[kernel]))).session()([x])
+    assert_near(got, torch.full_like(got, 9 * channels * near**2), 0.55 * 2**-10)
+
+
+@pytest.mark.gpu
 def test_split_products_lose_far_less_than_tf32():
     x, *weights = arguments("cuda")
     graph = graph_of(layers, x, constants=weights)

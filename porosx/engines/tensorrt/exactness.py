@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-_DROPPED_BY_TF32 = 13  # bits
+DROPPED_BY_TF32 = 13  # bits
 
 
 @dataclass(frozen=True)
@@ -34,5 +34,5 @@ class Exactness:
 def nearest_tf32(weight: torch.Tensor) -> torch.Tensor:
     """Some of TensorRT's kernels cut the low bits off. That error is all of one sign, and so it adds up."""
     bits = weight.contiguous().view(torch.int32)
-    rounded = ((bits + (1 << _DROPPED_BY_TF32 - 1)) & -(1 << _DROPPED_BY_TF32)).view(torch.float32)
+    rounded = ((bits + (1 << DROPPED_BY_TF32 - 1)) & -(1 << DROPPED_BY_TF32)).view(torch.float32)
     return torch.where(rounded.isfinite() & weight.isfinite(), rounded, weight)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from porosx.engines.tensorrt import division
-from porosx.engines.tensorrt.exactness import nearest_tf32
+from porosx.engines.tensorrt.exactness import DROPPED_BY_TF32, nearest_tf32
 from porosx.engines.tensorrt.shaping import Shaping, product
 from porosx.engines.tensorrt.value import HALVES, Operand, Size, Value
 
@@ -202,15 +202,21 @@ class Network(Shaping):
         """Whether a product of `x` must be widened. TensorRT may add up its terms in the half type."""
         return x.dtype in HALVES and isinstance(terms, int) and terms >= self.exactness.long_sum
 
-    def factors(self, x: Value, weight: Value) -> list[tuple[Value, Value]]:
+    def factors(self, x: Value, weight: Value, round_both: bool = False) -> list[tuple[Value, Value]]:
         """The operands of the layers whose sum is a product of `x` and `weight`. Mostly there is one."""
         if x.dtype != torch.float32 or not self.allows_tf32:
             return [(x, weight)]
         if not self.exactness.split:
+            x = self._nearest_tf32(x) if round_both else x
             return [(x, weight if weight.constant is None else self.constant(nearest_tf32(weight.constant)))]
         # TF32 holds a bfloat16 exactly. Between plain casts, TensorRT would not round at all.
         high, high_weight = (self.fence(one.to(torch.bfloat16)).to(x.dtype) for one in (x, weight))
         return [(high, high_weight), (x - high, weight), (high, weight - high_weight)]
+
+    def _nearest_tf32(self, x: Value) -> Value:
+        """Beside a number so much larger, float32 has room for only TF32's bits of `x`."""
+        larger = x * 2.0**DROPPED_BY_TF32
+        return self.like(x, self.where(abs(x) < 1e34, self.fence(x + larger) - larger, x))
 
     def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
         """As `torch.matmul` on floating-point tensors; `transpose_b` swaps the last two dimensions of `b`."""

@@ -60,7 +60,8 @@ def _is_depthwise(weight: Value, groups: int) -> bool:
 def _factors(net: Network, x: Value, weight: Value, groups: int) -> list[tuple[Value, Value]]:
     if _is_depthwise(weight, groups) and not net.exactness.split:  # Those kernels do not use TF32.
         return [(x, weight)]
-    return net.factors(x, weight)
+    # The kernels for an image's few channels cut its low bits off, where the others round.
+    return net.factors(x, weight, round_both=cast(int, x.size(1)) < 4)
 
 
 def _layer(
