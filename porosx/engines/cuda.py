@@ -25,8 +25,11 @@ _INVALID_CONTEXT = 201
 _REPLACE = 1
 _ONE = ctypes.c_size_t(1)
 
-current_device: Callable[[], int] = torch.cuda.current_device
-is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
+# Every call asks these, so it skips torch's wrappers. A build without CUDA has only the wrappers.
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+is_capturing: Callable[[], bool] = getattr(
+    torch._C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
+)
 _spare_streams: dict[int, list[torch.cuda.ExternalStream]] = {}
 
 
@@ -39,7 +42,7 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def _call(name: str, *args: Any) -> None:
+def call(name: str, *args: Any) -> None:
     status = getattr(_driver(), name)(*args)
     if status == _INVALID_CONTEXT:  # This thread has not used the GPU yet.
         context = ctypes.c_void_p()
@@ -58,13 +61,31 @@ def take_stream(index: int) -> torch.cuda.ExternalStream:
         return _spare_streams.setdefault(index, []).pop()
     handle = ctypes.c_void_p()
     with torch.cuda.device(index):
-        _call("cuStreamCreate", ctypes.byref(handle), _NON_BLOCKING)
+        call("cuStreamCreate", ctypes.byref(handle), _NON_BLOCKING)
     return torch.cuda.ExternalStream(handle.value or 0, device=index)
+
+
+beside_default_stream = functools.cache(take_stream)
+"""Each GPU's one stream for work that its default stream cannot take."""
 
 
 def return_stream(stream: torch.cuda.ExternalStream) -> None:
     """Streams are reused, never destroyed: torch keeps a cuBLAS workspace for each that it has seen."""
     _spare_streams[stream.device.index].append(stream)
+
+
+def _capture_so_far(stream: int) -> tuple[ctypes.c_void_p, Any, ctypes.c_size_t]:
+    """The graph that is being recorded on `stream`, and the nodes that its next step will wait for."""
+    status, count, graph, kinds = ctypes.c_int(), ctypes.c_size_t(), ctypes.c_void_p(), ctypes.c_void_p()
+    last = ctypes.POINTER(ctypes.c_void_p)()
+    answers = map(ctypes.byref, (graph, last, kinds, count))
+    call("cuStreamGetCaptureInfo_v3", ctypes.c_void_p(stream), ctypes.byref(status), None, *answers)
+    return graph, last, count
+
+
+def last_recorded(stream: int) -> ctypes.c_void_p:
+    """The node of the kernel that was just launched on a stream that is being recorded."""
+    return ctypes.c_void_p(_capture_so_far(stream)[1][0])
 
 
 class MemoryPool:
@@ -104,42 +125,44 @@ class Graph:
         stream = ctypes.c_void_p(raw_stream(current_device()))
         memory = pool.serving_current_stream() if pool else contextlib.nullcontext()
         with gpu_setup, _no_garbage_collection(), memory:
-            _call("cuStreamBeginCapture_v2", stream, _RELAXED)
+            call("cuStreamBeginCapture_v2", stream, _RELAXED)
             try:
                 self.result = function()
             finally:
-                _call("cuStreamEndCapture", stream, ctypes.byref(self._graph))
+                call("cuStreamEndCapture", stream, ctypes.byref(self._graph))
         if serial:
             self._remove_overlap()
 
     def _remove_overlap(self) -> None:
         """Replace each edge that lets a kernel start early, which is one with data, by a plain edge."""
         count = ctypes.c_size_t()
-        _call("cuGraphGetEdges_v2", self._graph, None, None, None, ctypes.byref(count))
+        call("cuGraphGetEdges_v2", self._graph, None, None, None, ctypes.byref(count))
         if count.value:
             starts, ends, data = ((ctypes.c_uint64 * count.value)() for _ in range(3))
-            _call("cuGraphGetEdges_v2", self._graph, starts, ends, data, ctypes.byref(count))
+            call("cuGraphGetEdges_v2", self._graph, starts, ends, data, ctypes.byref(count))
             for edge in zip(starts, ends, data, strict=True):
                 if edge[2]:
                     start, end, kind = (ctypes.byref(ctypes.c_uint64(field)) for field in edge)
-                    _call("cuGraphRemoveDependencies_v2", self._graph, start, end, kind, _ONE)
-                    _call("cuGraphAddDependencies_v2", self._graph, start, end, None, _ONE)
+                    call("cuGraphRemoveDependencies_v2", self._graph, start, end, kind, _ONE)
+                    call("cuGraphAddDependencies_v2", self._graph, start, end, None, _ONE)
 
     def instantiate(self) -> Graph:
-        _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), self._graph, ctypes.c_uint64(0))
+        call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), self._graph, ctypes.c_uint64(0))
         return self
 
     def launch(self, stream: int) -> None:
-        _call("cuGraphLaunch", self._executable, ctypes.c_void_p(stream))
+        call("cuGraphLaunch", self._executable, ctypes.c_void_p(stream))
+
+    def update_kernel(self, node: ctypes.c_void_p, launch: Any) -> None:
+        """Give a kernel new arguments. Launches that are already queued keep the old ones."""
+        call("cuGraphExecKernelNodeSetParams_v2", self._executable, node, launch)
 
     def join_capture(self, stream: int) -> None:
         """Become the next step of the graph that is being recorded on `stream`."""
-        handle, status, count = ctypes.c_void_p(stream), ctypes.c_int(), ctypes.c_size_t()
-        outer, last, kinds, node = (ctypes.c_void_p() for _ in range(4))
-        answers = map(ctypes.byref, (outer, last, kinds, count))
-        _call("cuStreamGetCaptureInfo_v3", handle, ctypes.byref(status), None, *answers)
-        _call("cuGraphAddChildGraphNode", ctypes.byref(node), outer, last, count, self._graph)
-        _call("cuStreamUpdateCaptureDependencies_v2", handle, ctypes.byref(node), None, _ONE, _REPLACE)
+        handle, node = ctypes.c_void_p(stream), ctypes.c_void_p()
+        outer, last, count = _capture_so_far(stream)
+        call("cuGraphAddChildGraphNode", ctypes.byref(node), outer, last, count, self._graph)
+        call("cuStreamUpdateCaptureDependencies_v2", handle, ctypes.byref(node), None, _ONE, _REPLACE)
 
     def __del__(self) -> None:
         if self._executable:

@@ -10,6 +10,7 @@ import torch
 
 from porosx.engines import cuda
 from porosx.engines.base import gpu_setup
+from porosx.engines.cuda_copies import Copies, is_plain, load_kernel
 from porosx.errors import EngineError, summary
 from porosx.runtime.slots import NOT_WARM, Run, Workspace
 
@@ -33,46 +34,68 @@ class _Recording:
     def warm_up(self, inputs: Sequence[torch.Tensor], stream: torch.cuda.Stream) -> list[Any]:
         """The run that must precede a capture. It is a real call, so state advances only once."""
         caller = torch.cuda.current_stream()
-        self._copy_in(inputs)
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
+            buffer.copy_(tensor)
         stream.wait_stream(caller)
         try:
             with torch.cuda.stream(stream):
                 outputs = self.run(self._inputs)
         finally:
             caller.wait_stream(stream)
-        self._note_aliases(outputs)
-        results = self._copy_out(inputs, outputs)
+        given = {id(tensor): index for index, tensor in enumerate(self._inputs)}
+        self._passed_through = [(at, given[id(one)]) for at, one in enumerate(outputs) if id(one) in given]
+        self._copied = [
+            at for at, one in enumerate(outputs) if isinstance(one, torch.Tensor) and id(one) not in given
+        ]
+        results = self._results(inputs, outputs, [outputs[at].clone() for at in self._copied])
         stream.wait_stream(caller)  # `outputs` goes back to the allocator, which may reuse it on `stream`.
         return results
 
-    def _note_aliases(self, outputs: Sequence[Any]) -> None:
-        given = {id(tensor): index for index, tensor in enumerate(self._inputs)}
-        self._passed_through = [given.get(id(output)) for output in outputs]
-
     def capture(self, workspace: Workspace) -> None:
+        def record() -> Sequence[Any]:
+            self._copy_in = Copies([buffer for buffer in self._inputs if buffer.is_cuda], inward=True)
+            outputs = self.run(self._inputs)
+            self._outputs = [_dense(outputs[at]) for at in self._copied]
+            self._copy_out = Copies(self._outputs, inward=False)
+            return outputs
+
+        load_kernel(workspace.stream.device.index)
         with torch.cuda.stream(workspace.stream):
-            self._graph = cuda.Graph(lambda: self.run(self._inputs), workspace.pool).instantiate()
+            self._graph = cuda.Graph(record, workspace.pool).instantiate()
 
     def replay(self, inputs: Sequence[torch.Tensor], stream: int) -> list[Any]:
-        self._copy_in(inputs)
-        self._graph.launch(stream)
-        return self._copy_out(inputs, self._graph.result)
+        graph, sources = self._graph, []
+        for buffer, tensor in zip(self._inputs, inputs):  # noqa: B905, the guard has counted them
+            if not buffer.is_cuda:
+                buffer.copy_(tensor)
+            else:
+                sources.append((tensor if is_plain(tensor) else buffer.copy_(tensor)).data_ptr())
+        self._copy_in.aim(graph, sources)
+        copies = list(map(torch.empty_like, self._outputs))
+        self._copy_out.aim(graph, list(map(torch.Tensor.data_ptr, copies)))
+        graph.launch(stream)
+        return self._results(inputs, graph.result, copies)
 
-    def _copy_in(self, inputs: Sequence[torch.Tensor]) -> None:
-        for buffer, tensor in zip(self._inputs, inputs, strict=True):
-            buffer.copy_(tensor)
-
-    def _copy_out(self, inputs: Sequence[torch.Tensor], outputs: Sequence[Any]) -> list[Any]:
+    def _results(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[Any], copies: list[Any]
+    ) -> list[Any]:
         for index in self._written:
             inputs[index].copy_(self._inputs[index])
-        return [
-            inputs[index]
-            if index is not None
-            else output.clone()
-            if isinstance(output, torch.Tensor)
-            else output
-            for index, output in zip(self._passed_through, outputs, strict=True)
-        ]
+        if len(copies) == len(outputs):
+            return copies
+        results = list(outputs)
+        for at, copy in zip(self._copied, copies, strict=True):
+            results[at] = copy
+        for at, index in self._passed_through:
+            results[at] = inputs[index]
+        return results
+
+
+def _dense(output: torch.Tensor) -> torch.Tensor:
+    """The output with no gap or overlap, so that `empty_like` gives room for just its bytes."""
+    if not output.is_cuda or output.layout != torch.strided:
+        raise EngineError(f"a graph cannot return a {output.layout} tensor on {output.device}")
+    return output if is_plain(output) else output.clone()
 
 
 class Replayer:

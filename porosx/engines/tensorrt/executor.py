@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,8 @@ class TensorRTExecutable(Executable):
     def __init__(self, plan: bytes, device: torch.device, kernel_cache: bytes | None = None) -> None:
         trt = library.load()
         self.device = device
+        self.spare: deque[tuple[Any, torch.cuda.Event]] = deque(maxlen=1)
+        """The context of a session that has ended, and the end of its work. A new one costs much memory."""
         with gpu_setup, torch.cuda.device(device), library.collect_errors() as errors:
             runtime = trt.Runtime(library.logger())
             self.engine = runtime.deserialize_cuda_engine(plan)
@@ -83,7 +86,11 @@ class TensorRTExecutable(Executable):
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
         with gpu_setup, torch.cuda.device(self.device), library.collect_errors() as errors:
-            context = self.engine.create_execution_context(self._config)
+            if self.spare:
+                context, done = self.spare.pop()
+                done.synchronize()
+            else:
+                context = self.engine.create_execution_context(self._config)
         if context is None:
             raise _failure("create an execution context", errors)
         return _Session(self, context, scratch)
@@ -100,9 +107,13 @@ class _Session:
         self._scratch = scratch
         self._input_shapes: list[Any] | None = None
         self._output_shapes: list[tuple[int, ...]] = []
-        self._side_stream: torch.cuda.Stream | None = None
+        self._done = torch.cuda.Event()
         # TensorRT refuses a null address, which is what an empty tensor has.
         self._dummy = torch.empty(1, dtype=torch.uint8, device=executable.device)
+
+    def __del__(self) -> None:
+        # Whoever recorded a graph from this session has waited for its last launch.
+        self._executable.spare.append((self._context, self._done))
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         # TensorRT-RTX fails now and then when another thread launches, or makes a context, meanwhile.
@@ -171,13 +182,15 @@ class _Session:
             executable.overlap.test(self._enqueue, tuple(self._input_shapes or ()), scratch, outputs)
         if executable.overlap.serial:
             run_serially(self._enqueue)
+        if not capturing:
+            self._done.record()
 
     def _enqueue_beside_default_stream(self) -> None:
         """On the default stream TensorRT would synchronise."""
         caller = torch.cuda.current_stream()
         if caller.cuda_stream:
             return self._enqueue()
-        side = self._side_stream = self._side_stream or torch.cuda.Stream(priority=-1)
+        side = cuda.beside_default_stream(caller.device.index)
         side.wait_stream(caller)
         try:
             with torch.cuda.stream(side):

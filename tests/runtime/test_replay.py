@@ -1,0 +1,83 @@
+"""What goes into a recorded graph, and what comes out of it."""
+
+import pytest
+import torch
+from torch import nn
+
+from porosx.engines.tensorrt.executor import TensorRTExecutable
+from tests.support.small import Function, assert_near, compiled, convnet, image
+
+pytestmark = pytest.mark.gpu
+
+
+class Many(nn.Module):
+    def forward(self, tensors):
+        return [tensor * 2 + index for index, tensor in enumerate(tensors)]
+
+
+def test_more_tensors_than_one_kernel_copies_of_any_length():
+    sizes = [0, 1, 3, 4, 5, 17, 1023, 1025, 4096, 70_001, 3_000_001]
+    dtypes = [torch.float32, torch.int32, torch.int64]
+
+    def tensors():
+        return [torch.randint(99, (n,), device="cuda").to(dtypes[n % 3]) for n in sizes]
+
+    module = compiled(Many().eval(), (tensors(),))
+    calls = [tensors() for _ in range(4)]
+    torch.testing.assert_close([module(one) for one in calls], [Many()(one) for one in calls], rtol=0, atol=0)
+    assert module.stats.graph_replays == 4
+
+
+@pytest.mark.parametrize(
+    "lay_out",
+    [
+        lambda x: x.contiguous(memory_format=torch.channels_last),
+        lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x),
+        lambda x: x[:, :1].expand_as(x),
+        lambda x: x._neg_view(),
+        nn.Parameter,
+    ],
+    ids=["channels-last", "unaligned", "expanded", "negated", "parameter"],
+)
+def test_inputs_of_any_layout_in_turn_with_plain_ones(lay_out):
+    model = convnet("cuda")
+    module = compiled(model, image("cuda"))
+    for x in (image("cuda"), lay_out(image("cuda")), image("cuda")):
+        assert_near(module(x), model(x.detach()))
+    assert (module.stats.graph_replays, module.stats.misses) == (3, 0)
+
+
+def test_outputs_that_are_views_or_inputs():
+    def views(x):
+        y = x.tanh()
+        return y.transpose(1, 3), y[..., 1::3], y[:, :1].expand_as(y), x, y.flatten()[1:] > 0
+
+    kept = ["aten::transpose", "aten::slice", "aten::expand_as", "aten::expand"]
+    module = compiled(Function(views), image("cuda"), unsupport_op_list=kept)
+    x = image("cuda")
+    got = module(x)
+    module(image("cuda"))
+    torch.testing.assert_close(got, views(x), rtol=1e-4, atol=1e-5)
+    assert got[3] is x and module.stats.graph_replays == 2
+
+
+def test_queued_launches_keep_their_own_tensors():
+    model = convnet("cuda")
+    module = compiled(model, image("cuda"))
+    images = [image("cuda") for _ in range(200)]
+    torch.cuda._sleep(200_000_000)
+    for got, x in zip([module(x) for x in images], images, strict=True):
+        assert_near(got, model(x))
+
+
+def test_one_context_serves_the_checks_and_then_the_calls(monkeypatch):
+    contexts, session = [], TensorRTExecutable.session
+
+    def noted(self, scratch=None):
+        made = session(self, scratch)
+        contexts.append(made._context)
+        return made
+
+    monkeypatch.setattr(TensorRTExecutable, "session", noted)
+    compiled(convnet("cuda"), image("cuda"))(image("cuda"))
+    assert len(contexts) > 1 and len(set(map(id, contexts))) == 1
