@@ -7,6 +7,9 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 import pytest
 import torch
 
+if not torch.cuda.is_available():  # Triton then runs its kernels in NumPy.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

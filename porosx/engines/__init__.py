@@ -9,14 +9,17 @@ import torch
 from porosx.engines.base import Engine, Executable, Session
 from porosx.options import PorosOptions
 
-__all__ = ["Engine", "Executable", "Session", "default_engine", "make_engine"]
+__all__ = ["COMPILED_AT_LOAD", "Engine", "Executable", "Session", "default_engine", "make_engine"]
 
 _CLASSES = {
     "tensorrt": ("tensorrt.engine", "TensorRTEngine"),
     "onnxruntime": ("onnxruntime", "OnnxRuntimeEngine"),
     "openvino": ("openvino", "OpenVinoEngine"),
     "inductor": ("inductor", "InductorEngine"),
+    "triton": ("triton.engine", "TritonEngine"),
 }
+COMPILED_AT_LOAD = ("inductor", "triton")
+"""The engines whose plan is only a graph, and so of no use to another program."""
 
 
 def default_engine(device: torch.device) -> str:

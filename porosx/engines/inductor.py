@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import io
-import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -17,9 +15,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from porosx import aliasing, ir
 from porosx.capture.quiet import quiet
+from porosx.engines import graph_plan
 from porosx.engines.base import Engine, Executable, Session, gpu_setup
-from porosx.errors import EngineError, summary
-from porosx.storage import graphs
 
 
 class InductorEngine(Engine):
@@ -43,20 +40,10 @@ class InductorEngine(Engine):
         return "its size depends on data" if has_free_unbacked_symbols(ir.tensors(node)) else None
 
     def build(self, segment: fx.GraphModule) -> bytes:
-        table, file = graphs.TensorTable(), io.BytesIO()
-        nodes = json.dumps(graphs.encode(segment, table))
-        torch.save([nodes, [tensor.to("cpu", copy=True) for tensor in table.tensors]], file)
-        return file.getvalue()
+        return graph_plan.pack(segment)
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
-        def place(device: torch.device) -> torch.device:
-            return device if device.type == "cpu" else self.device
-
-        try:
-            nodes, tensors = torch.load(io.BytesIO(plan), weights_only=True)
-            return _Compiled(graphs.decode(json.loads(nodes), tensors, place))
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise EngineError(f"the graph for Inductor cannot be read: {summary(error)}") from error
+        return _Compiled(graph_plan.unpack(plan, self.device))
 
 
 class _Compiled(Executable):

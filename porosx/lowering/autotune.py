@@ -11,17 +11,19 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines import make_engine
+from porosx.engines.stopwatch import measure
 from porosx.lowering.build import Builder, Built, Samples, prepare
 from porosx.lowering.cache import Entry, key_of
-from porosx.lowering.stopwatch import measure
 from porosx.partition import Group, Partitioner, Piece
 from porosx.partition.support import why_not
 from porosx.report.flops import flops
 from porosx.report.records import TORCH, Check
 
 MAX_PARTS = 4
-_RIVALS = {"cuda": ("tensorrt", "inductor"), "cpu": ("onnxruntime", "openvino", "inductor")}
+_RIVALS = {"cuda": ("tensorrt", "triton", "inductor"), "cpu": ("onnxruntime", "openvino", "inductor")}
 _WORTH = 0.97  # A plan must beat the one in hand by more than the noise of timing.
+
+_CLOSE = 1.15  # An engine that is further behind on the whole is not tried on the parts.
 
 Plan = list[tuple[int, int, str]]
 """Runs of a segment's nodes, as start, end and engine."""
@@ -110,22 +112,26 @@ class _Segment:
 
     def _search(self, notes: list[str]) -> Plan:
         tuner, count = self._tuner, len(self._nodes)
-        plans = [[(0, count, name)] for name in tuner.builders]
-        cuts = narrow_points(tuner.partitioner, self._nodes) if self._default[0][2] != TORCH else []
-        winners = []
-        for start, end in pairwise([0, *cuts, count]) if cuts else ():
-            times = self._time([[(start, end, name)] for name in tuner.builders])
-            notes.append(f"autotune, {self._label(start, end)}: {_listing(times)}")
-            winners.append((start, end, min(times)[1][0][2] if times else self._default[0][2]))
-        runs = (list(run) for _, run in groupby(winners, key=lambda winner: winner[2]))
-        plans.append([(run[0][0], run[-1][1], run[0][2]) for run in runs])
-        others = [
-            plan for index, plan in enumerate(plans) if plan and plan not in [self._default, *plans[:index]]
-        ]
-        times = self._time([self._default, *others])
+        wholes = [[(0, count, name)] for name in tuner.builders]
+        times = self._time([self._default, *(plan for plan in wholes if plan != self._default)])
+        close = [plan[0][2] for seconds, plan in times if seconds <= _CLOSE * min(times)[0]]
+        mixed = self._mix(close, notes) if len(close) > 1 and self._default[0][2] != TORCH else []
+        if len(mixed) > 1:
+            times = self._time([*(plan for _, plan in times), mixed])
         best = min(times)[1] if min(times)[0] < _WORTH * times[0][0] else self._default
         notes.append(f"autotune, {self._label(0, count)}: {_listing(times)}; kept {_name(best)}")
         return best
+
+    def _mix(self, names: Sequence[str], notes: list[str]) -> Plan:
+        """The plan in which each part has the engine that is fastest on it."""
+        cuts = narrow_points(self._tuner.partitioner, self._nodes)
+        winners = []
+        for start, end in pairwise([0, *cuts, len(self._nodes)]) if cuts else ():
+            times = self._time([[(start, end, name)] for name in names])
+            notes.append(f"autotune, {self._label(start, end)}: {_listing(times)}")
+            winners.append((start, end, min(times)[1][0][2] if times else self._default[0][2]))
+        runs = (list(run) for _, run in groupby(winners, key=lambda winner: winner[2]))
+        return [(run[0][0], run[-1][1], run[0][2]) for run in runs]
 
     def _piece(self, start: int, end: int) -> tuple[Piece, Callable[[], Samples]]:
         if (start, end) not in self._pieces:

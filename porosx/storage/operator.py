@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from porosx.engines import Executable, Session, make_engine
+from porosx.engines import COMPILED_AT_LOAD, Executable, Session, make_engine
 from porosx.errors import OutOfProfileError, PorosError, summary, warn
 from porosx.options import ENGINES, PorosOptions
 from porosx.runtime.replay import Replayer
@@ -52,7 +52,7 @@ _loading = threading.Lock()
 
 
 def _load(name: str, plan: torch.Tensor, inputs: Sequence[torch.Tensor]) -> _Plan | None:
-    if name == "inductor":  # It has no plan to run, only a graph to compile.
+    if name in COMPILED_AT_LOAD:  # It has no plan to run, only a graph to compile.
         return None
     device = next((tensor.device for tensor in inputs if not tensor.is_cpu), torch.device("cpu"))
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from porosx import ir
-from porosx.engines import make_engine
+from porosx.engines import COMPILED_AT_LOAD, make_engine
 from porosx.errors import FileError
 from porosx.partition import engine_call
 from porosx.runtime.module import PorosModule
@@ -26,7 +26,7 @@ def export_engines(module: PorosModule, folder: str | os.PathLike[str]) -> list[
         for program in module._compiled.programs
         for node in program.graph.graph.find_nodes(op="call_function", target=engine_call)
     ]
-    found = [one for one in found if one[2].executable is not None and one[2].engine != "inductor"]
+    found = [one for one in found if one[2].executable is not None and one[2].engine not in COMPILED_AT_LOAD]
     if not found:
         raise FileError(f"{module.report.model} has no engine with a plan to export; see compiled.report")
     folder = Path(folder).expanduser()

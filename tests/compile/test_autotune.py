@@ -36,7 +36,7 @@ def test_the_inductor_engine_runs_any_size_in_its_range(device, tmp_path):
 
 def test_a_mixed_plan_is_kept_where_it_measures_fastest_and_is_cached(monkeypatch):
     """The clock is scripted: each engine wins one part, and the mixed plan wins as a whole."""
-    clock = iter([[1, 2], [2, 1], [3, 3, 2]])
+    clock = iter([[3, 3], [1, 2], [2, 1], [3, 3, 2]])
     monkeypatch.setitem(autotune._RIVALS, "cpu", ("onnxruntime", "openvino"))
     monkeypatch.setattr(autotune, "measure", lambda work, *_: [[run() for run in work], next(clock)][1])
     pytest.importorskip("openvino")

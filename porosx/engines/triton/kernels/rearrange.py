@@ -1,0 +1,110 @@
+"""Any chain of ops that only move, pad and cast one tensor, as one pass.
+
+The chain is run once on the offsets of its input's elements, which gives a table of where each result is from.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from porosx import aliasing
+from porosx.engines.triton.kernels.common import (
+    Pointer,
+    Size,
+    Step,
+    channels_last,
+    kernel,
+    multiple,
+    store,
+    wait_for_inputs,
+)
+from porosx.engines.triton.tuning import Launch, Tile
+
+
+# fmt: off
+@kernel
+def _gather(
+    x: Pointer, table: Pointer, residual: Pointer, out: Pointer, runs: Size, period: Size, step: Size,
+    wide: tl.constexpr, tile: tl.constexpr, first: tl.constexpr, second: tl.constexpr, hopper: tl.constexpr,
+) -> None:
+    # fmt: on
+    run, within = tl.program_id(0) * tile + tl.arange(0, tile)[:, None], tl.arange(0, wide)[None, :]
+    start = tl.load(table + run % period)
+    at = start * wide + run // period * multiple(step, wide) + within
+    wait_for_inputs(hopper)
+    value = tl.load(x + at, (run < runs) & (start >= 0), 0.0).to(tl.float32)
+    store(value, out, residual, run * wide + within, run < runs, first, second, hopper)
+
+
+class _Table(NamedTuple):
+    starts: torch.Tensor
+    """Of each run of `wide` neighbours, counted in runs, or -1 for zeros. They repeat `step` further on."""
+    wide: int
+    step: int
+    shape: torch.Size
+
+
+def _tabulate(offsets: torch.Tensor, periods: set[int]) -> _Table:
+    def follow(rows: torch.Tensor, distances: torch.Tensor) -> bool:
+        """Whether each column is the first one plus its distance, zeros staying zeros."""
+        return torch.equal(rows, torch.where(rows[:, :1] < 0, -1, rows[:, :1] + distances))
+
+    flat, step = offsets.flatten(), 0
+    for count in sorted(periods, reverse=True):
+        if count > 1 and not len(flat) % count:
+            columns = flat.view(count, -1).t()
+            distance = int((columns[:, 1] - columns[:, 0]).max())
+            if follow(columns, torch.arange(count).to(flat) * distance):
+                flat, step = columns[:, 0].contiguous(), distance
+                break
+    wide = math.gcd(8, len(flat), step)
+    while not follow(flat.view(-1, wide), torch.arange(wide).to(flat)) or (flat[::wide].clamp(min=0) % wide).any():
+        wide //= 2
+    return _Table(flat[::wide] // wide, wide, step, offsets.shape)
+
+
+@dataclass(eq=False)
+class Rearrange(Step):
+    moves: Callable[[torch.Tensor], torch.Tensor]
+    """The chain without its casts."""
+    for_images: bool = False
+    """Whether the result is best laid out with its channels last."""
+    _tables: dict[tuple[int, ...], _Table | None] = field(default_factory=dict)
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        if x.stride() not in self._tables:
+            changes = residual is not None or self.ending.first or self.ending.dtype != x.dtype
+            self._tables[x.stride()] = self._table(x) if changes or not self._is_view(x) else None
+        table = self._tables[x.stride()]
+        if table is None:
+            return self.moves(x)
+        if residual is not None:
+            residual = channels_last(residual) if self.for_images else residual.contiguous()
+        out = x.new_empty(table.shape, dtype=self.ending.dtype)
+        runs = out.numel() // table.wide
+        operands = (x, table.starts, residual, out, runs, len(table.starts), table.step, table.wide)
+
+        def launch(tile: Tile) -> Launch:
+            arguments = (*operands, tile[0] // table.wide, self.ending.first, self.ending.second)
+            return Launch(_gather, math.ceil(out.numel() / tile[0]), arguments, {})
+
+        problem = ("rearrange", runs, table.wide, x.dtype, residual is None, *self.ending)
+        self.tuner.run(problem, lambda: [(512,), (2048,)], launch)
+        return out.permute(0, 3, 1, 2) if self.for_images else out
+
+    def _is_view(self, x: torch.Tensor) -> bool:
+        probe = torch.empty_strided(x.shape, x.stride(), device="meta")
+        return aliasing.storage(self.moves(probe)) == aliasing.storage(probe)
+
+    def _table(self, x: torch.Tensor) -> _Table:
+        span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+        places = torch.arange(1, span + 1, dtype=torch.int32, device=x.device).as_strided(x.shape, x.stride())
+        offsets = self.moves(places) - 1
+        periods = {*x.shape[:1], *offsets.shape[:1]}
+        return _tabulate(offsets.permute(0, 2, 3, 1) if self.for_images else offsets, periods)

@@ -1,0 +1,127 @@
+"""What fusion looks for in a graph."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.engines.triton.kernels.common import Ending
+
+aten = torch.ops.aten
+HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (*HALVES, torch.float32)
+_ACTIVATIONS = {f"aten::{name}" for name in "relu relu6 hardsigmoid hardswish sigmoid tanh silu gelu".split()}
+_MOVES = {
+    f"aten::{name}"
+    for name in """reshape flatten unflatten squeeze unsqueeze permute transpose t movedim slice select narrow
+    expand roll flip pixel_shuffle pixel_unshuffle constant_pad_nd pad""".split()
+}
+
+
+def fake(node: fx.Node) -> torch.Tensor:
+    return node.meta["val"]
+
+
+def source(node: fx.Node) -> fx.Node:
+    return node.all_input_nodes[0]
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def is_float(node: fx.Node) -> bool:
+    """Whether a value is a tensor that the kernels can read and write: they count in 32 bits."""
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and value.dtype in _FLOATS and 0 < value.numel() < 2**30
+
+
+def is_cast(node: fx.Node) -> bool:
+    plain = node.target is aten._to_copy.default and set(node.kwargs) == {"dtype"}
+    return (plain or node.target is aten.to.dtype) and is_float(node) and is_float(source(node))
+
+
+def without_casts(node: fx.Node, *, exact: bool = False) -> fx.Node:
+    """What a value was cast from. With `exact`, only by a cast that rounds nothing."""
+    return source(node) if is_cast(node) and (not exact or fake(node).dtype == torch.float32) else node
+
+
+def is_move(node: fx.Node) -> bool:
+    """Whether each element of the result is zero, or one of the only input's."""
+    if ir.op_name(node) not in _MOVES:
+        return is_cast(node)
+    if len(node.all_input_nodes) != 1 or not (is_float(node) and is_float(source(node))):
+        return False
+    given = ir.arguments(node)
+    return not given.get("value") and given.get("mode", "constant") == "constant"
+
+
+def _activation(node: fx.Node | None) -> str:
+    if node is None:
+        return ""
+    name = ir.op_name(node)
+    if name == "aten::gelu" and ir.arguments(node)["approximate"] == "tanh":
+        return "gelu_tanh"
+    if name in ("aten::hardtanh", "aten::clamp"):
+        return "relu6" if list(ir.arguments(node).values())[1:] == [0, 6] else ""
+    return name.removeprefix("aten::") if name in _ACTIVATIONS else ""
+
+
+def _added_to(node: fx.Node, user: fx.Node | None) -> fx.Node | None:
+    if user is None or user.target is not aten.add.Tensor or ir.arguments(user)["alpha"] != 1:
+        return None
+    others = [one for one in user.all_input_nodes if one is not node]
+    alike = others and (fake(others[0]).shape, fake(others[0]).dtype) == (fake(node).shape, fake(node).dtype)
+    return others[0] if alike else None
+
+
+def ending_after(node: fx.Node) -> tuple[fx.Node, Ending, fx.Node | None]:
+    """The last of the ops that can end the kernel of `node`, what they do, and the residual that they add."""
+
+    def take_activation() -> str:
+        nonlocal node
+        user = only_user(node)
+        name = _activation(user)
+        node = user if user and name else node
+        return name
+
+    first, second = take_activation(), ""
+    if residual := _added_to(node, only_user(node)):
+        node = next(iter(node.users))
+        second = take_activation()
+    if (user := only_user(node)) and is_cast(user):
+        node = user
+    return node, Ending(fake(node).dtype, first, second), residual
+
+
+def merge_siblings(graph: fx.GraphModule) -> None:
+    """Linear layers of one tensor, such as attention's three, become slices of one."""
+    for node in list(graph.graph.nodes):
+        layers = [user for user in node.users if _is_bare_linear(user) and user.args[0] is node]
+        if len(layers) < 2:
+            continue
+        weights = [ir.attribute(ir.arguments(layer)["weight"]) for layer in layers]
+        biases = [
+            weight.new_zeros(len(weight)) if bias is None else ir.attribute(bias).expand(len(weight))
+            for weight, bias in zip(weights, (ir.arguments(layer)["bias"] for layer in layers), strict=True)
+        ]
+        with graph.graph.inserting_before(min(layers)):
+            constants = [ir.add_constant(graph, torch.cat(parts)) for parts in (weights, biases)]
+            merged = ir.add_call(graph, aten.linear.default, node, *constants)
+            for layer, weight, end in zip(layers, weights, accumulate(map(len, weights)), strict=True):
+                layer.replace_all_uses_with(
+                    ir.add_call(graph, aten.slice.Tensor, merged, -1, end - len(weight), end)
+                )
+        for layer in layers:
+            graph.graph.erase_node(layer)
+
+
+def _is_bare_linear(node: fx.Node) -> bool:
+    if node.target is not aten.linear.default or not is_float(node) or fake(node).shape[-1] % 8:
+        return False
+    _, weight, bias = ir.arguments(node).values()
+    fixed = ir.is_constant(weight) and (bias is None or (ir.is_constant(bias) and fake(bias).ndim == 1))
+    return fixed and fake(weight).ndim == 2 and ending_after(node)[0] is node
