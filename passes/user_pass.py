@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from porosx import ir
 from porosx.errors import summary
+from porosx.fakes import fake_of
 from porosx.passes.editing import replace
 from porosx.pipeline import PassContext, Registration
 
@@ -72,7 +73,7 @@ def _adopt_attributes(graph: fx.GraphModule, holder: fx.GraphModule, state: dict
         if node.target in state:
             node.meta["state"] = True
             if "val" not in node.meta:
-                node.meta["val"] = ir.fake_mode(graph).from_tensor(ir.attribute(node), static_shapes=True)
+                node.meta["val"] = fake_of(ir.fake_mode(graph), ir.attribute(node))
             continue
         with graph.graph.inserting_before(node):
             replace(node, ir.add_constant(graph, operator.attrgetter(str(node.target))(holder)))

@@ -22,6 +22,8 @@ The marking pass also sets `graph.meta["symbols"]`, the `Range` of each bounded 
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +36,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
+from porosx.fakes import fake_of
 from porosx.signature import ShapeRange
 
 OpOverload = torch._ops.OpOverload
@@ -63,7 +66,10 @@ def value(arg: Any) -> Any:
 
 def tensors(node: fx.Node) -> list[torch.Tensor]:
     """The fake tensors that a node produces."""
-    return [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+    found = node.meta.get("val")
+    if isinstance(found, torch.Tensor):
+        return [found]
+    return [leaf for leaf in tree_leaves(found) if isinstance(leaf, torch.Tensor)]
 
 
 def out_of_place(name: str) -> str:
@@ -76,20 +82,28 @@ def out_of_place(name: str) -> str:
 def op_name(node: fx.Node) -> str:
     """The name of what a node calls, without overload or in-place underscore."""
     if isinstance(node.target, OpOverload):
-        return out_of_place(node.target._schema.name)
+        return _name_of(node.target)
     return getattr(node.target, "__name__", str(node.target))
+
+
+@functools.cache
+def _name_of(op: OpOverload) -> str:
+    return out_of_place(op._schema.name)
+
+
+@functools.cache
+def _parameters(op: OpOverload) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in op._schema.arguments]
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An op's arguments by their names in its schema, in order, with defaults filled in."""
     assert isinstance(node.target, OpOverload)
-    found = {}
-    for index, argument in enumerate(node.target._schema.arguments):
-        given = index < len(node.args)
-        found[argument.name] = (
-            node.args[index] if given else node.kwargs.get(argument.name, argument.default_value)
-        )
-    return found
+    args, kwargs = node.args, node.kwargs
+    return {
+        name: args[index] if index < len(args) else kwargs.get(name, copy.copy(default))
+        for index, (name, default) in enumerate(_parameters(node.target))
+    }
 
 
 def is_scalar(node: fx.Node) -> bool:
@@ -182,7 +196,7 @@ def add_constant(graph: fx.GraphModule, tensor: torch.Tensor) -> fx.Node:
     tensor = tensor.detach()
     graph.register_buffer(f"constant_{number}", tensor)
     node = graph.graph.get_attr(f"constant_{number}")
-    node.meta["val"] = fake_mode(graph).from_tensor(tensor, static_shapes=True)
+    node.meta["val"] = fake_of(fake_mode(graph), tensor)
     return node
 
 

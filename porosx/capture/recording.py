@@ -32,6 +32,7 @@ _RECURRENT: dict[Any, ir.OpOverload] = {
     **{op: op for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)},
 }
 _SAMPLERS = (torch.grid_sampler, aten.grid_sampler, aten.grid_sampler.default)
+_LAYERS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.batch_norm, F.layer_norm, F.group_norm, F.gelu}
 _READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 # These leave no node: gradients are never needed, and casts take the place of autocast.
 _SWITCHES = {torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast}
@@ -114,6 +115,8 @@ class Recording(TorchFunctionMode):
             if func.__name__ != "__get__":
                 raise CaptureError("it assigns to a tensor's .data")
             return args[0].detach()
+        if func in _LAYERS:
+            return self._tracer.repeats.call(func, args, kwargs, lambda: func(*args, **kwargs), views=False)
         return func(*args, **kwargs)
 
     def _inline(self, op: torch._ops.HigherOrderOperator, args: Any, kwargs: Mapping[str, Any]) -> Any:

@@ -78,8 +78,7 @@ class Source:
         try:
             yield snapshot
         finally:
-            self._written.update({id(tensor): tensor for tensor in snapshot.written().values()})
-            snapshot.restore()
+            self._written.update({id(tensor): tensor for tensor in snapshot.restore()})
 
     def offload(self, keep: Iterable[torch.Tensor] = ()) -> None:
         """Give the model host copies of its weights, except those in `keep`. No tensor is changed."""

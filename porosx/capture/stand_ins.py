@@ -1,4 +1,4 @@
-"""Ops that fail or fix a symbolic size when they run on fakes, and functions that give their shapes."""
+"""Ops that fail, fix a symbolic size or are slow on fakes, and functions that give their shapes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from porosx import ir
+from porosx.fakes import Form
 
 aten = torch.ops.aten
 
@@ -35,6 +36,29 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
     return aten.max_pool1d_with_indices.default(*args, **kwargs)[0]
 
 
+def _like_input(x: Tensor, *args: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _is_plain_batch_norm(x: Tensor, *rest: Any) -> bool:
+    """Whether the result is sure to be like `x`. PyTorch finds that out through a dozen ops."""
+    *vectors, training, _, eps, _ = rest
+    form = Form.of(x)
+    if training is not False or form is None or x.ndim < 2 or not x.is_contiguous() or not x.numel():
+        return False
+    if torch._C._is_any_autocast_enabled() or not x.is_floating_point() or not isinstance(eps, float):
+        return False
+    expected = Form(form.shape[1:2], (1,), 0, form.dtype, form.device)
+    return eps > 0 and all(vector is not None and Form.of(vector) == expected for vector in vectors)
+
+
+def stand_in(op: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+    """The function that gives a call's shapes, unless that is the op itself."""
+    if op is aten.batch_norm.default and len(args) == 9 and _is_plain_batch_norm(*args):
+        return _like_input
+    return _STAND_INS.get(op)
+
+
 def spelling(node: fx.Node) -> str:
     """An op's name as the model had it before `traceable`."""
     return "aten::grid_sampler" if node.target is aten.grid_sampler_2d.default else ir.op_name(node)
@@ -47,7 +71,7 @@ def traceable(op: Any, args: Sequence[Any]) -> Any:
     return op
 
 
-STAND_INS: dict[Any, Callable[..., Any]] = {
+_STAND_INS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),
     **dict.fromkeys((aten.lstm_cell.default, aten.gru_cell.default), _cell),
     aten.max_pool1d.default: _max_pool1d,

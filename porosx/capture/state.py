@@ -68,23 +68,30 @@ class Snapshot:
         """By their bytes, since a write through `.data` counts no version."""
         return {one for batch in self._batches for one in batch.changed()}
 
-    def restore(self) -> None:
-        self.restore_torch()
+    def restore(self) -> list[torch.Tensor]:
+        """Undo every change. Returns the tensors that had been written."""
+        written = self.restore_torch()
         for _, holder, saved in reversed(self._holders):  # TorchScript copies a list when it is assigned.
             if not _identical(holder, saved):
                 _refill(holder, saved)
         for generator in self._generators:
             generator.write(generator.saved)
+        return written
 
-    def restore_torch(self) -> None:
+    def restore_torch(self) -> list[torch.Tensor]:
         """Restore only what a graph can change: the tensors' contents and torch's global generators."""
+        written = {one for one in self._tensors if one.has_new_version()}
         for tensor in self._tensors:
             tensor.rebind()
-        for batch in self._batches:
-            batch.restore()
+        changes = [(one, before) for batch in self._batches for one, before in batch.changed().items()]
+        for one, before in changes:
+            assert one.memory is not None
+            one.memory.copy_(before)
+            written.add(one)
         torch.set_rng_state(self._torch_rng)
         if self._device is not None and self._cuda_rng is not None:
             torch.cuda.set_rng_state(self._cuda_rng, self._device)
+        return [one.tensor for one in self._tensors if one in written]
 
 
 def same(a: Any, b: Any) -> bool:
@@ -157,10 +164,6 @@ class _Batch:
             return {}
         pairs = zip(self._memories, self._backup.split([len(memory) for memory in now]), strict=True)
         return {one: before for one, before in pairs if not torch.equal(self._memories[one], before)}
-
-    def restore(self) -> None:
-        for one, before in self.changed().items():
-            self._memories[one].copy_(before)
 
 
 def _batches(tensors: Sequence[_SavedTensor]) -> list[_Batch]:

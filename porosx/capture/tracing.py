@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from porosx import ir
 from porosx.capture.guards import Point, Sizes, evaluate
 from porosx.capture.quiet import quiet
+from porosx.capture.repeats import Repeats
 from porosx.capture.result import Trace
-from porosx.capture.stand_ins import STAND_INS, traceable
+from porosx.capture.stand_ins import stand_in, traceable
 from porosx.errors import CaptureError
+from porosx.fakes import Form, Mode, fake_of, undispatched
 from porosx.signature import Call, Examples, Signature
 from porosx.structure import Structure, flatten
 
@@ -32,12 +35,19 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def written_arguments(op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments that an op writes to, including the statistics that norms update unannounced."""
-    parameters = op._schema.arguments
-    given = {parameter.name: arg for parameter, arg in zip(parameters, args, strict=False)} | dict(kwargs)
-    names = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    parameters, names = _parameters(op)
+    given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
     if given.get("training") or given.get("use_input_stats"):
-        names += ["running_mean", "running_var"]
+        names += ("running_mean", "running_var")
     return [leaf for name in names for leaf in tree_leaves(given.get(name)) if leaf is not None]
+
+
+@functools.cache
+def _parameters(op: ir.OpOverload) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of an op's parameters, and of those that its schema declares as written."""
+    parameters = op._schema.arguments
+    written = (p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write)
+    return tuple(p.name for p in parameters), tuple(written)
 
 
 class Fakes:
@@ -45,7 +55,7 @@ class Fakes:
 
     def __init__(self, sizes: Sizes | None = None) -> None:
         self.sizes = sizes or Sizes()
-        self.mode = FakeTensorMode(shape_env=self.sizes.env, allow_fallback_kernels=False)
+        self.mode = Mode(shape_env=self.sizes.env, allow_fallback_kernels=False)
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -67,10 +77,12 @@ class Fakes:
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._constants:
-            with self.suspended():
-                fake = self.mode.from_tensor(tensor.detach(), static_shapes=True)
-            self._constants[id(tensor)] = tensor, fake
-            self._lifted(tensor, fake)
+            with undispatched():
+                is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and Form.of(tensor.detach())
+            with undispatched() if is_plain else self.suspended():
+                fake = fake_of(self.mode, tensor.detach())
+                self._constants[id(tensor)] = tensor, fake
+                self._lifted(tensor, fake)
         return self._constants[id(tensor)][1]
 
     def call(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -91,11 +103,11 @@ class Fakes:
         return self.constant(arg) if isinstance(arg, torch.Tensor) else arg
 
     def _lifted(self, tensor: torch.Tensor, fake: torch.Tensor) -> None:
-        """Called once for each new constant."""
+        """Called once for each new constant, while ops are suspended."""
 
     def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with self.mode, enable_python_dispatcher():
-            return STAND_INS.get(op, op)(*args, **kwargs)
+            return (stand_in(op, args) or op)(*args, **kwargs)
 
 
 class Tracer(Fakes):
@@ -106,6 +118,7 @@ class Tracer(Fakes):
         self._attributes: dict[fx.Node, torch.Tensor] = {}
         self._marked: fx.Node | None = None
         self._recorder: Any = None
+        self.repeats: Repeats
 
     def mark(self, origin: ir.Origin | None) -> None:
         newest = None
@@ -125,6 +138,7 @@ class Tracer(Fakes):
     ) -> fx.GraphModule:
         def recorded(*tensors: torch.Tensor) -> tuple[Any, ...]:
             self._recorder = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+            self.repeats = Repeats(self._recorder, self.mode)
             return tuple(map(self._lift, function(*tensors)))
 
         graph = proxy_tensor.make_fx(recorded, tracing_mode="symbolic", pre_dispatch=True)(*inputs)
@@ -137,18 +151,20 @@ class Tracer(Fakes):
 
     def _lifted(self, tensor: torch.Tensor, fake: torch.Tensor) -> None:
         name = f"tensor_{len(self._attributes)}"
-        with self.suspended():
-            # make_fx looks the name up. The real tensor takes the fake's place afterwards.
-            self._recorder.root.register_buffer(name, fake)
-            proxy = self._recorder.create_proxy("get_attr", name, (), {})
-            self._attributes[proxy.node] = tensor
-            proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=self._recorder)
+        # make_fx looks the name up. The real tensor takes the fake's place afterwards.
+        self._recorder.root._buffers[name] = fake
+        node = self._recorder.graph.create_node("get_attr", name)
+        self._attributes[node] = tensor
+        self.repeats.track(fake, node)
 
     def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if op not in STAND_INS:
+        return self.repeats.call(op, args, kwargs, lambda: self._trace(op, args, kwargs), views=True)
+
+    def _trace(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if stand_in(op, args) is None:
             return op(*args, **kwargs)
         proxies = tree_map_only((torch.Tensor, *ir.SYMBOLIC), self._proxy, (tuple(args), dict(kwargs)))
-        proxy = self._recorder.create_proxy("call_function", op, *proxies)
+        proxy = self._recorder.create_proxy("call_function", op, *proxies, name=op.overloadpacket.__name__)
         with proxy_tensor.disable_proxy_modes_tracing():
             result = super()._run(op, args, kwargs)
         proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=self._recorder)
@@ -180,7 +196,7 @@ class Tracer(Fakes):
         }
         for node in graph.graph.find_nodes(op="get_attr"):
             if node not in self._attributes:  # A literal, such as `torch.tensor(2.0)`.
-                node.meta["val"] = self.mode.from_tensor(ir.attribute(node), static_shapes=True)
+                node.meta["val"] = fake_of(self.mode, ir.attribute(node))
                 continue
             tensor = self._attributes[node]
             if storage_id(tensor) in known or storage_id(node.meta["val"]) in written:

@@ -6,10 +6,11 @@ there would make all the weights look mutable.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Container, Hashable, Iterable
-from typing import Any
+from typing import NamedTuple
 
 import networkx as nx
 
@@ -44,7 +45,27 @@ def is_flat_container(value: Value) -> bool:
 
 def is_generic(node: Node) -> bool:
     """Whether an op works on containers of any type, and so passes their items on untouched."""
-    return _GENERIC.search(node.schema().partition("(")[2]) is not None
+    return _is_generic(node.schema())
+
+
+@functools.cache
+def _is_generic(schema: str) -> bool:
+    return _GENERIC.search(schema.partition("(")[2]) is not None
+
+
+class _Parameter(NamedTuple):
+    name: str
+    aliased: bool
+    written: bool
+
+
+@functools.cache
+def _parameters(schema: str) -> list[_Parameter] | None:
+    parsed = nodes.parse(schema)
+    if parsed is None:
+        return None
+    marks = [(one.name, one.alias_info) for one in parsed.arguments]
+    return [_Parameter(name, info is not None, info is not None and info.is_write) for name, info in marks]
 
 
 def _holds_memory(value: Value) -> bool:
@@ -87,39 +108,46 @@ class Aliases:
         return self._containers[value]
 
     def _visit(self, node: Node) -> None:
-        kind, inputs, outputs = node.kind(), list(node.inputs()), list(node.outputs())
+        kind, inputs, outputs = node.kind(), nodes.inputs(node), nodes.outputs(node)
         if kind == "prim::GetAttr":
             self._attribute(attribute_key(node), outputs[0], assigned=False)
         elif kind == "prim::SetAttr":
             self._attribute(attribute_key(node), inputs[1], assigned=True)
         elif kind == "prim::If":
-            for block in node.blocks():
-                self._connect(zip(block.outputs(), outputs, strict=True))
+            for block in nodes.blocks(node):
+                self._connect(zip(nodes.results(block), outputs, strict=True))
         elif kind == "prim::Loop":
             (body,) = node.blocks()
             carried = list(body.inputs())[1:]
             self._connect(zip(inputs[2:], carried, strict=True))
             self._connect(zip(list(body.outputs())[1:], carried, strict=True))
             self._connect(zip(carried, outputs, strict=True))
-        elif (schema := nodes.schema(node)) is None:
+        elif (parameters := _parameters(schema := node.schema())) is None:
             self._connect(itertools.product(inputs, outputs))
             if kind in _FOREIGN:
                 self.tensor_writes += [(node, value) for value in inputs if _holds_memory(value)]
         else:
-            self._operator(node, schema.arguments, inputs, outputs)
+            self._operator(node, parameters, _is_generic(schema), inputs, outputs)
 
-    def _operator(self, node: Node, parameters: list[Any], inputs: list[Value], outputs: list[Value]) -> None:
-        generic = is_generic(node)
-        shares_all = generic or _UNDECLARED_VIEWS.match(node.kind())
+    def _operator(
+        self,
+        node: Node,
+        parameters: list[_Parameter],
+        generic: bool,
+        inputs: list[Value],
+        outputs: list[Value],
+    ) -> None:
+        kind = node.kind()
+        shares_all = generic or _UNDECLARED_VIEWS.match(kind)
         given = {parameter.name: value for parameter, value in zip(parameters, inputs, strict=False)}
         for parameter, value in zip(parameters, inputs, strict=False):
-            declared = parameter.alias_info is not None and node.kind() != "aten::copy"
-            declared |= generic and node.kind().startswith("prim::")
+            declared = parameter.aliased and kind != "aten::copy"
+            declared |= generic and kind.startswith("prim::")
             if declared or (shares_all and not is_flat_container(value)):
                 self._connect((value, output) for output in outputs)
             elif shares_all:  # A new list of the same items.
                 self._flow.add_edges_from((value, output) for output in filter(_holds_memory, outputs))
-            if parameter.alias_info is None or not parameter.alias_info.is_write:
+            if not parameter.written:
                 continue
             if holds_container(value):
                 self.container_writes.append((node, value))

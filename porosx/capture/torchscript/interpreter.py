@@ -30,7 +30,7 @@ class Interpreter:
             self.step(node)
 
     def step(self, node: Node) -> None:
-        args = self.read(node.inputs())
+        args = self.read(nodes.inputs(node))
         try:
             if node.kind() == "prim::If":
                 results = self._branch(node, args[0])
@@ -41,7 +41,7 @@ class Interpreter:
         except Exception:
             self.failed = self.failed or node
             raise
-        self.bind(node.outputs(), results)
+        self.bind(nodes.outputs(node), results)
 
     def read(self, values: Iterable[Value]) -> list[Any]:
         return [self.values[value] for value in values]
@@ -50,9 +50,9 @@ class Interpreter:
         self.values.update(zip(values, results, strict=True))
 
     def block(self, block: Block, args: Iterable[Any] = ()) -> list[Any]:
-        self.bind(block.inputs(), args)
-        self.run(block.nodes())
-        return self.read(block.outputs())
+        self.bind(nodes.outputs(block.paramNode()), args)
+        self.run(nodes.body(block))
+        return self.read(nodes.results(block))
 
     def loop(self, node: Node, first: int, rounds: Any, again: Any, *carried: Any) -> list[Any]:
         """Run a loop from round `first` to its end."""
@@ -67,7 +67,7 @@ class Interpreter:
 
     def choose(self, node: Node, condition: Any) -> Block:
         """The branch that every valid call takes."""
-        then, otherwise = node.blocks()
+        then, otherwise = nodes.blocks(node)
         is_check = isinstance(condition, torch.SymBool) and raises(then) != raises(otherwise)
         if is_check and isinstance(self.world, SymbolicWorld):
             self.world.fakes.sizes.require(torch.sym_not(condition) if raises(then) else condition)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +23,8 @@ Type = Any
 Steps = tuple[tuple[str, Type], ...]
 
 _MODULE = "name_of_module"
+_SUBMODULE = "porosx::Submodule"
+_BLOCKS = {"prim::If": 2, "prim::Loop": 1}
 _LOCATION = re.compile(r'File "(.+?)", line (\d+)|^(\S.*?)\((\d+)\): ', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -34,9 +37,34 @@ def reason(error: Exception) -> str:
     return str(error) if isinstance(error, Stuck) else f"it cannot be traced: {summary(error, 200)}"
 
 
+# Each of TorchScript's iterators ends with a C++ exception, which is slow. These five never get that far.
+
+
+def inputs(node: Node) -> list[Value]:
+    return [node.inputsAt(index) for index in range(node.inputsSize())]
+
+
+def outputs(node: Node) -> list[Value]:
+    return [node.outputsAt(index) for index in range(node.outputsSize())]
+
+
+def results(block: Block) -> list[Value]:
+    return inputs(block.returnNode())
+
+
 def blocks(node: Node) -> list[Block]:
-    """Each of TorchScript's iterators ends with a C++ exception, so it pays to skip the empty ones."""
-    return list(node.blocks()) if node.kind() in ("prim::If", "prim::Loop") else []
+    count = _BLOCKS.get(node.kind())
+    return list(itertools.islice(node.blocks(), count)) if count else []
+
+
+def body(block: Block) -> list[Node]:
+    """The nodes directly in a block."""
+    found, start = [], block.paramNode()
+    node = block.returnNode().prev()
+    while node is not start:
+        found.append(node)
+        node = node.prev()
+    return found[::-1]
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -44,25 +72,54 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
         for block in blocks(node):
-            yield from walk(block.nodes())
+            yield from walk(body(block))
 
 
-def inlined(graph: Graph, module: Any = None, path: tuple[str, ...] = ()) -> Graph:
+def inlined(graph: Graph, module: Any = None) -> Graph:
     """A copy of a graph with the bodies of all that it calls. For a method, pass its C++ module.
 
     Submodules are inlined here, because TorchScript's record of where a node came from leaves out
     the names of module lists.
     """
-    graph = graph.copy()
+    graph, callees = _own_code(graph, module, ())
+    for call, callee in zip(graph.findAllNodes(_SUBMODULE), callees, strict=True):
+        _expand(graph, call, callee)
+    return graph
+
+
+class _Callee(NamedTuple):
+    module: Any
+    method: str
+    path: tuple[str, ...]
+
+
+def _expand(graph: Graph, call: Node, callee: _Callee) -> None:
+    """From the top down, so that each node is copied into place once, however deep its module lies."""
+    code, callees = _own_code(callee.module._get_method(callee.method).graph, callee.module, callee.path)
+    before = call.prev()
+    with graph.insert_point_guard(call):
+        (result,) = graph.insertGraph(code, inputs(call))
+    inner: list[Node] = []
+    node = call.prev()
+    while callees and node is not before:
+        inner[:0] = [node] if node.kind() == _SUBMODULE else node.findAllNodes(_SUBMODULE)
+        node = node.prev()
+    call.output().replaceAllUsesWith(result)
+    call.destroy()
+    for pair in zip(inner, callees, strict=True):
+        _expand(graph, *pair)
+
+
+def _own_code(graph: Graph, module: Any, path: tuple[str, ...]) -> tuple[Graph, list[_Callee]]:
+    """A copy with all calls inlined but those of submodules, which are marked, and listed in order."""
+    graph, callees = graph.copy(), []
     root = next(graph.inputs()) if module is not None else None
     for call in graph.findAllNodes("prim::CallMethod"):
         steps = attribute_path(call.inputsAt(0), root)
         if steps is not None and (callee := _submodule(module, steps)) is not None:
-            body = callee._get_method(call.s("name")).graph
-            with graph.insert_point_guard(call):
-                names = (*path, *(name for name, _ in steps))
-                (result,) = graph.insertGraph(inlined(body, callee, names), list(call.inputs()))
-            call.output().replaceAllUsesWith(result)
+            callees.append(_Callee(callee, call.s("name"), (*path, *(name for name, _ in steps))))
+            mark = graph.create(_SUBMODULE, inputs(call)).insertBefore(call)
+            call.output().replaceAllUsesWith(mark.output().setType(call.output().type()))
             call.destroy()
     left = None
     # One pass is not enough: a function that has run with optimisation off keeps the calls that it makes.
@@ -70,10 +127,11 @@ def inlined(graph: Graph, module: Any = None, path: tuple[str, ...] = ()) -> Gra
         left = calls
         torch._C._jit_pass_inline_fork_wait(graph)
         torch._C._jit_pass_inline(graph)
-    for node in walk(graph.nodes()) if path else ():
-        if node.kind() not in ("prim::Constant", "prim::GetAttr") and not node.hasAttribute(_MODULE):
-            node.s_(_MODULE, ".".join(path))
-    return graph
+    name = ".".join(path)
+    for node in walk(body(graph.block())) if path else ():
+        if node.kind() not in ("prim::Constant", "prim::GetAttr"):
+            node.s_(_MODULE, name)
+    return graph, callees
 
 
 def _calls(graph: Graph) -> list[int]:
@@ -125,11 +183,11 @@ def defines(nodes: Iterable[Node]) -> set[Value]:
 
 
 def schema(node: Node) -> torch.FunctionSchema | None:
-    return _parse(node.schema())
+    return parse(node.schema())
 
 
 @functools.cache
-def _parse(text: str) -> torch.FunctionSchema | None:
+def parse(text: str) -> torch.FunctionSchema | None:
     """A schema with `...` in it says nothing of use."""
     return None if text == "(no schema)" or "..." in text else torch._C.parse_schema(text)
 
@@ -145,9 +203,10 @@ def operator(node: Node) -> ir.OpOverload | None:
 
 def kinds(of: Type) -> set[str]:
     """The kinds of type that a type is made of, such as `ListType` and `TensorType`."""
-    if of.kind() in ("ClassType", "InterfaceType"):
-        return {of.kind()}
-    return {of.kind()}.union(*map(kinds, of.containedTypes()))
+    kind = of.kind()
+    if kind in ("ClassType", "InterfaceType", "TensorType", "IntType", "BoolType"):
+        return {kind}
+    return {kind}.union(*map(kinds, of.containedTypes()))
 
 
 def is_tensor(value: Value) -> bool:
@@ -182,8 +241,13 @@ def dtype_code(dtype: torch.dtype) -> int:
 
 def split_arguments(op: ir.OpOverload, args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     """A node's inputs as the positional and keyword arguments of its op."""
-    pairs = list(zip(op._schema.arguments, args, strict=True))
-    return [arg for p, arg in pairs if not p.kwarg_only], {p.name: arg for p, arg in pairs if p.kwarg_only}
+    pairs = list(zip(_keywords(op), args, strict=True))
+    return [arg for name, arg in pairs if not name], {name: arg for name, arg in pairs if name}
+
+
+@functools.cache
+def _keywords(op: ir.OpOverload) -> list[str | None]:
+    return [parameter.name if parameter.kwarg_only else None for parameter in op._schema.arguments]
 
 
 def dtype_of(code: int) -> torch.dtype:

@@ -49,6 +49,12 @@ class Held:
             self._fields[name] = self._read(name, of)
         return self._fields[name]
 
+    def is_at_hand(self, name: str, of: Type) -> bool:
+        """Whether `get` is sure to run no code."""
+        if name in self._fields:
+            return True
+        return not self._steps and (of.kind() == "TensorType" or nodes.has_child(self.module, name))
+
     def unwrapped(self) -> Any:
         """The module or object itself."""
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from typing import Any
@@ -19,6 +20,7 @@ from porosx.capture.torchscript.objects import Held
 from porosx.capture.torchscript.program import Program
 from porosx.capture.torchscript.worlds import World
 from porosx.capture.tracing import Fakes, storage_id, written_arguments
+from porosx.fakes import Form, undispatched
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
@@ -71,7 +73,8 @@ class SymbolicWorld(World):
     def op(self, op: ir.OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Run one op as it is."""
         result = self.fakes.call(op, args, kwargs)
-        if free_unbacked_symbols([leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]):
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        if not all(map(Form.of, tensors)) and free_unbacked_symbols(tensors):
             raise DataDependentShape(result)
         self.known.forget(written_arguments(op, args, kwargs))
         self.known.derive(op, args, kwargs, result)
@@ -84,15 +87,20 @@ class SymbolicWorld(World):
         return fake
 
     def _constant(self, node: Node) -> Any:
-        value = super()._constant(node)
+        return self._lift_all(super()._constant(node))
+
+    def _lift_all(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self.lift(value)
         return tree_map_only(torch.Tensor, self.lift, value) if isinstance(value, _NESTED) else value
 
     def _get(self, node: Node, owner: Any) -> Any:
         if self.program.changes(node) or not isinstance(owner, Held):
             raise Stuck("it reads an attribute that the model assigns")
-        with self.fakes.suspended():
-            found = owner.get(node.s("name"), node.output().type())
-        return tree_map_only(torch.Tensor, self.lift, found)
+        name, of = node.s("name"), node.output().type()
+        with contextlib.nullcontext() if owner.is_at_hand(name, of) else self.fakes.suspended():
+            found = owner.get(name, of)
+        return self._lift_all(found)
 
     def _set(self, node: Node, owner: Any, value: Any) -> None:
         raise Stuck("it assigns an attribute")
@@ -113,7 +121,7 @@ class SymbolicWorld(World):
             number = self.known.number(args[0])
             if number is not None:
                 return _AS_NUMBER[kind](number)
-        if any("TensorType" in nodes.kinds(output.type()) for output in node.outputs()):
+        if any("TensorType" in nodes.kinds(output.type()) for output in nodes.outputs(node)):
             result = self._tensor_op(node, args)
             self.fakes.mark(nodes.origin(node))
             return result
@@ -139,7 +147,8 @@ class SymbolicWorld(World):
             raise Stuck("its result may differ from call to call")
         if (schema := nodes.schema(node)) and schema.is_mutable and node.kind() != "aten::sort":
             raise Stuck("it edits a list or dict in a way that porosx does not know")
-        with self.fakes.suspended():
+        only_numbers = all(type(arg) in (bool, int, float) for arg in args)
+        with undispatched() if only_numbers else self.fakes.suspended():
             return super()._operate(node, args)
 
     def _read_tensors(self, node: Node, args: list[Any]) -> Any:
@@ -193,7 +202,7 @@ class SymbolicWorld(World):
         return other if number is None else number
 
 
-_NESTED = (torch.Tensor, list, tuple, dict)
+_NESTED = (list, tuple, dict)
 
 
 @functools.cache

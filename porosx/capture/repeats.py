@@ -1,0 +1,145 @@
+"""Record a call that has been traced before, on tensors of the same fixed sizes, without tracing it again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import proxy_tensor
+
+from porosx import ir
+from porosx.aliasing import storage
+from porosx.fakes import Form
+
+_PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class _Unusual(Exception):
+    """An argument has more to it than a key can hold."""
+
+
+class _Outcome(NamedTuple):
+    op: ir.OpOverload
+    arguments: Any
+    """The node's, which the dispatcher has normalised."""
+    operands: list[fx.Node]
+    """The node that stands in them for each tensor of the call."""
+    form: Form
+    viewed: int | None
+    """The tensor whose memory the result shares."""
+    returned: bool
+    """Whether the result is that tensor itself."""
+
+
+class Repeats:
+    """The calls of one trace that left one node and gave one tensor. Most of a model's calls repeat one."""
+
+    def __init__(self, recorder: Any, mode: FakeTensorMode) -> None:
+        self._recorder, self._mode = recorder, mode
+        self._outcomes: dict[Hashable, _Outcome] = {}
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        run: Callable[[], Any],
+        *,
+        views: bool,
+    ) -> Any:
+        """What `run` would give and record. `views` allows repeats of calls that return no new memory."""
+        tensors: list[FakeTensor] = []
+        key = self._key(function, args, kwargs, tensors)
+        if key is None:
+            return run()
+        operands = [self._recorder.tensor_tracker[tensor].proxy.node for tensor in tensors]
+        with torch._C.DisableTorchFunction():
+            memory = [storage(tensor) for tensor in tensors]
+            key = key, tuple(map(memory.index, memory)), tuple(map(operands.index, operands))
+            if key in self._outcomes:
+                return self._repeat(self._outcomes[key], tensors, operands)
+        forms, last = [Form.of(tensor) for tensor in tensors], self._last()
+        result = run()
+        node = self._last()
+        if node.prev is not last or not _is_pure_trace(node, operands) or not self._is_ordinary(result):
+            return result
+        if self._recorder.tensor_tracker[result].proxy.node is not node:
+            return result
+        with torch._C.DisableTorchFunction():
+            intact = forms == [Form.of(t) for t in tensors] and memory == [storage(t) for t in tensors]
+            viewed = memory.index(storage(result)) if storage(result) in memory else None
+        same = [index for index, tensor in enumerate(tensors) if tensor is result]
+        form = Form.of(result)
+        if intact and form and (views if viewed is not None else not form.offset):
+            assert isinstance(node.target, ir.OpOverload)
+            self._outcomes[key] = _Outcome(
+                node.target, (node.args, node.kwargs), operands, form, same[0] if same else viewed, bool(same)
+            )
+        return result
+
+    def track(self, fake: torch.Tensor, node: fx.Node) -> None:
+        """Make `node` stand for a fake from now on."""
+        proxy, form = fx.Proxy(node, self._recorder), Form.of(fake)
+        if form is None:
+            proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=self._recorder)
+            return
+        node.meta["val"] = form.fake(self._mode, fake.untyped_storage())  # A later op may reshape `fake`.
+        proxy_tensor.set_proxy_slot(fake, self._recorder, proxy_tensor._ProxyTensor(proxy, None))
+
+    def _repeat(self, outcome: _Outcome, tensors: list[FakeTensor], operands: list[fx.Node]) -> torch.Tensor:
+        swap = dict(zip(outcome.operands, operands, strict=True))
+        args, kwargs = fx.node.map_arg(outcome.arguments, swap.__getitem__)
+        name = outcome.op.overloadpacket.__name__
+        graph = self._recorder.graph
+        node = graph.create_node("call_function", outcome.op, args, kwargs, graph._target_to_str(name))
+        viewed = None if outcome.viewed is None else tensors[outcome.viewed]
+        if viewed is not None and outcome.returned:
+            result = viewed
+        else:
+            result = outcome.form.fake(self._mode, None if viewed is None else viewed.untyped_storage())
+        self.track(result, node)
+        return result
+
+    def _last(self) -> fx.Node:
+        return next(iter(reversed(self._recorder.graph.nodes)), self._recorder.graph._root)
+
+    def _is_ordinary(self, value: Any) -> bool:
+        """Whether a value is a traced tensor whose contents neither the fake mode nor the tracer knows."""
+        if type(value) is not FakeTensor or value.constant is not None:
+            return False
+        slot = self._recorder.tensor_tracker.get(value)
+        return slot is not None and slot.constant is None
+
+    def _key(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[FakeTensor]
+    ) -> Hashable:
+        """All that a call's outcome depends on, or None. The call's tensors are added to `tensors`."""
+
+        def describe(value: Any) -> Any:
+            if type(value) in _PLAIN:
+                return type(value), value
+            if type(value) is float:
+                return value.hex()  # which tells the zeros apart
+            if isinstance(value, list | tuple):
+                return type(value), *map(describe, value)
+            if self._is_ordinary(value) and (form := Form.of(value)):
+                tensors.append(value)
+                return form
+            raise _Unusual
+
+        if torch._C._is_any_autocast_enabled():
+            return None
+        try:
+            described = describe((args, *kwargs.items()))
+        except _Unusual:
+            return None
+        return (function, described, torch.get_default_dtype()) if tensors else None
+
+
+def _is_pure_trace(node: fx.Node, operands: list[fx.Node]) -> bool:
+    """Whether a node is one of PyTorch's own ops, on nothing but the call's tensors."""
+    is_aten = isinstance(node.target, ir.OpOverload) and node.target.namespace == "aten"
+    return is_aten and all(used in operands for used in node.all_input_nodes)

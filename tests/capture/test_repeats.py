@@ -1,0 +1,87 @@
+"""The short cuts that tracing takes on fixed sizes give the graph that it would have recorded anyway."""
+
+import pytest
+import torch
+from torch import nn
+
+from porosx import aliasing, ir
+from porosx.capture import Source, captures, stand_ins
+from porosx.capture.repeats import Repeats
+from porosx.capture.tracing import Fakes, Tracer
+from porosx.fakes import Form, fake_of
+from porosx.options import PorosOptions
+from porosx.signature import Call, Examples, Signature
+
+aten = torch.ops.aten
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.linear = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Linear(6, 6)
+
+    def forward(self, x):
+        y = self.norm(self.conv(x)).relu_()
+        y[:, 1:].mul_(2)
+        z = self.linear(y.transpose(2, 3)).contiguous()
+        z = z * z + z * y + y * 0.0 + y * -0.0 + (y > 0) * 1 + (y > 0) * 1.0 + (y > 0) * True
+        z = self.norm(z.contiguous(memory_format=torch.channels_last)).contiguous()
+        return z.unsqueeze_(0).squeeze_(0) + x.to(torch.float32) * torch.tensor(2.0)
+
+
+def describe(graph):
+    memory = {}
+    return [
+        (
+            node.format_node(),
+            [(Form.of(t), memory.setdefault(aliasing.storage(t), len(memory))) for t in ir.tensors(node)],
+            ir.origin(node) and ir.origin(node).module,
+        )
+        for node in graph.graph.nodes
+    ]
+
+
+@pytest.mark.parametrize("form", [torch.jit.script, lambda model: model], ids=["scripted", "module"])
+def test_the_graph_is_the_same_without_them(form, monkeypatch):
+    source = Source.open(form(nn.Sequential(Block(), nn.Sequential(Block(), Block())).eval()))
+    calls = [Call((torch.randn(2, 4, 6, 6),), {})]
+
+    def graph():
+        capture = next(captures(source, [Examples(Signature.of(calls, ["x"]), calls)], PorosOptions()))
+        assert capture.shell is None
+        return describe(capture.regions[0].traces[0].graph)
+
+    repeated, repeat = [], Repeats._repeat
+    monkeypatch.setattr(Repeats, "_repeat", lambda *args: repeated.append(1) or repeat(*args))
+    quick = graph()
+    assert repeated
+    monkeypatch.setattr(Repeats, "_key", lambda *args: None)
+    monkeypatch.setattr(stand_ins, "_is_plain_batch_norm", lambda *args: False)
+    assert quick == graph()
+
+
+def test_fakes_keep_their_device():
+    tracer, device = Tracer(), torch.device("cuda", 0)
+
+    def forward(x):
+        for _ in range(3):
+            x = tracer.call(aten.sin.default, [tracer.call(aten.t.default, [x], {})], {})
+        return [x]
+
+    graph = tracer.record(forward, [tracer.empty((3, 3), torch.float16, device)], [])
+    assert [t.device for node in ir.calls(graph) for t in ir.tensors(node)] == [device] * 6
+
+
+def test_fakes_share_memory_where_their_tensors_do():
+    mode, table = Fakes().mode, torch.zeros(4, 6)
+    tensors = [table, table[1:, ::2], table.clone()]
+    fakes = [fake_of(mode, tensor) for tensor in tensors]
+    assert list(map(Form.of, fakes)) == list(map(Form.of, tensors))
+    assert aliasing.storage(fakes[0]) == aliasing.storage(fakes[1]) != aliasing.storage(fakes[2])
+
+
+def test_a_view_that_cannot_be_made_is_refused():
+    fakes = Fakes()
+    x = fakes.call(aten.t.default, [torch.zeros(2, 3)], {})
+    with pytest.raises((RuntimeError, ValueError), match="view"):
+        fakes.call(aten.view.default, [x, [6]], {})
