@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -65,8 +66,8 @@ def static(size: Any) -> int | None:
 def symbols(value: Any) -> set[sympy.Symbol]:
     """The symbols in the sizes and numbers of a fake value."""
     leaves = [value] if isinstance(value, torch.Tensor) else tree_leaves(value)
-    numbers = (n for leaf in leaves for n in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]))
-    return {symbol for n in numbers if isinstance(n, ir.SYMBOLIC) for symbol in n.node.expr.free_symbols}
+    found = (n for leaf in leaves for n in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]))
+    return {symbol for n in found if isinstance(n, ir.SYMBOLIC) for symbol in n.node.expr.free_symbols}
 
 
 def new_symbols(node: fx.Node) -> set[sympy.Symbol]:
@@ -149,8 +150,31 @@ def magnitude(tensor: torch.Tensor) -> torch.Tensor:
 
 def peak(tensor: torch.Tensor) -> float:
     """`magnitude` as a number, without a copy of the tensor where all its elements are finite."""
-    if tensor.numel():
-        ends = torch.stack(torch.aminmax(tensor))
-        if (largest := float(ends.abs().max())) < float("inf"):
-            return largest
-    return float(magnitude(tensor))
+    return peaks([tensor])[0]
+
+
+def peaks(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """The `peak` of each tensor."""
+    return [
+        max(abs(low), abs(high)) if math.isfinite(low) and math.isfinite(high) else float(magnitude(tensor))
+        for tensor, (low, high) in zip(tensors, extremes(tensors), strict=True)
+    ]
+
+
+def extremes(tensors: Sequence[torch.Tensor]) -> list[tuple[float, float]]:
+    """The least and the greatest element of each tensor: NaN if it holds one, and 0 if it is empty."""
+    ends = numbers(
+        [end for t in tensors for end in (torch.aminmax(t) if t.numel() else [t.new_zeros(())] * 2)]
+    )
+    return list(zip(ends[::2], ends[1::2], strict=True))
+
+
+def numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
+    """The values of 0-d tensors. Reading each alone would wait for the GPU each time."""
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for index, scalar in enumerate(scalars):
+        groups.setdefault((scalar.device, scalar.dtype), []).append(index)
+    found: dict[int, float] = {}
+    for indices in groups.values():
+        found.update(zip(indices, torch.stack([scalars[index] for index in indices]).tolist(), strict=True))
+    return [float(found[index]) for index in range(len(scalars))]

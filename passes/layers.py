@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -9,7 +10,15 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.passes.editing import CONVOLUTIONS, aten, compute_dtype, drop_constants, peak, set_arguments
+from porosx.passes.editing import (
+    CONVOLUTIONS,
+    aten,
+    compute_dtype,
+    drop_constants,
+    extremes,
+    peaks,
+    set_arguments,
+)
 from porosx.passes.memory import Memory
 from porosx.pipeline import PassContext
 
@@ -112,16 +121,19 @@ class Layer:
         else:
             weight = weight * factor.reshape(-1, 1, *ones)
         bias = shift if self.bias is None else self.bias * scale + shift
-        if not bool(factor.isfinite().all() & bias.isfinite().all()) or not self.fits(weight, bias, context):
+        ends = extremes([factor, bias])
+        if not all(math.isfinite(end) for pair in ends for end in pair) or not self.fits(
+            weight, bias, context
+        ):
             return False
-        self.set(weight, bias if self.bias is not None or bool(bias.any()) else None)
+        self.set(weight, bias if self.bias is not None or any(ends[1]) else None)
         return True
 
     def fits(self, weight: torch.Tensor, bias: torch.Tensor, context: PassContext) -> bool:
         """Whether new weights neither overflow nor vanish in the type that the layer will run in."""
         limits = torch.finfo(compute_dtype(self.node, context))
-        largest = peak(weight)
-        return max(largest, peak(bias)) < limits.max and not 0 < largest < 16 * limits.tiny
+        largest, largest_bias = peaks([weight, bias])
+        return max(largest, largest_bias) < limits.max and not 0 < largest < 16 * limits.tiny
 
     def set(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         """Give the layer new constants. The old ones, which others may share, are not written."""

@@ -15,9 +15,10 @@ from torch import fx
 from torch.utils._pytree import tree_map_only
 
 from porosx import aliasing, ir
+from porosx.fakes import Form
 from porosx.passes import overflow
 from porosx.passes import precision_rules as rules
-from porosx.passes.editing import aten, drop_constants, peak, source
+from porosx.passes.editing import aten, drop_constants, peaks, source
 from porosx.passes.memory import Memory
 from porosx.pipeline import PassContext
 
@@ -42,8 +43,8 @@ def lower_precision(graph: fx.GraphModule, context: PassContext) -> None:
     if dtype is None:
         return
     memory = Memory(graph)
-    peaks = overflow.measure(graph, context.samples) if dtype == torch.float16 else {}
-    planner = _Planner(graph, dtype, memory, peaks)
+    measured = overflow.measure(graph, context.samples) if dtype == torch.float16 else {}
+    planner = _Planner(graph, dtype, memory, measured)
     lowered = {node for node in graph.graph.nodes if planner.runs_low(node)}
     for node in reversed(graph.graph.nodes):
         if node not in lowered and planner.may_cast_first(node, lowered):
@@ -83,20 +84,26 @@ class _Planner:
     """Decides, in graph order, which ops run in the low type."""
 
     def __init__(
-        self, graph: fx.GraphModule, dtype: torch.dtype, memory: Memory, peaks: dict[fx.Node, float]
+        self, graph: fx.GraphModule, dtype: torch.dtype, memory: Memory, measured: dict[fx.Node, float]
     ) -> None:
-        self.memory, self.measured = memory, peaks
+        self.memory, self.measured = memory, measured
         self.smallest, self.largest = torch.finfo(dtype).tiny, torch.finfo(dtype).max / HEADROOM
         self.positions = _positions(graph)
         self.needs: dict[fx.Node, Need] = {}
-        self.too_large = {node for node, found in peaks.items() if found > self.largest}
+        self.too_large = {node for node, found in measured.items() if found > self.largest}
         self.low: set[fx.Node] = set()
+        weights = {
+            node: ir.attribute(node)
+            for node in graph.graph.find_nodes(op="get_attr")
+            if ir.is_constant(node) and node.meta["val"].dtype == torch.float32
+        }
+        dense = {node: tensor for node, tensor in weights.items() if tensor.layout == torch.strided}
+        self.constant_peaks = dict(zip(dense, peaks(list(dense.values())), strict=True))
 
     def runs_low(self, node: fx.Node) -> bool:
         low, need = False, Need.NOTHING
-        if ir.is_constant(node) and node.meta["val"].dtype == torch.float32:
-            tensor = ir.attribute(node)
-            need = self._need_of(peak(tensor)) if tensor.layout == torch.strided else need
+        if node in self.constant_peaks:
+            need = self._need_of(self.constant_peaks[node])
             if need is Need.RANGE:
                 self.too_large.add(node)
         elif ir.is_getitem(node):
@@ -214,8 +221,10 @@ class _Caster:
 
     def _retyped(self, fake: torch.Tensor) -> Any:
         # Not by running the op again, which would give a data-dependent size a new symbol.
-        with ir.fake_mode(self.graph):
-            dtype = self.dtype if fake.dtype == torch.float32 else fake.dtype
+        mode, dtype = ir.fake_mode(self.graph), self.dtype if fake.dtype == torch.float32 else fake.dtype
+        if form := Form.of(fake):
+            return form._replace(dtype=dtype).fake(mode)
+        with mode:
             return torch.empty_strided(fake.shape, fake.stride(), dtype=dtype, device=fake.device)
 
     def _cast(self, node: fx.Node) -> fx.Node:

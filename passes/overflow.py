@@ -10,7 +10,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from porosx import aliasing, ir
-from porosx.passes.editing import magnitude
+from porosx.passes.editing import magnitude, numbers
 from porosx.passes.precision_rules import ATTENTION
 from porosx.pipeline import plain_arithmetic
 
@@ -21,8 +21,9 @@ def measure(graph: fx.GraphModule, samples: Sequence[Sequence[torch.Tensor]]) ->
     devices = {t.device for node in graph.graph.nodes for t in ir.tensors(node) if t.device.type == "cuda"}
     for sample in samples:
         with torch.random.fork_rng(list(devices), device_type="cuda"), plain_arithmetic():
-            for node, found in _run(graph, sample):
-                peaks[node] = max(peaks.get(node, 0.0), float(found))
+            found = _run(graph, sample)
+            for (node, _), number in zip(found, numbers([scalar for _, scalar in found]), strict=True):
+                peaks[node] = max(peaks.get(node, 0.0), number)
     return peaks
 
 

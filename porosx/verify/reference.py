@@ -99,7 +99,8 @@ def run_rounded(
             return tensor
         dtype = fake.dtype if fake.dtype in LOW else low
         coarse = tensor.to(dtype).float() if dtype else _keep_bits(tensor, bits)
-        return torch.where(coarse.isfinite() & tensor.isfinite(), coarse, tensor)
+        # The difference is finite only where both are, and `isfinite` is four kernels.
+        return torch.where((coarse - tensor).abs_() < torch.inf, coarse, tensor)
 
     def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
         if not isinstance(node.target, ir.OpOverload) or node.target._schema.is_mutable:
