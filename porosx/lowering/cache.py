@@ -8,7 +8,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,9 @@ _OURS = re.compile(rf"\.?[0-9a-f]{{32}}{_SUFFIX}(\.\w+{atomic.PARTIAL})?")
 _ABANDONED_AFTER = 3600  # seconds
 # The other options act on the graph, which is part of the key, or not on a build at all.
 _BUILD_OPTIONS = ("use_fp16", "use_bf16", "use_nvidia_tf32", "max_workspace_size", "long_to_int", "tolerance")
+
+
+Bytes = bytes | memoryview
 
 
 @dataclass
@@ -84,6 +87,7 @@ class EngineCache:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder).expanduser()
         self._writable = True
+        self._keys: dict[str, str] = {}
         limit = os.environ.get("POROSX_CACHE_BYTES", str(DEFAULT_LIMIT))
         if not limit.isdecimal():
             raise OptionError(f"POROSX_CACHE_BYTES must be a number of bytes, not {limit!r}")
@@ -103,13 +107,23 @@ class EngineCache:
             return None
         with contextlib.suppress(OSError):
             path.touch()
+        self._keys[plan_digest(plan)] = key
         return Entry(plan, kernels or None, Check(**fields["check"]))
 
     def put(self, key: str, entry: Entry) -> None:
-        header = json.dumps({"plan": len(entry.plan), "check": asdict(entry.check)}).encode() + b"\n"
-        parts = (header, entry.plan, entry.kernels or b"")
+        if self.put_pieces(key, [entry.plan], entry.kernels, entry.check):
+            self._keys[plan_digest(entry.plan)] = key
+
+    def key_holding(self, digest: str) -> str | None:
+        """The entry in which this object has read or written a plan, by its `plan_digest`."""
+        return self._keys.get(digest)
+
+    def put_pieces(self, key: str, plan: Sequence[Bytes], kernels: bytes | None, check: Check) -> bool:
+        """`put` for a plan in pieces, which joining would copy. Returns whether it was written."""
+        header = json.dumps({"plan": sum(map(len, plan)), "check": asdict(check)}).encode() + b"\n"
+        parts = (header, *plan, kernels or b"")
         if not self._writable or sum(map(len, parts)) > self._limit:
-            return
+            return False
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with atomic.replacing(self._folder / (key + _SUFFIX), durable=False) as file:
@@ -118,6 +132,7 @@ class EngineCache:
         except OSError as error:
             self._writable = False
             warn(f"the engine cache in {self._folder} cannot be written ({error.strerror}); set cache_dir")
+        return self._writable
 
     def _trim(self) -> None:
         """Drop what was used longest ago, and what a killed process left half written."""
@@ -133,7 +148,11 @@ class EngineCache:
                 path.unlink(missing_ok=True)
 
 
-def _digest(key: str, *parts: bytes) -> bytes:
+def plan_digest(plan: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(plan)
+
+
+def _digest(key: str, *parts: Bytes) -> bytes:
     digest = xxhash.xxh3_128(key.encode())
     for part in parts:
         digest.update(part)

@@ -5,8 +5,6 @@ Only a ScriptModule can be recognised without being captured. Any other model re
 
 from __future__ import annotations
 
-import io
-import json
 import math
 from typing import Any
 
@@ -18,13 +16,14 @@ from porosx.capture.torchscript.identity import identity
 from porosx.engines import Engine
 from porosx.inputs import Input
 from porosx.inputs.readings import LEAF_TYPES, adopt_foreign_inputs
-from porosx.lowering.cache import EngineCache, Entry, key_for
+from porosx.lowering.cache import EngineCache, key_for, plan_digest
 from porosx.pipeline import user_passes
 from porosx.report.records import TORCH
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, CompiledRegion
 from porosx.runtime.module import PorosModule
-from porosx.storage import graphs, programs
+from porosx.runtime.program import Part
+from porosx.storage import graphs, packing, programs
 from porosx.storage.engines import PartLoader
 from porosx.storage.script_module import StoredPart
 from porosx.structure import flatten, walk
@@ -55,24 +54,33 @@ class Shortcut:
         compiled, table = module._compiled, graphs.TensorTable()
         if compiled.shell is not None or any(program.state for program in compiled.programs):
             return
-        encoded = [
-            programs.encode(
-                program, table, lambda part: StoredPart(graphs.bytes_tensor(part.plan), part.graph)
-            )
-            for program in compiled.programs
-        ]
-        file = io.BytesIO()
-        text = json.dumps({"programs": encoded, "report": module.report.to_dict()})
-        torch.save([text, [tensor.cpu() for tensor in table.tensors]], file)
-        self._cache.put(self._key, Entry(file.getvalue(), None, module.report.check))
+        elsewhere: list[tuple[int, str, str]] = []
+
+        def store(part: Part) -> StoredPart:
+            """A plan that has an entry of its own is only referred to."""
+            digest = plan_digest(part.plan)
+            key = self._cache.key_holding(digest)
+            plan = graphs.bytes_tensor(b"" if key else part.plan)
+            if key:
+                elsewhere.append((table.add(plan), key, digest))
+            return StoredPart(plan, part.graph)
+
+        encoded = [programs.encode(program, table, store) for program in compiled.programs]
+        data = {"programs": encoded, "plans": elsewhere, "report": module.report.to_dict()}
+        self._cache.put_pieces(self._key, packing.pack(data, table.tensors), None, module.report.check)
 
     def recall(self, binder: Binder, home: torch.device | None) -> PorosModule | None:
         entry = self._cache.get(self._key)
         if entry is None:
             return None
         options, device, original = self._engine.options, self._engine.device, self._source.module
-        text, tensors = torch.load(io.BytesIO(entry.plan), weights_only=True)
-        data, parts = json.loads(text), PartLoader(tensors, options, torch.device)
+        data, tensors = packing.unpack(entry.plan)
+        for position, key, digest in data["plans"]:
+            holder = self._cache.get(key)
+            if holder is None or plan_digest(holder.plan) != digest:  # The verdict was about that very plan.
+                return None
+            tensors[position] = graphs.bytes_tensor(holder.plan)
+        parts = PartLoader(tensors, options, torch.device)
         found = [
             programs.decode(one, tensors, torch.device, parts.load, device, options.use_cuda_graph)
             for one in data["programs"]

@@ -9,6 +9,7 @@ import porosx
 from porosx import atomic
 from porosx.lowering.cache import EngineCache, Entry
 from porosx.report.records import Check
+from porosx.storage import packing
 from tests.support.small import assert_near, compiled, convnet, image
 
 KEY = "0" * 32
@@ -136,3 +137,23 @@ def test_a_script_module_is_cached_whole(device, monkeypatch, tmp_path):
     assert not any(map(skips_capture, (Shifted(2.0), Scaled(), retrained)))
     assert not skips_capture(Shifted(), unsupport_op_list=["aten::sin"])
     assert [skips_capture(Shifted(), scale, use_fp16=True) for scale in (1, 1, 64)] == [False, True, False]
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_a_script_module_is_compiled_again_whichever_entry_is_lost(lost, tmp_path):
+    model, x = torch.jit.script(convnet()), image()
+    was_cached(model, x, cache_dir=tmp_path)
+    sorted(tmp_path.iterdir())[lost].unlink()
+    was_cached(model, x, cache_dir=tmp_path)
+    assert was_cached(model, x, cache_dir=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*[sS]parse")
+def test_packed_tensors_come_back_as_they_were():
+    table = torch.arange(24.0).view(4, 6)
+    tensors = [table, table.t(), table[1:], table[:1, :1], table[:0], table[0, 1], table.to_sparse()]
+    tensors += [table.bfloat16(), table > 3, torch.complex(table, table), torch.complex(table, table).conj()]
+    data, found = packing.unpack(b"".join(packing.pack({"text": "a\nb"}, tensors)))
+    assert data == {"text": "a\nb"}
+    for ours, theirs in zip(found, tensors, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=not theirs.is_sparse)

@@ -1,0 +1,47 @@
+"""JSON and a table of tensors as one run of bytes, in pieces that are the tensors' own memory."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from porosx.fakes import Form
+from porosx.signature import dtype_name
+
+
+def pack(data: Any, tensors: Sequence[torch.Tensor]) -> list[bytes | memoryview]:
+    """A line of JSON, the bytes of each contiguous tensor, and then the others as `torch.save` has them."""
+    forms: list[Any] = []
+    pieces, others = [], []
+    for tensor in (tensor.cpu() for tensor in tensors):
+        if Form.of(tensor) and tensor.is_contiguous() and tensor.numel():
+            forms.append([dtype_name(tensor.dtype), tensor.shape, tensor.stride(), tensor.nbytes])
+            pieces.append(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+        else:
+            forms.append(None)
+            others.append(tensor)
+    rest = io.BytesIO()
+    torch.save(others, rest)
+    return [json.dumps([data, forms]).encode() + b"\n", *pieces, rest.getbuffer()]
+
+
+def unpack(packed: bytes) -> tuple[Any, list[torch.Tensor]]:
+    start = packed.index(b"\n") + 1
+    data, forms = json.loads(packed[:start])
+    end = start + sum(form[-1] for form in forms if form)
+    others = iter(torch.load(io.BytesIO(packed[end:]), weights_only=True))
+    tensors = []
+    for form in forms:
+        if form is None:
+            tensors.append(next(others))
+            continue
+        dtype, shape, strides, length = form
+        flat = torch.empty(length, dtype=torch.uint8, device="cpu")
+        flat.numpy().data[:] = memoryview(packed)[start : start + length]
+        tensors.append(flat.view(getattr(torch, dtype)).as_strided(shape, strides))
+        start += length
+    return data, tensors
