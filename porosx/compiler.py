@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import math
 import os
 import time
@@ -19,6 +18,7 @@ from porosx.capture import Capture, Source, captures, file_kind, model_device
 from porosx.capture.quiet import quiet
 from porosx.devices import choose_device, choose_engine, examples_device
 from porosx.errors import CaptureError, OptionError, warn
+from porosx.garbage import keeping_young
 from porosx.inputs import concrete_calls, gather_examples
 from porosx.lowering import Lowered, Lowerer, require_full
 from porosx.lowering.cache import EngineCache
@@ -44,12 +44,13 @@ def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> Por
         _publish(module.report, options)
         return module
     start = time.perf_counter()
-    with _compiling(model, inputs, options, building=True) as job:
-        module = job.compile()
-    if job.device.type == "cuda":
-        del job
-        gc.collect()  # FX graphs are full of cycles, and these hold copies of the weights.
-        torch.cuda.empty_cache()
+    with keeping_young() as collect:
+        with _compiling(model, inputs, options, building=True) as job:
+            module = job.compile()
+        if job.device.type == "cuda":
+            del job
+            collect()  # FX graphs are full of cycles, and these hold copies of the weights.
+            torch.cuda.empty_cache()
     module.report.compile_seconds = time.perf_counter() - start
     _publish(module.report, options)
     return module
