@@ -25,8 +25,6 @@ import torch
 
 _CACHES = ("POROSX_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 _ALONE, _RESUME = "alone", "resume"
-_DRAIN_SECONDS = 0.02
-"""For the kernels that stopped jobs had already queued."""
 
 
 @dataclass
@@ -148,7 +146,6 @@ def _give_turn(chosen: _Running, running: list[_Running], clock: Clock, limit: f
     start = time.monotonic()
     for other in others:
         other.signal(signal.SIGSTOP)
-    time.sleep(_DRAIN_SECONDS)
     chosen.pipe.send(None)
     while chosen.pipe.poll(limit):
         if chosen.receive() == _RESUME:

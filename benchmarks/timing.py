@@ -17,6 +17,7 @@ _ROUNDS = 5
 _TURNS = 30
 _SPIN_SECONDS = 0.15
 """The last model's threads keep the cores busy for a while, waiting for more work."""
+_DRAIN_SECONDS = 1
 _BURST = 10
 """Few enough calls that the driver's queue does not fill and hold the host up."""
 
@@ -34,6 +35,15 @@ def _wait() -> None:
         torch.cuda.synchronize()
 
 
+def _await_idle_gpu() -> None:
+    """Stopped jobs may have queued much work. Until it is done, ours has to wait for its turns."""
+    quick, deadline = 0, time.perf_counter() + _DRAIN_SECONDS
+    while torch.cuda.is_initialized() and quick < 30 and (start := time.perf_counter()) < deadline:
+        torch.cuda._sleep(200_000)
+        _wait()
+        quick = quick + 1 if time.perf_counter() - start < 6e-4 else 0
+
+
 @torch.no_grad()
 def measure(model: Callable[..., Any], calls: Sequence[Inputs], seconds: float) -> Timing:
     """Time a warm `model` for about `seconds`, taking `calls` in turn."""
@@ -48,6 +58,7 @@ def measure(model: Callable[..., Any], calls: Sequence[Inputs], seconds: float) 
         _wait()
         return (returned - start) / count, (time.perf_counter() - start) / count
 
+    _await_idle_gpu()
     loop(1)
     count = max(1, round(seconds / _ROUNDS / loop(2)[1]))
     rounds = [loop(count) for _ in range(_ROUNDS)]

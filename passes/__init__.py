@@ -24,7 +24,7 @@ from porosx.pipeline import Pass, PassContext, register_pass, unregister_pass, u
 __all__ = ["BUILT_IN", "SPEED_PASSES", "default_passes", "register_pass", "unregister_pass", "user_passes"]
 
 SPEED_PASSES: list[Pass] = [patches_as_product, space_to_depth, merge_branches, pad_channels, fuse_attention]
-"""Other spellings of the same arithmetic, which TensorRT runs faster in float16."""
+"""Other spellings of the same arithmetic, which a GPU runs faster in float16."""
 
 BUILT_IN: list[Pass] = [
     remove_mutation,
@@ -62,7 +62,7 @@ def default_passes(context: PassContext) -> list[Pass]:
         passes.insert(index, UserPass(registration))
     if passes[-1] is not mark_ranges:
         passes.append(mark_ranges)
-    idle = [] if context.engine == "tensorrt" else list(SPEED_PASSES)
+    idle = [] if context.engine in ("tensorrt", "triton") else list(SPEED_PASSES)
     if context.options.compute_dtype is None:
         idle.append(lower_precision)
     return [one for one in passes if one not in idle]

@@ -19,7 +19,7 @@ from porosx.capture.quiet import quiet
 from porosx.devices import choose_device, choose_engine, examples_device
 from porosx.errors import CaptureError, OptionError, warn
 from porosx.garbage import keeping_young
-from porosx.inputs import concrete_calls, gather_examples
+from porosx.inputs import concrete_calls, gather_examples, with_static_optima
 from porosx.lowering import Lowered, Lowerer, require_full
 from porosx.lowering.cache import EngineCache
 from porosx.lowering.describe import describe_inputs
@@ -136,7 +136,7 @@ class _Job:
     def groups(self) -> list[Examples]:
         self.stage("checking the examples")
         floats = (weight.dtype for weight in self.source.module.parameters() if weight.is_floating_point())
-        return gather_examples(
+        groups = gather_examples(
             self.inputs,
             self.binder,
             self._run_original,
@@ -145,6 +145,7 @@ class _Job:
             is_dynamic=self.options.is_dynamic,
             float_dtype=next(floats, torch.get_default_dtype()),
         )
+        return with_static_optima(groups, self.binder) if self.options.autotune else groups
 
     def _place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device) if tensor.device == self.home else tensor

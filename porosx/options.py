@@ -16,7 +16,7 @@ import torch
 
 from porosx.errors import OptionError
 
-ENGINES = ("auto", "tensorrt", "onnxruntime", "openvino", "inductor")
+ENGINES = ("auto", "tensorrt", "onnxruntime", "openvino", "inductor", "triton")
 
 
 def _flag(value: Any) -> bool:

@@ -16,7 +16,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import sys
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -28,6 +28,8 @@ LEAF: Structure = ("leaf",)
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = (type(None), bool, int, str)
 _classes: dict[str, type] = {}  # Those met in this process, which may be local and so not importable.
+_records: dict[tuple[type, tuple[Any, ...]], dict[str, None]] = {}
+"""The attributes of mappings that can be filled in directly. Their constructors take as long as a launch."""
 
 
 class Opaque:
@@ -178,10 +180,27 @@ def _build_object(name: str, kind: str, keys: tuple[Any, ...], children: list[An
     if not issubclass(cls, Mapping):
         return fields
     make: Any = cls
+    if (unset := _records.get((cls, keys))) is not None:
+        record = make.__new__(make)
+        vars(record).update(unset, **fields)
+        for key, child in fields.items():
+            OrderedDict.__setitem__(record, key, child)
+        return record
     try:
-        return make(**fields) if dataclasses.is_dataclass(cls) else make(fields)
+        made = make(**fields) if dataclasses.is_dataclass(cls) else make(fields)
     except TypeError:
         return fields
+    if _is_record(made, fields):
+        _records[cls, keys] = dict.fromkeys(vars(made))
+    return made
+
+
+def _is_record(made: Any, fields: dict[Any, Any]) -> bool:
+    """Whether a constructor only stored its arguments, as items and as attributes, like a `ModelOutput`'s."""
+    if not (isinstance(made, OrderedDict) and dataclasses.is_dataclass(made)) or list(made) != list(fields):
+        return False
+    stored = [*OrderedDict.items(made), *vars(made).items()]
+    return fields.keys() <= vars(made).keys() and all(value is fields.get(key) for key, value in stored)
 
 
 def _find_class(name: str) -> type | None:

@@ -10,7 +10,7 @@ from argparse import Namespace
 import torch
 
 import porosx
-from porosx.engines import default_engine, make_engine
+from porosx.engines import COMPILED_AT_LOAD, default_engine, make_engine
 from porosx.engines.tensorrt import library
 from porosx.errors import EngineError, summary
 from porosx.options import PorosOptions, default_cache_dir
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> int:
     engines = {
         name: f"does not work: {problem}" if problem else "works" for name, problem in problems.items()
     }
-    engines["inductor"] = _inductor(gpu or cpu)
+    engines |= {name: _availability(name, gpu or cpu) for name in COMPILED_AT_LOAD}
     _section("Engines", engines)
     _section("Defaults", {"engine": default_engine(gpu or cpu), "cache": default_cache_dir()})
     return int(all(problems.values()))
@@ -94,10 +94,10 @@ def _trial(name: str, device: torch.device) -> str | None:
     return None
 
 
-def _inductor(device: torch.device) -> str:
+def _availability(name: str, device: torch.device) -> str:
     """A trial would take a minute."""
     try:
-        reason = make_engine("inductor", PorosOptions(), device).unavailable()
+        reason = make_engine(name, PorosOptions(), device).unavailable()
     except ImportError as error:
         reason = summary(error)
     return f"does not work: {reason}" if reason else "is available"

@@ -98,7 +98,7 @@ class _Node:
     def aim(self, graph: cuda.Graph, addresses: list[int]) -> None:
         if addresses != self._addresses:
             self._addresses = []
-            self._table[self._moving] = addresses  # type: ignore[index]
+            self._table[self._moving] = addresses  # type: ignore[assignment]
             graph.update_kernel(self._node, self._launch)
             self._addresses = addresses
 

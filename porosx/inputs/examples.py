@@ -52,6 +52,18 @@ def gather_examples(
     return [Examples(group.signature, [*maker.probes(group), *group.calls]) for group in groups]
 
 
+def with_static_optima(groups: list[Examples], binder: Binder) -> list[Examples]:
+    """Before each dynamic group, one of just its optimum shape, for which an engine can be faster."""
+
+    def optimum(group: Examples) -> Examples:
+        signature = Signature.of(group.calls[-1:], binder.names)
+        return Examples(signature, [call for call in group.calls if not signature.mismatch(*call.flatten())])
+
+    return [
+        one for group in groups for one in ([optimum(group), group] if group.signature.symbols else [group])
+    ]
+
+
 def concrete_calls(
     inputs: Any, binder: Binder, signatures: Sequence[Signature], device: torch.device
 ) -> list[Call]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from porosx.devices import choose_device, examples_device
+from porosx.engines import COMPILED_AT_LOAD
 from porosx.engines.onnx_plan import serialise
 from porosx.engines.tensorrt import library
 from porosx.engines.tensorrt.engine import TensorRTEngine
@@ -69,8 +70,10 @@ class _Job:
     """What is to be built, and what to try when that fails."""
 
     def __init__(self, model: Model, inputs: Any, options: PorosOptions, planning: bool = False) -> None:
-        if options.engine == "inductor":
-            raise OptionError('an ONNX model runs on "tensorrt", "onnxruntime" or "openvino", not "inductor"')
+        if options.engine in COMPILED_AT_LOAD:
+            raise OptionError(
+                f'an ONNX model runs on "tensorrt", "onnxruntime" or "openvino", not "{options.engine}"'
+            )
         self.options = options
         self.source = model if isinstance(model, OnnxSource) else OnnxSource.open(model)
         self.spelt = examples.spell_out(self.source, inputs)

@@ -80,3 +80,15 @@ def test_a_language_model_fills_its_cache_in_the_engine_and_can_go_on_from_it(de
         cache = one(input_ids=ids[:, :11]).past_key_values
         assert isinstance(cache, DynamicCache) and one.stats.engine_calls == 1
         assert_near(model(ids[:, 11:], past_key_values=cache).logits, model(ids).logits[:, 11:])
+
+
+def test_a_model_output_is_the_same_on_every_call():
+    from transformers.modeling_outputs import BaseModelOutputWithPooling as Output
+
+    model = Boxing(lambda y: Output(y, hidden_states=(y + 1,)))
+    module = compiled(model, torch.randn(3, 4))
+    for x in torch.randn(3, 3, 4):
+        got, expected = module(x), model(x)
+        assert (type(got), list(got), list(vars(got))) == (Output, list(expected), list(vars(expected)))
+        assert got.pooler_output is None and got[0] is got.last_hidden_state is got["last_hidden_state"]
+        assert_near(got.hidden_states[0], expected.hidden_states[0])

@@ -57,3 +57,27 @@ def test_autotune_times_both_engines_and_stays_right():
     assert any("tensorrt" in note and "inductor" in note and "kept" in note for note in module.report.notes)
     assert engines(module) and not module.stats.capture_failures
     assert_near(module(x), model(x).detach())
+
+
+def test_the_optimum_of_a_range_gets_a_static_engine_too(monkeypatch, tmp_path):
+    monkeypatch.setitem(autotune._RIVALS, "cpu", ())
+    model = convnet()
+    module = compiled(model, [(image(batch=n),) for n in (1, 4, 2)], is_dynamic=True, autotune=True)
+    porosx.save(module, tmp_path / "model.pt")
+    for served in (module, porosx.load(tmp_path / "model.pt")):
+        assert [bool(program.signature.symbols) for program in served._compiled.programs] == [False, True]
+        for batch, program in ((2, 0), (3, 1)):
+            x = image(batch=batch)
+            assert served._forward._guard.match((x,), {})[0] == program
+            assert_near(served(x), model(x))
+        assert (served.stats.engine_calls, served.stats.misses) == (2, 0)
+
+
+@pytest.mark.gpu
+def test_autotune_tries_the_triton_engine_in_float16():
+    model, x = convnet("cuda", 32), image("cuda", 8, 64)
+    module = compiled(model, x, autotune=True, use_fp16=True)
+    print(module.report)
+    assert any("tensorrt" in note and "triton" in note and "kept" in note for note in module.report.notes)
+    assert module.report.coverage == 1 and not module.stats.capture_failures
+    assert_near(module(x), model(x))

@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 
 from porosx import ir
-from porosx.engines import graph_plan
 from porosx.engines.triton.engine import TritonEngine
 from porosx.options import PorosOptions
 from tests.support.graphs import graph_of
 from tests.support.small import assert_near
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+import triton
 
 from porosx.engines.triton import tuning
 from porosx.engines.triton.kernels import tiles
@@ -40,9 +41,9 @@ def check(device, function, inputs, constants, steps, dtype=torch.float16):
 
     inputs = [made(one, lambda terms: 1) for one in inputs]
     constants = [made(one, lambda terms: 2 * terms**-0.5) for one in constants]
-    engine = TritonEngine(PorosOptions(), torch.device(device))
+    engine = TritonEngine(PorosOptions(), inputs[0].device)
     graph = graph_of(function, *inputs, constants=constants)
-    executable = engine.load(graph_plan.pack(graph))
+    executable = engine.load(engine.build(graph))
     left = [
         ir.op_name(n) if isinstance(n.target, ir.OpOverload) else type(n.target).__name__
         for n in ir.calls(executable.graph)
@@ -185,5 +186,6 @@ def test_nan_is_not_lost(device):
     x = torch.randn(1, 8, 4, 4, device=device).half()
     x[0, 3, 1, 1] = torch.nan
     graph = graph_of(lambda x: F.relu6(F.max_pool2d(x, 2)), x)
-    (got,) = TritonEngine(PorosOptions(), x.device).load(graph_plan.pack(graph)).session()([x])
+    engine = TritonEngine(PorosOptions(), x.device)
+    (got,) = engine.load(engine.build(graph)).session()([x])
     torch.testing.assert_close(got, F.relu6(F.max_pool2d(x, 2)), equal_nan=True)

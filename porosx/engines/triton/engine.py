@@ -1,4 +1,4 @@
-"""The Triton engine. Its plan is the segment's graph. The first call measures tile sizes, which are its cache."""
+"""The Triton engine. Its plan is the segment's graph, and its kernel cache the tile sizes measured."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from torch import fx
 from porosx import aliasing, ir
 from porosx.engines import graph_plan
 from porosx.engines.base import Engine, Executable, Session
-from porosx.errors import EngineError
 from porosx.storage import graphs
 
 _READ_MEMORY = ("aten::as_strided", "aten::view_as", "aten::_reshape_alias")
@@ -37,12 +36,12 @@ class TritonEngine(Engine):
         values = [tensor for one in (node, *node.all_input_nodes) for tensor in ir.tensors(one)]
         if any(tensor.device != self.device for tensor in values):
             return f"it is not all on {self.device}"
-        return None if all(map(ir.is_static, values)) else "its kernels are tuned for one shape"
+        halves = self.options.compute_dtype or any(t.dtype in (torch.float16, torch.bfloat16) for t in values)
+        if ir.is_product(node) and not halves:
+            return "its kernels multiply in 16 bits; set use_fp16 or use_bf16"
+        return None if all(map(ir.is_static, values)) else "its kernels are tuned for fixed shapes"
 
     def build(self, segment: fx.GraphModule) -> bytes:
-        halves = (torch.float16, torch.bfloat16)
-        if not any(ir.is_product(n) and ir.tensors(n)[0].dtype in halves for n in ir.calls(segment)):
-            raise EngineError("its kernels are for products in float16 and bfloat16")
         return graph_plan.pack(segment)
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:

@@ -17,7 +17,6 @@ from porosx.engines.triton.kernels.reductions import MAX_NORMALISED, Mean, Norma
 from porosx.engines.triton.kernels.window import MAX_TAPS, Slide, Window
 from porosx.engines.triton.patterns import (
     HALVES,
-    aten,
     ending_after,
     fake,
     is_cast,
@@ -25,10 +24,10 @@ from porosx.engines.triton.patterns import (
     is_move,
     merge_siblings,
     only_user,
-    source,
     without_casts,
 )
 from porosx.engines.triton.tuning import Tuner
+from porosx.passes.editing import aten, source
 
 
 def fuse(graph: fx.GraphModule, tuner: Tuner) -> None:
@@ -144,9 +143,9 @@ class _Fuser:
             if [fake(one).shape for one in (*before, after)] == [*wanted, wanted[0]]:
                 operands, last = before, after
         query = operands[0]
-        if ir.op_name(query) == "aten::mul" and isinstance(query.args[1], int | float):
-            if fake(source(query)).dtype == fake(query).dtype:
-                operands[0], scale = source(query), scale * query.args[1]
+        scaled = ir.op_name(query) == "aten::mul" and isinstance(query.args[1], int | float)
+        if scaled and fake(source(query)).dtype == fake(query).dtype:
+            operands[0], scale = source(query), scale * query.args[1]
         step = Attend(self._tuner, Ending(fake(node).dtype), scale, (q[0], q[1]))
         self._replace(last, step, [*operands, given["attn_mask"]])
 

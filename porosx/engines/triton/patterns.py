@@ -9,24 +9,17 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.kernels.common import Ending
+from porosx.passes.editing import aten, names, source
 
-aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*HALVES, torch.float32)
-_ACTIVATIONS = {f"aten::{name}" for name in "relu relu6 hardsigmoid hardswish sigmoid tanh silu gelu".split()}
-_MOVES = {
-    f"aten::{name}"
-    for name in """reshape flatten unflatten squeeze unsqueeze permute transpose t movedim slice select narrow
-    expand roll flip pixel_shuffle pixel_unshuffle constant_pad_nd pad""".split()
-}
+_ACTIVATIONS = names("relu relu6 hardsigmoid hardswish sigmoid tanh silu gelu")
+_MOVES = names("""reshape flatten unflatten squeeze unsqueeze permute transpose t movedim slice select narrow
+    expand roll flip pixel_shuffle pixel_unshuffle constant_pad_nd pad""")
 
 
 def fake(node: fx.Node) -> torch.Tensor:
     return node.meta["val"]
-
-
-def source(node: fx.Node) -> fx.Node:
-    return node.all_input_nodes[0]
 
 
 def only_user(node: fx.Node) -> fx.Node | None:

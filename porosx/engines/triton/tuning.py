@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
 from porosx.engines import stopwatch
@@ -29,6 +31,17 @@ class Launch:
 
     def __call__(self) -> None:
         self.kernel[(self.programs,)](*self.arguments, **self.settings)
+
+    def specialised(self) -> Launch:
+        """With every size a constant: about a tenth faster, but compiled anew for each layer."""
+        pairs = zip(self.arguments, self.kernel.params, strict=False)
+        fixed = [tl.constexpr(value) if one.do_not_specialize else value for value, one in pairs]
+        return Launch(_with_constant_sizes(self.kernel), self.programs, fixed, self.settings)
+
+
+@functools.cache
+def _with_constant_sizes(kernel: Any) -> Any:
+    return triton.jit(kernel.fn)
 
 
 @functools.cache
@@ -62,11 +75,13 @@ class Tuner:
             if (self.device, key) not in _measured:
                 _measured[self.device, key] = self._fastest({tile: on_this_gpu(tile) for tile in tiles()})
             self.choices[key] = _measured[self.device, key]
-        on_this_gpu(tuple(self.choices[key]))()
+        chosen = on_this_gpu(tuple(self.choices[key]))
+        (chosen.specialised() if self.device.type == "cuda" else chosen)()
 
     def _fastest(self, launches: dict[Tile, Launch]) -> Tile:
         if len(launches) == 1 or self.device.type != "cuda":
             return next(iter(launches))
+        triton.runtime.driver.active.get_current_target()  # The first use builds a module; once is enough.
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             threads.map(self._compile, launches.values())
         usable = {}

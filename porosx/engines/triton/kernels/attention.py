@@ -15,7 +15,6 @@ from porosx.engines.triton.tuning import Launch, Tile
 MAX_HEAD = 128
 
 
-# fmt: off
 @kernel
 def _attend(
     q: Pointer, k: Pointer, v: Pointer, mask: Pointer, out: Pointer, heads: Size, mask_heads: Size,
@@ -24,8 +23,7 @@ def _attend(
     mask_row: tl.constexpr, mask_column: tl.constexpr, mask_wide: tl.constexpr,
     queries: tl.constexpr, keys: tl.constexpr, size: tl.constexpr, scale: tl.constexpr,
     tile_d: tl.constexpr, tile_q: tl.constexpr, tile_k: tl.constexpr, hopper: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     log2_e: tl.constexpr = 1.4426950408889634
     down: tl.constexpr = (queries + tile_q - 1) // tile_q
     pair = tl.program_id(0) // down
@@ -43,13 +41,16 @@ def _attend(
     for done in range(0, keys, tile_k):
         key = done + tl.arange(0, tile_k)
         present = (key[:, None] < keys) & (d < size)
-        scores = tl.dot(query, tl.load(k + key[:, None] * multiple(k_row, 8), present, 0.0).T) * (scale * log2_e)
+        scores = tl.dot(query, tl.load(k + key[:, None] * multiple(k_row, 8), present, 0.0).T) * (
+            scale * log2_e
+        )
         if mask is not None:
             at = multiple(pair // mask_heads * mask_batch + pair % mask_heads * mask_head, mask_wide)
             at += row * mask_row + key[None, :] * mask_column
             given = tl.load(mask + at, (row < queries) & (key[None, :] < keys), 0)
-            if mask.dtype.element_ty.is_floating():  # The least finite bias must stay finite when it is scaled.
+            if mask.dtype.element_ty.is_floating():
                 bias = given.to(tl.float32)
+                # The least finite bias must stay finite when it is scaled.
                 scores += tl.where((bias < -1e38) & (bias > -float("inf")), -1e38, bias) * log2_e
             else:
                 scores = tl.where(given != 0, scores, -float("inf"))
@@ -62,7 +63,9 @@ def _attend(
         total = tl.dot(weights.to(values.dtype), values, total * fade[:, None])
         weight_sum, largest = weight_sum * fade + tl.sum(weights, 1), grown
     total *= tl.where(weight_sum == 0, 0.0, 1 / weight_sum)[:, None]  # A query that sees no key gets zeros.
-    tl.store(out + (((batch * queries + row) * heads + head) * size + d), total.to(out.dtype.element_ty), inside)
+    tl.store(
+        out + (((batch * queries + row) * heads + head) * size + d), total.to(out.dtype.element_ty), inside
+    )
 
 
 @dataclass(eq=False)
@@ -80,7 +83,13 @@ class Attend(Step):
         mask_strides = (0, 0, 0, 0) if mask is None else mask.expand(*self.grouping, queries, keys).stride()
         if mask is not None and mask.dtype == torch.bool:
             mask = mask.view(torch.uint8)
-        strides = (*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *mask_strides, math.gcd(16, *mask_strides[:2]))
+        strides = (
+            *q.stride()[:3],
+            *k.stride()[:3],
+            *v.stride()[:3],
+            *mask_strides,
+            math.gcd(16, *mask_strides[:2]),
+        )
         sizes = (queries, keys, size, self.scale, max(16, triton.next_power_of_2(size)))
 
         def launch(tile: Tile) -> Launch:
@@ -92,7 +101,10 @@ class Attend(Step):
             most = max(16, triton.next_power_of_2(keys))
             few = batch * heads * queries < 2**14
             shapes = [(16, 128, 4), (32, 128, 2), (64, 256, 4)] if few else [(64, 32, 4), (128, 64, 8)]
-            return [(rows, min(columns, most), warps) for rows, columns, warps in [(64, 64, 4), (64, 128, 4), *shapes]]
+            return [
+                (rows, min(columns, most), warps)
+                for rows, columns, warps in [(64, 64, 4), (64, 128, 4), *shapes]
+            ]
 
         self.tuner.run(("attend", *q.shape, keys, q.dtype, mask is not None and mask.dtype), tiles, launch)
         return out.transpose(1, 2)

@@ -1,6 +1,6 @@
 """What every kernel begins and ends with.
 
-Sizes are arguments and not constants, so that the layers of a model share their compiled kernels.
+While tiles are being timed, sizes are arguments and not constants, so that layers share compiled kernels.
 """
 
 from __future__ import annotations

@@ -1,9 +1,10 @@
-"""Convolutions and linear layers as one matrix product, whose rows are pixels and whose columns are filters."""
+"""Convolutions and linear layers as one matrix product, with pixels for rows and filters for columns."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +34,6 @@ FEW_CHANNELS = 4
 """Up to so many, an image is read as it lies, in whatever layout and type."""
 
 
-# fmt: off
 @kernel
 def _product(
     x: Pointer, weight: Pointer, bias: Pointer, gate: Pointer, residual: Pointer, out: Pointer,
@@ -45,8 +45,7 @@ def _product(
     wide_in: tl.constexpr, wide_out: tl.constexpr,
     tile_m: tl.constexpr, tile_n: tl.constexpr, tile_k: tl.constexpr, split: tl.constexpr,
     first: tl.constexpr, second: tl.constexpr, hopper: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """`taps_x` is 0 for a plain matrix. With a gate, `rows` counts one image's, and no tile spans two."""
     filters, channels = multiple(filters, wide_out), multiple(channels, wide_in)
     depth, pixel_step = multiple(depth, wide_in), multiple(pixel_step, wide_in)
@@ -63,13 +62,18 @@ def _product(
         top = m // out_width % out_height * stride_y - pad_y
         left = m % out_width * stride_x - pad_x
         row_step = multiple(row_step, wide_in)
-        start = m // (out_width * out_height) * multiple(image_step, wide_in) + top * row_step + left * pixel_step
+        start = (
+            m // (out_width * out_height) * multiple(image_step, wide_in) + top * row_step + left * pixel_step
+        )
     else:
         start = m * pixel_step
     shift = tl.load(bias + n, n < filters)
     if split > 1:  # Each warp sums a share of the depth, which shortens the chain that a small tile waits on.
         share = tl.arange(0, split)[:, None, None] * tile_k
-        along, beside = share + tl.arange(0, tile_k)[None, None, :], share + tl.arange(0, tile_k)[None, :, None]
+        along, beside = (
+            share + tl.arange(0, tile_k)[None, None, :],
+            share + tl.arange(0, tile_k)[None, :, None],
+        )
         total = tl.zeros((split, tile_m, tile_n), tl.float32)
     else:
         along, beside = tl.arange(0, tile_k)[None, :], tl.arange(0, tile_k)[:, None]
@@ -89,30 +93,29 @@ def _product(
             seen = ((top + dy).to(tl.uint32) < height) & ((left + dx).to(tl.uint32) < width)
             if wide_in == 1:
                 channel *= channel_step
-            a = tl.load(x + (start + (dy * row_step + dx * pixel_step + channel)), real_rows & seen & (k < depth), 0.0)
+            a = tl.load(
+                x + (start + (dy * row_step + dx * pixel_step + channel)), real_rows & seen & (k < depth), 0.0
+            )
         else:
             a = tl.load(x + (start + k), real_rows & (k < depth), 0.0)
         if gate is not None:
             a *= tl.load(gate + (group * depth + k), k < depth, 0.0)
-        b = tl.load(weight + (n * padded_depth + done + beside), (n < filters) & (done + beside < padded_depth), 0.0)
+        b = tl.load(
+            weight + (n * padded_depth + done + beside), (n < filters) & (done + beside < padded_depth), 0.0
+        )
         total = tl.dot(a.to(b.dtype), b, total)
-    if split > 1:
-        result = tl.sum(total, 0) + shift
-    else:
-        result = total
+    result = tl.sum(total, 0) + shift if split > 1 else total
     if early:
         tl.store(out + at, finish(result, added, first, second, hopper).to(out.dtype.element_ty), inside)
     else:
         store(result, out, residual, at, inside, first, second, hopper)
 
 
-# fmt: off
 @triton.jit
 def _bulk_tile(
     tile: Size, x: Pointer, weight: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
     rows: Size, filters: Size, depth: Size, first: tl.constexpr, second: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     tile_m: tl.constexpr = out.block_shape[0]
     tile_n: tl.constexpr = out.block_shape[1]
     tile_k: tl.constexpr = x.block_shape[1]
@@ -130,14 +133,12 @@ def _bulk_tile(
     out.store([row, column], total.to(out.dtype))
 
 
-# fmt: off
 @kernel
 def _bulk_product(
     x: Pointer, weight: Pointer, bias: Pointer, residual: Pointer, out: Pointer, raw_weight: Pointer,
     rows: Size, filters: Size, depth: Size, count: Size,
     persistent: tl.constexpr, first: tl.constexpr, second: tl.constexpr, hopper: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """A plain matrix product of `count` tiles, which are moved by the GPU's copy engine."""
     filters = multiple(filters, 8)
     prefetch(raw_weight, filters * depth, hopper)
@@ -166,16 +167,25 @@ class Product(Step):
         self, x: torch.Tensor, gate: torch.Tensor | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
         window, filters = self.window, len(self.weight)
+        if residual is not None:
+            residual = channels_last(residual) if window else residual.contiguous()
         if window is None:
             out = x.new_empty((*x.shape[:-1], filters), dtype=self.ending.dtype)
-            self._launch(x.reshape(-1, self._depth), None, residual if residual is None else residual.contiguous(), out)
+            self._launch(x.reshape(-1, self._depth), None, residual, out)
             return out
         out = x.new_empty((len(x), *window.out, filters), dtype=self.ending.dtype)
         x = x.permute(0, 2, 3, 1)
         if window.is_pointwise and x.shape[3] > FEW_CHANNELS:
             x = x.reshape(-1, self._depth)
-        self._launch(x, gate if gate is None else gate.contiguous(), residual if residual is None else channels_last(residual), out)
+        self._launch(x, gate if gate is None else gate.contiguous(), residual, out)
         return out.permute(0, 3, 1, 2)
+
+    def _geometry(self, x: torch.Tensor) -> tuple[int, ...]:
+        """The kernel's arguments from `height` to `dilation_x`."""
+        if self.window is None or x.ndim == 2:
+            return 0, 0, 0, 0, 0, 0, x.stride(0), 1, 0, 0, 0, 0, 0, 1, 1
+        taps, stride, padding, dilation, out = self.window
+        return *x.shape[1:3], *out, *x.stride(), *stride, *padding, taps[1], *dilation
 
     def _launch(
         self, x: torch.Tensor, gate: torch.Tensor | None, residual: torch.Tensor | None, out: torch.Tensor
@@ -188,12 +198,6 @@ class Product(Step):
         wide_in = alignment(x.shape[-1], *x.stride()[:-1]) if x.stride(-1) == 1 else 1
         wide_out = alignment(filters)
         ending = {"first": self.ending.first, "second": self.ending.second}
-        if x.ndim == 2:
-            taps, geometry = (0, 1, 1), (0, 0, 0, 0, 0, 0, x.stride(0), 1, 0, 0, 0, 0)
-        else:
-            assert self.window is not None
-            taps = (self.window.taps[1], *self.window.dilation)
-            geometry = (*x.shape[1:3], *self.window.out, *x.stride(), *self.window.stride, *self.window.padding)
         plain = x.ndim == 2 and gate is None and wide_in == wide_out == 8 and not x.data_ptr() % 16
         bulk = plain and is_hopper(device)
 
@@ -203,15 +207,40 @@ class Product(Step):
             settings = {"num_warps": warps, "num_stages": stages, **ending}
             if mover == tiles.THREADS:
                 operands = (x, self.weight, self.bias, gate, residual, out, rows, filters, depth, x.shape[-1])
-                arguments = (*operands, *geometry, *taps, wide_in, wide_out, m, n, k, split)
+                arguments: tuple[Any, ...] = (
+                    *operands,
+                    *self._geometry(x),
+                    wide_in,
+                    wide_out,
+                    m,
+                    n,
+                    k,
+                    split,
+                )
                 return Launch(_product, programs, arguments, settings)
             blocks = ((x, [m, k]), (self.weight, [n, k]), (out.view(rows, filters), [m, n]))
             a, b, c = (TensorDescriptor.from_tensor(*block) for block in blocks)
             persistent = mover == tiles.PERSISTENT
-            arguments = (a, b, self.bias, residual, c, self.weight, rows, filters, depth, programs, persistent)
-            return Launch(_bulk_product, min(programs, processors(device)) if persistent else programs, arguments, settings)
+            arguments = (
+                a,
+                b,
+                self.bias,
+                residual,
+                c,
+                self.weight,
+                rows,
+                filters,
+                depth,
+                programs,
+                persistent,
+            )
+            return Launch(
+                _bulk_product,
+                min(programs, processors(device)) if persistent else programs,
+                arguments,
+                settings,
+            )
 
-        problem = ("product", groups, rows, filters, depth, self.window, wide_in, bulk, residual is None, *self.ending)
-        self.tuner.run(
-            problem, lambda: tiles.for_product(groups, rows, filters, depth, processors(device), bulk), launch
-        )
+        sizes = (groups, rows, filters, depth)
+        problem = ("product", *sizes, self.window, wide_in, bulk, residual is None, *self.ending)
+        self.tuner.run(problem, lambda: tiles.for_product(*sizes, processors(device), bulk), launch)

@@ -1,6 +1,6 @@
 """Any chain of ops that only move, pad and cast one tensor, as one pass.
 
-The chain is run once on the offsets of its input's elements, which gives a table of where each result is from.
+The chain is run once on the offsets of its input's elements, which tells where each result comes from.
 """
 
 from __future__ import annotations
@@ -27,13 +27,11 @@ from porosx.engines.triton.kernels.common import (
 from porosx.engines.triton.tuning import Launch, Tile
 
 
-# fmt: off
 @kernel
 def _gather(
     x: Pointer, table: Pointer, residual: Pointer, out: Pointer, runs: Size, period: Size, step: Size,
     wide: tl.constexpr, tile: tl.constexpr, first: tl.constexpr, second: tl.constexpr, hopper: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     run, within = tl.program_id(0) * tile + tl.arange(0, tile)[:, None], tl.arange(0, wide)[None, :]
     start = tl.load(table + run % period)
     at = start * wide + run // period * multiple(step, wide) + within
@@ -51,8 +49,9 @@ class _Table(NamedTuple):
 
 
 def _tabulate(offsets: torch.Tensor, periods: set[int]) -> _Table:
-    def follow(rows: torch.Tensor, distances: torch.Tensor) -> bool:
-        """Whether each column is the first one plus its distance, zeros staying zeros."""
+    def follow(rows: torch.Tensor, distance: int) -> bool:
+        """Whether each column is `distance` beyond the last, zeros staying zeros."""
+        distances = torch.arange(rows.shape[1]).to(rows) * distance
         return torch.equal(rows, torch.where(rows[:, :1] < 0, -1, rows[:, :1] + distances))
 
     flat, step = offsets.flatten(), 0
@@ -60,11 +59,11 @@ def _tabulate(offsets: torch.Tensor, periods: set[int]) -> _Table:
         if count > 1 and not len(flat) % count:
             columns = flat.view(count, -1).t()
             distance = int((columns[:, 1] - columns[:, 0]).max())
-            if follow(columns, torch.arange(count).to(flat) * distance):
+            if follow(columns, distance):
                 flat, step = columns[:, 0].contiguous(), distance
                 break
     wide = math.gcd(8, len(flat), step)
-    while not follow(flat.view(-1, wide), torch.arange(wide).to(flat)) or (flat[::wide].clamp(min=0) % wide).any():
+    while (flat[::wide].clamp(min=0) % wide).any() or not follow(flat.view(-1, wide), 1):
         wide //= 2
     return _Table(flat[::wide] // wide, wide, step, offsets.shape)
 

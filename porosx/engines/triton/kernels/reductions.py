@@ -26,14 +26,12 @@ MAX_NORMALISED = 16384
 """A row is held in registers."""
 
 
-# fmt: off
 @kernel
 def _mean(
     x: Pointer, residual: Pointer, out: Pointer, pixels: Size, channels: Size,
     wide: tl.constexpr, tile_p: tl.constexpr, tile_c: tl.constexpr,
     first: tl.constexpr, second: tl.constexpr, hopper: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     channels = multiple(channels, wide)
     across = tl.cdiv(channels, tile_c)
     image, channel = tl.program_id(0) // across, tl.program_id(0) % across * tile_c + tl.arange(0, tile_c)
@@ -69,14 +67,12 @@ class Mean(Step):
         return out
 
 
-# fmt: off
 @kernel
 def _normalise(
     x: Pointer, weight: Pointer, bias: Pointer, residual: Pointer, out: Pointer, rows: Size,
     length: tl.constexpr, eps: tl.constexpr, tile_r: tl.constexpr, tile_c: tl.constexpr,
     first: tl.constexpr, second: tl.constexpr, hopper: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     row, column = tl.program_id(0) * tile_r + tl.arange(0, tile_r)[:, None], tl.arange(0, tile_c)[None, :]
     at, inside = row * length + column, (row < rows) & (column < length)
     scale, shift = tl.load(weight + column, column < length), tl.load(bias + column, column < length)

@@ -10,7 +10,7 @@ from porosx.engines.triton.tuning import Tile
 
 THREADS, BULK, PERSISTENT = range(3)
 """What moves a tile: the threads, or the copy engine, in a program for each tile or for each processor."""
-TRIED = 14
+TRIED = 8
 
 # Rows, filters, depth, shares of the depth, warps, stages of the pipeline, and the mover.
 _TILES: list[Tile] = [

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
+import triton
 import triton.language as tl
 
 from porosx.engines.triton.kernels.common import (
@@ -25,6 +26,7 @@ from porosx.engines.triton.tuning import Launch, Tile
 MAX_TAPS = 49
 """The loops over a window are unrolled."""
 Pair = tuple[int, ...]
+Blocks: TypeAlias = tl.tuple
 
 
 class Window(NamedTuple):
@@ -39,7 +41,11 @@ class Window(NamedTuple):
         return self.taps == self.stride == (1, 1) and self.padding == (0, 0)
 
 
-# fmt: off
+@triton.constexpr_function
+def _is_tap(row: int, dilation: int, taps: int) -> bool:
+    return row in range(0, taps * dilation, dilation)
+
+
 @kernel
 def _slide(
     x: Pointer, weight: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
@@ -48,8 +54,7 @@ def _slide(
     taps_y: tl.constexpr, taps_x: tl.constexpr, stride_y: tl.constexpr, stride_x: tl.constexpr,
     dilation_y: tl.constexpr, dilation_x: tl.constexpr, wide: tl.constexpr,
     lanes: tl.constexpr, tall: tl.constexpr, first: tl.constexpr, second: tl.constexpr, hopper: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """Each lane makes `tall` results, one above the other, which share most of what they read."""
     channels, count = multiple(channels, wide), multiple(count, wide)
     lane = tl.program_id(0) * lanes + tl.arange(0, lanes)
@@ -59,17 +64,14 @@ def _slide(
     top, left = row * stride_y - pad_y, column * stride_x - pad_x
     corner = ((image * height + top) * width + left) * channels + channel
     empty: tl.constexpr = 0.0 if weight is not None else -float("inf")
-    if weight is not None:
-        initial = tl.load(bias + channel)
-    else:
-        initial = tl.full((lanes,), empty, x.dtype.element_ty)
-    totals = ()
+    initial = tl.load(bias + channel) if weight is not None else tl.full((lanes,), empty, x.dtype.element_ty)
+    totals: Blocks = ()
     for _ in tl.static_range(tall):
         totals += (initial,)
     wait_for_inputs(hopper)
 
     for dx in tl.static_range(taps_x):
-        factors = ()
+        factors: Blocks = ()
         if weight is not None:
             for dy in tl.static_range(taps_y):
                 factors += (tl.load(weight + ((dy * taps_x + dx) * channels + channel)).to(tl.float32),)
@@ -77,15 +79,14 @@ def _slide(
         for y in tl.static_range((tall - 1) * stride_y + (taps_y - 1) * dilation_y + 1):
             at = corner + (y * width + dx * dilation_x) * channels
             value = tl.load(x + at, seen & ((top + y).to(tl.uint32) < height), empty)
-            updated = ()
+            updated: Blocks = ()
             for index in tl.static_range(tall):
                 total = totals[index]
-                if y >= index * stride_y and (y - index * stride_y) % dilation_y == 0:
-                    if (y - index * stride_y) // dilation_y < taps_y:
-                        if weight is not None:
-                            total += value.to(tl.float32) * factors[(y - index * stride_y) // dilation_y]
-                        else:
-                            total = tl.maximum(total, value, tl.PropagateNan.ALL)
+                if _is_tap(y - index * stride_y, dilation_y, taps_y):
+                    if weight is not None:
+                        total += value.to(tl.float32) * factors[(y - index * stride_y) // dilation_y]
+                    else:
+                        total = tl.maximum(total, value, tl.PropagateNan.ALL)
                 updated += (total,)
             totals = updated
     for index in tl.static_range(tall):
@@ -117,7 +118,16 @@ class Slide(Step):
         def launch(tile: Tile) -> Launch:
             lanes, tall, warps = tile
             count = images * math.ceil(window.out[0] / tall) * window.out[1] * channels
-            arguments = (*operands, count, *sizes, *constants, lanes, tall, self.ending.first, self.ending.second)
+            arguments = (
+                *operands,
+                count,
+                *sizes,
+                *constants,
+                lanes,
+                tall,
+                self.ending.first,
+                self.ending.second,
+            )
             return Launch(_slide, math.ceil(count / lanes), arguments, {"num_warps": warps})
 
         def tiles() -> list[Tile]:
