@@ -84,8 +84,6 @@ def _profiles(examples: list[Arguments]) -> list[tuple[list[int], list[int], lis
 
 
 def inductor(model: nn.Module, examples: list[Arguments]) -> Function:
-    # Other jobs have the other cores.
-    torch._inductor.config.compile_threads = 1
     torch._inductor.config.freezing = True
     for value, axes in zip(examples[-1], ranges(examples), strict=True):
         for axis in axes:

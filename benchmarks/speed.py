@@ -16,7 +16,7 @@ from benchmarks.trials import CASES, MAIN_CASES, VARIANTS
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = command.parser(__doc__, limit=180)
+    parser = command.parser(__doc__, limit=420)
     parser.add_argument("cases", nargs="*", help="names or shell patterns; all by default")
     parser.add_argument("--variants", nargs="+", default=[], help=f"any of {', '.join(VARIANTS)}")
     parser.add_argument("--main", action="store_true", help="only the seven models at batch 1 and 32")

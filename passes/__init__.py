@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from porosx.passes.average_in_stages import average_in_stages
 from porosx.passes.complex_as_real import complex_as_real
 from porosx.passes.decompose import decompose
 from porosx.passes.fold_batch_norm import fold_batch_norm
@@ -23,7 +24,14 @@ from porosx.pipeline import Pass, PassContext, register_pass, unregister_pass, u
 
 __all__ = ["BUILT_IN", "SPEED_PASSES", "default_passes", "register_pass", "unregister_pass", "user_passes"]
 
-SPEED_PASSES: list[Pass] = [patches_as_product, space_to_depth, merge_branches, pad_channels, fuse_attention]
+SPEED_PASSES: list[Pass] = [
+    patches_as_product,
+    space_to_depth,
+    merge_branches,
+    pad_channels,
+    fuse_attention,
+    average_in_stages,
+]
 """Other spellings of the same arithmetic, which a GPU runs faster in float16."""
 
 BUILT_IN: list[Pass] = [

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from porosx import ir
-from porosx.passes.editing import aten, is_lowered_in_fp16, replace, sizes, static
+from porosx.passes.editing import aten, compute_dtype, replace, sizes, static
 from porosx.passes.layers import Layer
 from porosx.passes.memory import Memory
 from porosx.pipeline import PassContext
@@ -26,9 +26,15 @@ def space_to_depth(graph: fx.GraphModule, context: PassContext) -> None:
     memory = Memory(graph)
     for node in ir.calls(graph):
         layer = Layer.of(node, memory)
-        if layer is not None and _is_heavy_stem(layer) and is_lowered_in_fp16(node, context):
+        if layer is not None and _is_heavy_stem(layer) and _uses_tensor_cores(node, context):
             with graph.graph.inserting_before(node):
                 replace(node, _rewrite(graph, layer))
+
+
+def _uses_tensor_cores(node: fx.Node, context: PassContext) -> bool:
+    dtype = compute_dtype(node, context)
+    tf32 = dtype == torch.float32 and context.options.use_nvidia_tf32
+    return (tf32 or dtype == torch.float16) and context.supports(node) is None
 
 
 def _is_heavy_stem(layer: Layer) -> bool:

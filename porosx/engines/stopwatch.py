@@ -35,6 +35,7 @@ def measure(work: Work, device: torch.device, replayed: bool, calls: int = 1) ->
 def _between_events(function: Callable[[], Any]) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(_HEAD_START)
+    function()  # The work before it has left the caches cold.
     start.record()
     function()
     end.record()

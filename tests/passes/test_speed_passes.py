@@ -63,6 +63,13 @@ def test_pad_channels():
     assert [shape[:2] for shape in weights(graph, "conv2d")] == [(8, 8), (16, 8), (3, 16)]
 
 
+@pytest.mark.parametrize("mean", [lambda x: F.adaptive_avg_pool2d(x, 1), lambda x: x.mean((-1, 2))])
+@pytest.mark.parametrize(("extent", "block"), [((56, 40), [8, 5]), ((56, 29), None), ((14, 14), None)])
+def test_average_in_stages(mean, extent, block):
+    graph = checked([passes.average_in_stages], mean, torch.randn(2, 3, *extent), use_fp16=True)
+    assert [list(node.args[1]) for node in nodes(graph, "avg_pool2d")] == ([block] if block else [])
+
+
 def test_fuse_attention():
     def function(q, k, v, bias, mask):
         scores = ((q @ k.mT + bias) / 3).view(2, 4, 3, 5, 5) + mask
@@ -75,9 +82,16 @@ def test_fuse_attention():
 
 
 @pytest.mark.parametrize(
-    ("engine", "fp16", "channels"), [("tensorrt", True, 16), ("tensorrt", False, 3), ("onnxruntime", True, 3)]
+    ("engine", "options", "channels"),
+    [
+        ("tensorrt", {"use_fp16": True}, 16),
+        ("triton", {"use_fp16": True}, 16),
+        ("tensorrt", {}, 16),
+        ("tensorrt", {"use_nvidia_tf32": False}, 3),
+        ("onnxruntime", {"use_fp16": True}, 3),
+    ],
 )
-def test_they_apply_only_to_tensorrt_in_fp16(engine, fp16, channels):
+def test_they_apply_only_to_tensor_cores(engine, options, channels):
     graph = module_graph(nn.Conv2d(3, 64, 7, 2, 3), torch.randn(1, 3, 16, 16))
-    graph = rewritten(graph, *passes.default_passes(context_of(engine=engine)), use_fp16=fp16)
+    graph = rewritten(graph, *passes.default_passes(context_of(engine=engine)), **options)
     assert weights(graph, "conv2d")[0][1] == channels

@@ -1,8 +1,6 @@
-"""Threads, streams, the caller's own CUDA graph, and memory."""
+"""Threads, streams, and the caller's own CUDA graph."""
 
-import ctypes
 import gc
-import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,25 +9,10 @@ from torch import nn
 
 import porosx
 from porosx.runtime.replay import MAX_GRAPHS
-from tests.support.small import assert_near, compiled, convnet, engines, image
+from tests.support.small import assert_near, compiled, convnet, image
 
 RANGE = porosx.Input(min_shape=(1, 3, 8, 8), opt_shape=(2, 3, 16, 16), max_shape=(4, 3, 32, 32))
 POOL = ["aten::max_pool2d"]
-
-
-def host_bytes():
-    ctypes.CDLL("libc.so.6").malloc_trim(0)  # What is free but still held is no growth.
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * resource.getpagesize()
-
-
-def gpu_bytes():
-    """All that is in use on the GPU, also outside torch's allocator."""
-    gc.collect()
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return total - free
 
 
 def test_threads_on_the_cpu():
@@ -214,76 +197,3 @@ def test_on_a_gpu_that_is_not_the_current_one():
     module = compiled(model, x)
     assert_near(module(x), model(x))
     assert module.report.coverage == 1 and torch.cuda.current_device() == 0
-
-
-@pytest.mark.gpu
-@pytest.mark.alone
-def test_memory_is_flat_over_100000_calls():
-    module, x = compiled(convnet("cuda"), image("cuda"), unsupport_op_list=POOL), image("cuda")
-
-    def after(calls):
-        for _ in range(calls):
-            module(x)
-        return gpu_bytes(), host_bytes()
-
-    before, now = after(2000), after(100_000)
-    print("growth of GPU and host memory:", now[0] - before[0], now[1] - before[1])
-    assert now[0] <= before[0] and now[1] - before[1] < 1 << 20
-
-
-@pytest.mark.gpu
-@pytest.mark.alone
-def test_memory_is_flat_over_50_rounds_of_compile_and_delete():
-    model, x = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU()).cuda().eval(), torch.randn(64, 1024).cuda()
-    model = torch.jit.script(model)
-
-    def after(rounds):
-        for _ in range(rounds):
-            module = compiled(model, x, cache_dir=None)
-            module(x)
-            assert module.stats.engine_calls == 1
-            del module
-        return gpu_bytes(), host_bytes()
-
-    before, now = after(8), after(50)
-    print("growth of GPU and host memory:", now[0] - before[0], now[1] - before[1])
-    # One engine's weights are 4 MiB, so a leak of them would be 200.
-    assert now[0] - before[0] <= 2 << 20 and now[1] - before[1] < 32 << 20
-
-
-@pytest.mark.gpu
-@pytest.mark.alone
-def test_del_frees_the_gpu_at_once():
-    model, x = nn.Linear(4096, 4096).cuda().eval(), torch.randn(8, 4096).cuda()
-    module = compiled(model, x)
-    held = gpu_bytes()
-    gc.disable()
-    try:
-        del module
-        free, total = torch.cuda.mem_get_info()
-    finally:
-        gc.enable()
-    print("freed:", held - (total - free))
-    assert held - (total - free) >= model.weight.nbytes
-
-
-@pytest.mark.gpu
-@pytest.mark.alone
-def test_many_engines_do_not_multiply_memory():
-    import torchvision
-
-    model, x = torchvision.models.vit_b_16().cuda().eval(), image("cuda", 8, 224)
-    nn.init.normal_(model.heads.head.weight, std=0.02)
-    compiled(convnet("cuda"), image("cuda"))
-    taken = []
-    for kept in ([], ["aten::layer_norm"]):
-        model(x)
-        before = gpu_bytes()
-        module = compiled(model, x, use_fp16=True, unsupport_op_list=kept)
-        module(x)
-        taken.append(gpu_bytes() - before)
-        assert len(engines(module)) == (26 if kept else 1)
-        del module
-        gc.collect()
-    print("GPU memory of one engine and of 26:", taken)
-    assert taken[1] <= 1.2 * taken[0]

@@ -126,6 +126,13 @@ PROGRAMS = {
         [],
         "aten::sub Slide",
     ),
+    "mean of blocks": (lambda x: F.avg_pool2d(x, (3, 2)).mean((2, 3)), [(2, 8, 6, 8)], [], "Mean"),
+    "mean of a part": (
+        lambda x: F.avg_pool2d(x, 4).mean((2, 3)),
+        [(2, 8, 6, 8)],
+        [],
+        "aten::avg_pool2d Mean",
+    ),
     "mean": (lambda x: x.mean((-1, 2)), [(2, 10, 19, 17)], [], "Mean"),
     "layer norm": (
         lambda x, w, b: F.layer_norm(x.float(), [24], w, b).to(x.dtype),

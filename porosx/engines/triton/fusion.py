@@ -19,6 +19,7 @@ from porosx.engines.triton.patterns import (
     HALVES,
     ending_after,
     fake,
+    is_block_average,
     is_cast,
     is_float,
     is_move,
@@ -27,6 +28,7 @@ from porosx.engines.triton.patterns import (
     without_casts,
 )
 from porosx.engines.triton.tuning import Tuner
+from porosx.passes.average_in_stages import is_mean_of_image
 from porosx.passes.editing import aten, source
 
 
@@ -115,11 +117,9 @@ class _Fuser:
                 self._fuse(node, Slide, [source(node)], None, None, window)
 
     def _mean(self, node: fx.Node, given: dict[str, Any]) -> None:
-        x, shape = source(node), tuple(fake(node).shape)
-        image = tuple(fake(x).shape)
-        spatial = "output_size" in given or {axis % 4 for axis in given.get("dim") or ()} == {2, 3}
-        if len(image) == 4 and spatial and shape in (image[:2], (*image[:2], 1, 1)):
-            self._fuse(node, Mean, [without_casts(x, exact=True)], shape)
+        if is_mean_of_image(node):
+            x = without_casts(source(node), exact=True)
+            self._fuse(node, Mean, [source(x) if is_block_average(x) else x], tuple(fake(node).shape))
 
     def _layer_norm(self, node: fx.Node, given: dict[str, Any]) -> None:
         x, shape = source(node), given["normalized_shape"]

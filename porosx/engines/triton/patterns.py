@@ -52,6 +52,14 @@ def is_move(node: fx.Node) -> bool:
     return not given.get("value") and given.get("mode", "constant") == "constant"
 
 
+def is_block_average(node: fx.Node) -> bool:
+    """Whether an op averages blocks that tile an image, and so keeps the image's mean."""
+    if node.target is not aten.avg_pool2d.default or len(node.args) != 2 or node.kwargs:
+        return False
+    image, block = ir.value(node.args)
+    return not (image.shape[-2] % block[0] or image.shape[-1] % block[-1]) and is_float(source(node))
+
+
 def _activation(node: fx.Node | None) -> str:
     if node is None:
         return ""

@@ -53,6 +53,12 @@ def _is_pointwise(node: fx.Node) -> bool:
     return is_convolution and math.prod(ir.value(node.args[1]).shape[2:]) == 1
 
 
+def _is_faster_dilated(net: Network, x: Value, kernel: list[int], groups: int) -> bool:
+    """Dilation means nothing to a 1×1 kernel, but stops TensorRT-RTX making it a slow matrix product."""
+    images = x.dtype == torch.float16 and x.is_static and x.sizes[-2:] != [1, 1]
+    return hasattr(net.trt, "IRuntimeCache") and kernel == [1, 1] and groups == 1 and images
+
+
 def _is_depthwise(weight: Value, groups: int) -> bool:
     return weight.sizes[0] == groups > 1 and weight.sizes[1] == 1
 
@@ -118,7 +124,7 @@ def conv(
     if _is_pointwise(net.node) and _is_pointwise(source) and len(source.users) == 1:
         # TensorRT-RTX would multiply the two weights together: for a minute, and with a half type's rounding.
         x = net.fence(x)
-    dilation = per_axis(dilation, rank)
+    dilation = [2, 2] if _is_faster_dilated(net, x, kernel, groups) else per_axis(dilation, rank)
     if padding == "same":
         totals = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
         before, after = [total // 2 for total in totals], [total - total // 2 for total in totals]
