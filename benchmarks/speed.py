@@ -38,7 +38,10 @@ def measure(args: argparse.Namespace, output: command.Output) -> dict[str, Any]:
         command.preload(["transformers.models.bert.modeling_bert"])
 
     results: dict[str, Any] = {"machine": command.machine(device), "cases": {case: {} for case in cases}}
-    work = {f"{case} {variant}": (case, variant) for variant in variants for case in reversed(cases)}
+    # The long jobs come first. The others go case by case, so that rivals compile under the same load.
+    pairs = [(case, variant) for case in reversed(cases) for variant in variants]
+    pairs.sort(key=lambda pair: (pair[1] != "autotune", pair[1] != "inductor"))
+    work = {" ".join(pair): pair for pair in pairs}
     jobs = [pool.Job(name, partial(trials.run, *pair)) for name, pair in work.items()]
     threads = torch.get_num_threads() if device == "cpu" else 1
     for done, job in enumerate(pool.run(jobs, args.jobs, args.limit, threads), 1):

@@ -190,7 +190,6 @@ class Variant:
     device: str = "cuda"
 
 
-# The slowest to compile come first, so that the last jobs of a run are short.
 VARIANTS = {
     "autotune": Variant(partial(_porosx, autotune=True), ("porosx autotune",)),
     "inductor": Variant(_inductor, ("Inductor, graph",)),

@@ -5,6 +5,8 @@ TensorRT's one reduction keeps few of the GPU's processors busy. Valid where equ
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import fx
 
@@ -17,6 +19,8 @@ MIN_SIDE = 28
 BLOCKS = (7, 8, 6, 9, 5, 10, 4)
 """Along each side, the first that divides it."""
 MAX_BLOCK_SIDE = 32
+MIN_ELEMENTS = 2**21
+"""In the whole batch. With fewer, the second kernel costs more than it saves."""
 
 
 def average_in_stages(graph: fx.GraphModule, context: PassContext) -> None:
@@ -25,8 +29,9 @@ def average_in_stages(graph: fx.GraphModule, context: PassContext) -> None:
         if not is_mean_of_image(node) or not memory.is_free(node) or context.supports(node):
             continue
         image = source(node)
-        block = [_block_side(static(size)) for size in image.meta["val"].shape[2:]]
-        if all(block) and compute_dtype(image, context) == torch.float16:
+        sizes = [static(size) or 0 for size in image.meta["val"].shape]
+        block = list(map(_block_side, sizes[2:]))
+        if all(block) and math.prod(sizes) >= MIN_ELEMENTS and compute_dtype(image, context) == torch.float16:
             with graph.graph.inserting_before(node):
                 node.replace_input_with(
                     image, ir.add_call(graph, aten.avg_pool2d.default, image, block, like=node)
@@ -45,9 +50,9 @@ def is_mean_of_image(node: fx.Node) -> bool:
     return given["dtype"] is None and {axis % 4 for axis in given["dim"] or ()} == {2, 3}
 
 
-def _block_side(side: int | None) -> int:
+def _block_side(side: int) -> int:
     """0 where no block fits."""
-    if side is None or side < MIN_SIDE:
+    if side < MIN_SIDE:
         return 0
     return next(
         (side // count for count in BLOCKS if not side % count and side // count <= MAX_BLOCK_SIDE), 0

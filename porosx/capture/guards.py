@@ -266,8 +266,18 @@ def _renamed(condition: str, dimensions: Mapping[str, int | str]) -> str:
     return re.sub(r"\w+", lambda word: str(dimensions.get(word[0], word[0])), condition)
 
 
+def _without_minus(relation: sympy.Rel) -> sympy.Basic:
+    """`d0 - d1 <= 0` as `d0 <= d1`."""
+    terms = sympy.Add.make_args(relation.lhs - relation.rhs)
+    if not all(term.is_integer for term in terms):  # Floats would round differently.
+        return relation
+    left = sympy.Add(*(term for term in terms if not term.could_extract_minus_sign()))
+    right = sympy.Add(*(-term for term in terms if term.could_extract_minus_sign()))
+    return relation.func(left, right, evaluate=False)
+
+
 def _as_condition(expr: sympy.Basic) -> str:
-    text = PythonPrinter().doprint(expr)
+    text = PythonPrinter().doprint(expr.replace(lambda part: part.is_Relational, _without_minus))
     text = re.sub(r"torch\.(?:sym_|_sym_(?=sqrt))", "", text).replace("math.sqrt", "sqrt")
     text = text.replace("sqrt", "math.sqrt")
     try:

@@ -148,7 +148,9 @@ def scatter_reduce(
     if not is_small(index.numel(), target.shape[dim]):
         return NotImplemented
     # The index may be shorter than either tensor, along any dimension.
-    source = source[tuple(slice(size) for size in index.shape)]
+    for axis, size in enumerate(index.shape):
+        if not statically_known_true(size == source.shape[axis]):  # A slice would have to know which is less.
+            source = source.index_select(axis, torch.arange(size, device=x.device))
     for axis, size in enumerate(target.shape):
         if axis != dim and not statically_known_true(size == index.shape[axis]):
             padding = [0, 0] * (target.ndim - 1 - axis) + [0, size - index.shape[axis]]

@@ -3,8 +3,10 @@
 import builtins
 
 import pytest
+import sympy
 import torch
 
+from porosx.capture.guards import _as_condition
 from tests.support.small import Function, assert_near, compiled
 
 EXAMPLES = [(torch.randn(batch, 1, 6),) for batch in (6, 1, 4)]
@@ -30,3 +32,8 @@ def test_each_size_is_right_without_verification(function):
     assert (module.stats.engine_calls, module.stats.misses) == (3, 0)
     x = torch.randn(2, 1, 6)
     assert_near(module(x), function(x), 1e-5)
+
+
+def test_a_condition_is_worded_without_negative_terms():
+    first, second = sympy.symbols("d0 d1", integer=True)
+    assert _as_condition(sympy.Le(first - second, 0)) == "d0 <= d1"

@@ -64,9 +64,11 @@ def test_pad_channels():
 
 
 @pytest.mark.parametrize("mean", [lambda x: F.adaptive_avg_pool2d(x, 1), lambda x: x.mean((-1, 2))])
-@pytest.mark.parametrize(("extent", "block"), [((56, 40), [8, 5]), ((56, 29), None), ((14, 14), None)])
-def test_average_in_stages(mean, extent, block):
-    graph = checked([passes.average_in_stages], mean, torch.randn(2, 3, *extent), use_fp16=True)
+@pytest.mark.parametrize(
+    ("shape", "block"), [((32, 32, 56, 40), [8, 5]), ((1, 32, 56, 40), None), ((64, 32, 56, 29), None)]
+)
+def test_average_in_stages(mean, shape, block):
+    graph = checked([passes.average_in_stages], mean, torch.randn(shape), use_fp16=True)
     assert [list(node.args[1]) for node in nodes(graph, "avg_pool2d")] == ([block] if block else [])
 
 

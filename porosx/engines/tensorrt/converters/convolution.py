@@ -63,11 +63,12 @@ def _is_depthwise(weight: Value, groups: int) -> bool:
     return weight.sizes[0] == groups > 1 and weight.sizes[1] == 1
 
 
-def _factors(net: Network, x: Value, weight: Value, groups: int) -> list[tuple[Value, Value]]:
+def _factors(net: Network, kind: str, x: Value, weight: Value, groups: int) -> list[tuple[Value, Value]]:
     if _is_depthwise(weight, groups) and not net.exactness.split:  # Those kernels do not use TF32.
         return [(x, weight)]
     # The kernels for an image's few channels cut its low bits off, where the others round.
-    return net.factors(x, weight, round_both=cast(int, x.size(1)) < 4)
+    is_stem = kind == "convolution_nd" and groups == 1 and cast(int, x.size(1)) < 4
+    return net.factors(x, weight, round_both=is_stem)
 
 
 def _layer(
@@ -80,7 +81,7 @@ def _layer(
     weight = net.unsqueeze(weight, 2) if weight.ndim == 3 else weight
     fused = None if bias is None else bias.constant
     terms: list[Value] = []
-    for operand, kernel in _factors(net, x, weight, settings["num_groups"]):
+    for operand, kernel in _factors(net, kind, x, weight, settings["num_groups"]):
         constants = (net.weights(one, x.dtype) for one in (kernel.constant, None if terms else fused))
         inputs = {1: kernel} if kernel.constant is None else {}
         terms.append(
