@@ -122,7 +122,9 @@ class Trial:
         error, used = self.reference.error(function), _process_megabytes()
         with self.worker.alone():
             timed = timing.measure(function, self.reference.calls, _SECONDS)
-        megabytes = used - self.libraries_megabytes if used and self.libraries_megabytes else None
+        # The inputs are the caller's, and a peer's are half the size.
+        inputs = sum(value.nbytes for call in self.reference.calls for value in call) / 2**20
+        megabytes = used - self.libraries_megabytes - inputs if used and self.libraries_megabytes else None
         figures = {"error": error, "compile_seconds": compile_seconds, "megabytes": megabytes}
         self.worker.record(**{variant: asdict(timed) | figures})
         return compile_seconds

@@ -13,18 +13,26 @@ import torch
 
 from porosx.engines import cuda
 
-_ROUNDS = 7
+_ROUNDS, _MAX_ROUNDS = 7, 60
 _HEAD_START = 400_000
 """Cycles for which the GPU idles before a round, so that the host has queued it all by then."""
 Work = Sequence[Callable[[], Any]]
 
 
-def measure(work: Work, device: torch.device, replayed: bool, calls: int = 1) -> list[float]:
-    """The seconds of each, over interleaved rounds. `replayed` times CUDA graphs of so many `calls`."""
+def measure(
+    work: Work, device: torch.device, replayed: bool, calls: int = 1, seconds: float = 0
+) -> list[float]:
+    """The seconds of each, over interleaved rounds.
+
+    `replayed` times CUDA graphs of so many `calls`, in rounds that are spread over at least `seconds`.
+    """
     if not replayed:
         return _by_the_clock(work, device)
     with _as_graphs(work, device, calls) as functions:
-        rounds = [[_between_events(function) for function in functions] for _ in range(_ROUNDS)]
+        rounds, end = [], time.perf_counter() + seconds
+        while len(rounds) < _ROUNDS or time.perf_counter() < end:
+            rounds.append([_between_events(function) for function in functions])
+            time.sleep(seconds / _MAX_ROUNDS)
     # Another process on the GPU can only add to a time, so the least is the best estimate.
     return [
         min(start.elapsed_time(end) for start, end in pairs) / 1e3 / calls

@@ -20,10 +20,12 @@ from porosx.report.flops import flops
 from porosx.report.records import TORCH, Check
 
 MAX_PARTS = 4
+_LEAST_SHARE = 0.1  # Of the arithmetic, on each side of a cut.
 _RIVALS = {"cuda": ("tensorrt", "triton", "inductor"), "cpu": ("onnxruntime", "openvino", "inductor")}
 _WORTH = 0.97  # A plan must beat the one in hand by more than the noise of timing.
 
 _CLOSE = 1.15  # An engine that is further behind on the whole is not tried on the parts.
+_SECONDS = 2  # Of timing, long enough to find quiet moments on a GPU that others use too.
 
 Plan = list[tuple[int, int, str]]
 """Runs of a segment's nodes, as start, end and engine."""
@@ -39,7 +41,8 @@ def narrow_points(partitioner: Partitioner, nodes: Sequence[fx.Node], parts: int
         changes[max(readers, default=index) + 1] -= 1
     live = list(accumulate(changes))
     work = [0, *accumulate(flops(node) for node in nodes)]
-    narrow = [i for i in range(1, len(nodes)) if live[i] == 1 and ir.is_product(nodes[i]) and work[i]]
+    inner = (i for i in range(1, len(nodes)) if _LEAST_SHARE < work[i] / (work[-1] or 1) < 1 - _LEAST_SHARE)
+    narrow = [i for i in inner if live[i] == 1 and ir.is_product(nodes[i])]
     nearest = (
         min(narrow, key=lambda i: abs(work[i] - work[-1] * k / parts), default=0) for k in range(1, parts)
     )
@@ -118,7 +121,10 @@ class _Segment:
         mixed = self._mix(close, notes) if len(close) > 1 and self._default[0][2] != TORCH else []
         if len(mixed) > 1:
             times = self._time([*(plan for _, plan in times), mixed])
-        best = min(times)[1] if min(times)[0] < _WORTH * times[0][0] else self._default
+        least, best = times[0]
+        for seconds, plan in times:
+            if seconds < _WORTH * least:
+                least, best = seconds, plan
         notes.append(f"autotune, {self._label(0, count)}: {_listing(times)}; kept {_name(best)}")
         return best
 
@@ -162,7 +168,7 @@ class _Segment:
             work.append(lambda steps=steps: [step() for step in steps])
         self._tuner.stage("autotune: timing")
         replayed = self._tuner.device.type == "cuda" and self._tuner.first.engine.options.use_cuda_graph
-        return list(zip(measure(work, self._tuner.device, replayed), runnable, strict=True))
+        return list(zip(measure(work, self._tuner.device, replayed, 1, _SECONDS), runnable, strict=True))
 
     def _label(self, start: int, end: int) -> str:
         origins = [origin for node in self._nodes[start:end] if (origin := ir.origin(node))]

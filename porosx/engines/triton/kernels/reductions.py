@@ -60,8 +60,8 @@ class Mean(Step):
 
         def tiles() -> list[Tile]:
             if pixels <= 256:
-                return [(64, 16, 4), (64, 64, 4), (256, 16, 4), (256, 32, 4), (16, 256, 4)]
-            return [(256, 32, 4), (1024, 8, 8), (1024, 16, 8), (4096, 8, 16), (512, 32, 8)]
+                return [(64, 16, 4), (64, 64, 4), (256, 16, 4)]
+            return [(256, 32, 4), (1024, 8, 8), (4096, 8, 16), (512, 32, 8)]
 
         self.tuner.run(("mean", *x.shape, residual is None, *self.ending), tiles, launch)
         return out

@@ -10,7 +10,7 @@ from porosx.engines.triton.tuning import Tile
 
 THREADS, BULK, PERSISTENT = range(3)
 """What moves a tile: the threads, or the copy engine, in a program for each tile or for each processor."""
-TRIED = 8
+TRIED = 7
 
 # Rows, filters, depth, shares of the depth, warps, stages of the pipeline, and the mover.
 _TILES: list[Tile] = [
@@ -55,10 +55,11 @@ def for_product(groups: int, rows: int, filters: int, depth: int, processors: in
 
     def cycles(tile: Tile) -> float:
         """A rough guess at what the busiest processor takes to load, multiply and store."""
-        m, n, k, split, *_ = tile
+        m, n, k, split, _, _, mover = tile
         waves = math.ceil(groups * math.ceil(rows / m) * math.ceil(filters / n) / processors)
         padded = math.ceil(depth / (k * split)) * k * split
-        return waves * (padded * ((m + n) / 32 + m * n / 4096) + m * n / 8 + 100)
+        step = ((m + n) / 32 + m * n / 4096) * (1 if mover == THREADS else 0.8)
+        return waves * (padded * step + m * n / 8 + 100)
 
     fitting = (tile for tile in _TILES if (bulk or tile[-1] == THREADS) and (tile[3] == 1 or depth >= 256))
     return sorted(dict.fromkeys(map(fitted, fitting)), key=cycles)[:TRIED]

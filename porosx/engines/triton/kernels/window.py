@@ -131,9 +131,7 @@ class Slide(Step):
             return Launch(_slide, math.ceil(count / lanes), arguments, {"num_warps": warps})
 
         def tiles() -> list[Tile]:
-            if out.numel() < 2**19:
-                return [(256, 1, 4), (256, 2, 4), (512, 1, 4), (512, 2, 2)]
-            return [(512, 2, 4), (1024, 2, 4), (512, 4, 4), (1024, 4, 4), (512, 7, 4), (256, 7, 4)]
+            return [(256, 2, 4), (512, 2, 2)] if out.numel() < 2**19 else [(512, 7, 4), (512, 4, 4)]
 
         problem = ("slide", *x.shape, window, self.weight is None, residual is None, *self.ending)
         self.tuner.run(problem, tiles, launch)
