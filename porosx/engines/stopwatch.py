@@ -29,7 +29,8 @@ def measure(
     if not replayed:
         return _by_the_clock(work, device)
     with _as_graphs(work, device, calls) as functions:
-        rounds, end = [], time.perf_counter() + seconds
+        rounds: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = []
+        end = time.perf_counter() + seconds
         while len(rounds) < _ROUNDS or time.perf_counter() < end:
             rounds.append([_between_events(function) for function in functions])
             time.sleep(seconds / _MAX_ROUNDS)

@@ -142,7 +142,9 @@ PROGRAMS = {
     ),
     "bare layer norm": (lambda x: F.layer_norm(x, [7]), [(3, 7)], [], "Normalise"),
     "shifted windows": (
-        lambda x, r: x.roll((1, -2), (1, 2)).view(3, 2, 2, 2, 3, 8).transpose(2, 3).reshape(12, 6, 8) + r,
+        lambda x, r: (
+            x.roll((1, -2), (1, 2)).view(3, 2, 2, 2, 3, 8).transpose(2, 3).contiguous().view(12, 6, 8) + r
+        ),
         [(3, 4, 6, 8), (12, 6, 8)],
         [],
         "Rearrange",

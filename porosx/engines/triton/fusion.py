@@ -29,13 +29,15 @@ from porosx.engines.triton.patterns import (
 )
 from porosx.engines.triton.tuning import Tuner
 from porosx.passes.average_in_stages import is_mean_of_image
-from porosx.passes.editing import aten, source
+from porosx.passes.editing import aten, replace, source
 
 
 def fuse(graph: fx.GraphModule, tuner: Tuner) -> None:
-    for node in ir.calls(graph):
-        if node.target in (aten.view.default, aten._unsafe_view.default):  # Steps choose their own layouts.
+    for node in ir.calls(graph):  # Steps choose their own layouts, and nothing in a segment is written.
+        if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
+        elif node.target in (aten.contiguous.default, aten.clone.default):
+            replace(node, source(node))
     merge_siblings(graph)
     fuser = _Fuser(graph, tuner)
     for rules in (fuser.arithmetic, fuser.moves):
