@@ -116,13 +116,13 @@ def _classifier(name: str, size: int = 224, rescale: bool = False, **settings: A
     return Spec("classification", _torchvision(name, **settings), partial(images, size=size), rescale=rescale)
 
 
-def _detector(name: str, **settings: Any) -> Spec:
+def _detector(name: str, gain: float = 0.2, **settings: Any) -> Spec:
     def construct() -> nn.Module:
         model = _torchvision(name, weights_backbone=None, num_classes=21, **settings)()
         # Quiet residual branches, as training leaves them, keep rounding from changing what is detected.
         for block in model.modules():
             if isinstance(block, torchvision.models.resnet.Bottleneck):
-                nn.init.constant_(block.bn3.weight, 0.2)
+                nn.init.constant_(block.bn3.weight, gain)
         return model
 
     return Spec("detection", construct, image_list, rescale=True)
@@ -187,7 +187,9 @@ MODELS: dict[str, Spec] = {
         for name in ("deeplabv3_mobilenet_v3_large", "fcn_resnet50", "lraspp_mobilenet_v3_large")
     },
     "fasterrcnn_mobilenet_v3_large_320_fpn": _detector("fasterrcnn_mobilenet_v3_large_320_fpn"),
-    "maskrcnn_resnet50_fpn": _detector("maskrcnn_resnet50_fpn", rpn_post_nms_top_n_test=200, **_SMALL_IMAGES),
+    "maskrcnn_resnet50_fpn": _detector(
+        "maskrcnn_resnet50_fpn", 0.05, rpn_post_nms_top_n_test=200, **_SMALL_IMAGES
+    ),
     "retinanet_resnet50_fpn": _detector("retinanet_resnet50_fpn", **_SMALL_IMAGES),
     "ssdlite320_mobilenet_v3_large": _detector("ssdlite320_mobilenet_v3_large"),
     **{name: Spec("video", _torchvision(name), clips) for name in ("mc3_18", "r2plus1d_18", "r3d_18")},

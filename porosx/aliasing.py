@@ -118,6 +118,11 @@ def storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of the elements, in order. A single element counts as contiguous whatever its stride."""
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
 def alias_groups(graph: fx.GraphModule) -> dict[fx.Node, int]:
     """A number for each node, equal for nodes that may share memory."""
     sets = DisjointSets()

@@ -115,10 +115,14 @@ class _Segment:
 
     def _search(self, notes: list[str]) -> Plan:
         tuner, count = self._tuner, len(self._nodes)
+        if not any(tuner.can_take(name, self._nodes) for name in tuner.builders):
+            return self._default
         wholes = [[(0, count, name)] for name in tuner.builders]
         times = self._time([self._default, *(plan for plan in wholes if plan != self._default)])
         close = [plan[0][2] for seconds, plan in times if seconds <= _CLOSE * min(times)[0]]
-        mixed = self._mix(close, notes) if len(close) > 1 and self._default[0][2] != TORCH else []
+        # For dynamic shapes, compiling each part again takes Inductor minutes.
+        static = all(ir.is_static(tensor) for node in self._nodes for tensor in ir.tensors(node))
+        mixed = self._mix(close, notes) if len(close) > 1 and static and self._default[0][2] != TORCH else []
         if len(mixed) > 1:
             times = self._time([*(plan for _, plan in times), mixed])
         least, best = times[0]

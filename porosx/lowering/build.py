@@ -18,6 +18,7 @@ from porosx.lowering.cache import EngineCache, Entry, key_of
 from porosx.partition import Partitioner, Piece, SizeOf, extract
 from porosx.report.records import Check
 from porosx.verify import Verifier, reference
+from porosx.verify.measure import FLOORS, MARGIN
 
 Samples = Sequence[Sequence[torch.Tensor]]
 _NEAR = 8
@@ -26,6 +27,13 @@ _NEAR = 8
 def may_be_rounding(check: Check) -> bool:
     """Whether a mismatch is near enough to its bound for a more exact engine to be worth building."""
     return bool(check.error and check.bound and check.error < _NEAR * check.bound)
+
+
+def _suggests_truncation(graph: fx.GraphModule, engine: Engine, check: Check) -> bool:
+    """Whether a float32 engine loses over twice what rounding to TF32 does, as cutting bits off would."""
+    large = (check.error or 0.0) > max(FLOORS["tf32"], 2 * (check.bound or 0.0) / MARGIN)
+    dtypes = {tensor.dtype for node in ir.calls(graph) for tensor in ir.tensors(node)}
+    return large and not engine.care and engine.options.tolerance is None and dtypes.isdisjoint(reference.LOW)
 
 
 @dataclass
@@ -61,17 +69,20 @@ class Builder:
         return built
 
     def _attempt(self, piece: Piece, samples: Callable[[], Samples], entry: Entry | None) -> Built | str:
+        passable: Built | None = None
         for engine in [self.engine, *self.engine.more_exact(piece.graph)]:
             built = self._attempt_with(engine, piece, samples, entry)
             if isinstance(built, str):
-                return built
+                return passable or built
             check = built.check
             if check.verdict != "mismatch":
                 check.detail = check.detail or engine.care
-                return built
-            if entry or not may_be_rounding(check):
+                if entry or passable or not _suggests_truncation(piece.graph, engine, check):
+                    return min(passable or built, built, key=lambda one: one.check.error or 0.0)
+                passable = built
+            elif entry or passable or not may_be_rounding(check):
                 break
-        return f"its {self.engine.name} engine does not match PyTorch: {check.detail}"
+        return passable or f"its {self.engine.name} engine does not match PyTorch: {check.detail}"
 
     def _attempt_with(
         self, engine: Engine, piece: Piece, samples: Callable[[], Samples], entry: Entry | None

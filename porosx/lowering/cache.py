@@ -17,7 +17,7 @@ import torch
 import xxhash
 from torch import fx
 
-from porosx import atomic, ir
+from porosx import aliasing, atomic, ir
 from porosx.engines import Engine
 from porosx.engines.tensorrt import registry
 from porosx.errors import OptionError, warn
@@ -53,7 +53,7 @@ def key_for(engine: Engine, contents: Iterable[str | torch.Tensor]) -> str:
         digest.update(repr((item.dtype, item.shape, item.device.type)).encode())
         dense = item.detach().cpu().to_dense().resolve_conj().resolve_neg()
         dense = dense.dequantize() if dense.is_quantized else dense
-        digest.update(dense.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(aliasing.as_bytes(dense).numpy().data)
     return digest.hexdigest()
 
 

@@ -12,8 +12,8 @@ from porosx import aliasing, ir
 from porosx.partition import engine_call
 from porosx.partition.support import Memory
 
-# Ops outside ATen that are known to do nothing but launch kernels.
-_KERNELS_ONLY = {"torchvision::roi_align", "torchvision::roi_pool", "torchvision::deform_conv2d"}
+# Ops outside ATen that only launch kernels, on the current stream. `deform_conv2d` takes the default one.
+_KERNELS_ONLY = {"torchvision::roi_align", "torchvision::roi_pool"}
 # Whether these return a view or a copy depends on their input's strides.
 _VIEW_OR_COPY = {"aten::contiguous", "aten::reshape", "aten::reshape_as", "aten::flatten", "aten::ravel"}
 _READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from porosx.aliasing import as_bytes
 from porosx.fakes import Form
 from porosx.signature import dtype_name
 
@@ -20,7 +21,7 @@ def pack(data: Any, tensors: Sequence[torch.Tensor]) -> list[bytes | memoryview]
     for tensor in (tensor.cpu() for tensor in tensors):
         if Form.of(tensor) and tensor.is_contiguous() and tensor.numel():
             forms.append([dtype_name(tensor.dtype), tensor.shape, tensor.stride(), tensor.nbytes])
-            pieces.append(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+            pieces.append(as_bytes(tensor).numpy().data)
         else:
             forms.append(None)
             others.append(tensor)

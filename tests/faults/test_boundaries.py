@@ -1,5 +1,6 @@
 """Values keep their strides, types and sizes between an engine and PyTorch."""
 
+import pytest
 import torch
 
 from tests.support.programs import assert_like_eager, assert_ran_in_engine, kept_ops, module
@@ -49,3 +50,27 @@ def test_a_dynamic_size_crosses_a_fallback(target):
         assert_like_eager(compiled, model, target.randn(batch, 3, 4))
     assert_ran_in_engine(compiled, "aten::relu", "aten::reshape", "aten::cos")
     assert kept_ops(compiled) == {"porosx_faults::halve"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_outputs_of_moves_that_cancel_are_written(target, dtype):
+    @module
+    def model(self, x):
+        y = x + x
+        return y, y.unsqueeze(0).squeeze(0), torch.cat(y.chunk(2)), torch.cat(x.chunk(2))
+
+    compiled = target.compile(model, (target.randn(4, 4).mul(9).to(dtype),))
+    assert_like_eager(compiled, model, target.randn(4, 4).mul(9).to(dtype))
+    assert_ran_in_engine(compiled, "aten::cat")
+
+
+def test_a_constant_of_one_element_with_no_stride(target):
+    @module
+    def model(self, x):
+        x[:1, 2][1:3] = 2
+        x[0, :1] = 3
+        return x + 1
+
+    compiled = target.compile(model, (target.randn(4, 4),))
+    assert_like_eager(compiled, model, target.randn(4, 4))
+    assert_ran_in_engine(compiled, "aten::add")

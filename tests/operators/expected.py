@@ -6,6 +6,7 @@ DECLINED = {
     "no converter for aten::linspace": "linspace",
     "its channels or its kernel have a dynamic size": "inner_spellings",
     "with both a stride and a dilation": "conv_transpose3d",
+    "wrong at some sizes": "conv_transpose3d volume_deconvolutions inner_spellings",
     "orders at most": "argsort msort sort",
     # Its start is a tensor, so that it reads a value on the host.
     "torch cannot trace it": "narrow",

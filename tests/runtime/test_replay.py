@@ -81,3 +81,13 @@ def test_one_context_serves_the_checks_and_then_the_calls(monkeypatch):
     monkeypatch.setattr(TensorRTExecutable, "session", noted)
     compiled(convnet("cuda"), image("cuda"))(image("cuda"))
     assert len(contexts) > 1 and len(set(map(id, contexts))) == 1
+
+
+def test_an_op_that_launches_on_the_default_stream_stays_out_of_the_graph():
+    from benchmarks.networks import Deformable
+
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), Deformable(8), nn.Conv2d(8, 8, 1)).cuda().eval()
+    module = compiled(model, image("cuda"))
+    for x in (image("cuda") for _ in range(3)):
+        assert_near(module(x), model(x).detach())
+    assert "deform_conv2d" in module.report.cuda_graph and module.stats.graph_replays == 6

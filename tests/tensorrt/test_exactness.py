@@ -35,10 +35,11 @@ def test_in_a_half_type_the_longest_sums_are_widened_first():
 
 
 @needs_tensorrt
-def test_in_float32_the_products_are_split_once():
+def test_in_float32_the_products_are_rounded_and_then_split():
     x, *weights = arguments()
     graph, engine = graph_of(layers, x, constants=weights), engine_for()
-    (careful,) = engine.more_exact(graph)
+    rounding, careful = engine.more_exact(graph)
+    assert "rounded" in rounding.care and rounding.build(graph)
     assert len(careful.build(graph)) > 1.9 * len(engine.build(graph))
     assert not list(careful.more_exact(graph))
 
@@ -54,10 +55,20 @@ def test_tf32_is_reached_by_rounding_and_not_by_cutting(channels):
 
 
 @pytest.mark.gpu
+def test_rounded_operands_reach_a_product_of_two_inputs():
+    near = 1 + 0.75 * 2**-10
+    a, b = torch.full((2, 4, 49, 49), near).cuda()
+    graph = graph_of(torch.matmul, a, b)
+    rounding, _ = engine_for("cuda").more_exact(graph)
+    (got,) = rounding.load(rounding.build(graph)).session()([a, b])
+    assert_near(got, torch.full_like(got, 49 * near**2), 0.55 * 2**-10)
+
+
+@pytest.mark.gpu
 def test_split_products_lose_far_less_than_tf32():
     x, *weights = arguments("cuda")
     graph = graph_of(layers, x, constants=weights)
-    (careful,) = engine_for("cuda").more_exact(graph)
+    _, careful = engine_for("cuda").more_exact(graph)
     (got,) = careful.load(careful.build(graph)).session()([x])
     with reference.exact_float32():
         assert_near(got, layers(x, *weights), 5e-5)

@@ -14,12 +14,16 @@ DROPPED_BY_TF32 = 13  # bits
 class Exactness:
     long_sum: float = math.inf
     """A product in a half type that adds up this many terms or more is computed in float32."""
+    rounded: bool = False
+    """Whether both operands of a float32 product are rounded to TF32 first. Some kernels cut bits off."""
     split: bool = False
     """Whether a float32 product is the sum of three, over the high and the low bits of its operands."""
 
     def __str__(self) -> str:
         if self.split:
             return "its products are split in three, to lose less than TF32 does"
+        if self.rounded:
+            return "its products' operands are rounded to TF32 first"
         if self.long_sum == math.inf:
             return ""
         return f"its sums of {self.long_sum} terms or more run in float32"
@@ -28,7 +32,8 @@ class Exactness:
         """The more exact settings for products in a half type, or else in float32; the fastest first."""
         if halves:
             return [Exactness(terms) for terms in (4096, 1024, 1) if terms < self.long_sum]
-        return [] if self.split else [Exactness(split=True)]
+        ladder = [Exactness(), Exactness(rounded=True), Exactness(split=True)]
+        return ladder[ladder.index(self) + 1 :] if self in ladder else []
 
 
 def nearest_tf32(weight: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,8 @@ from typing import Any
 import numpy
 import torch
 
+from porosx.aliasing import as_bytes
+
 _LIBRARIES = ("porosx", "torch", "numpy", "tensorrt", "tensorrt_rtx")
 """Their versions are part of the cache's key already."""
 
@@ -33,7 +35,7 @@ def digest(thing: Any) -> str:
 def _parts(thing: Any, seen: dict[int, Any]) -> Iterator[str | bytes]:
     if isinstance(thing, torch.Tensor):
         yield f"{thing.dtype}{thing.shape}"
-        yield thing.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        yield as_bytes(thing.detach().cpu()).numpy().tobytes()
     elif isinstance(thing, numpy.ndarray):
         yield from (f"{thing.dtype}{thing.shape}", thing.tobytes())
     elif (children := _children(thing)) is None:

@@ -207,14 +207,18 @@ class Network(Shaping):
         if x.dtype != torch.float32 or not self.allows_tf32:
             return [(x, weight)]
         if not self.exactness.split:
-            x = self._nearest_tf32(x) if round_both else x
-            return [(x, weight if weight.constant is None else self.constant(nearest_tf32(weight.constant)))]
+            round_both = round_both or self.exactness.rounded
+            return [(self._nearest_tf32(x, round_both), self._nearest_tf32(weight, round_both))]
         # TF32 holds a bfloat16 exactly. Between plain casts, TensorRT would not round at all.
         high, high_weight = (self.fence(one.to(torch.bfloat16)).to(x.dtype) for one in (x, weight))
         return [(high, high_weight), (x - high, weight), (high, weight - high_weight)]
 
-    def _nearest_tf32(self, x: Value) -> Value:
-        """Beside a number so much larger, float32 has room for only TF32's bits of `x`."""
+    def _nearest_tf32(self, x: Value, even_at_run_time: bool) -> Value:
+        if x.constant is not None:
+            return self.constant(nearest_tf32(x.constant))
+        if not even_at_run_time:
+            return x
+        # Beside a number so much larger, float32 has room for only TF32's bits of `x`.
         larger = x * 2.0**DROPPED_BY_TF32
         return self.like(x, self.where(abs(x) < 1e34, self.fence(x + larger) - larger, x))
 

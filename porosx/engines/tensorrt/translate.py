@@ -16,6 +16,8 @@ from porosx.engines.tensorrt.value import Value
 from porosx.errors import EngineError, summary
 from porosx.signature import dtype_name
 
+_MOVES = ("SHUFFLE", "SQUEEZE", "UNSQUEEZE", "SLICE", "CONCATENATION")
+
 
 def translate(segment: fx.GraphModule, net: Network, errors: Sequence[str]) -> None:
     """Fill an empty network. `errors` is where TensorRT's messages arrive meanwhile."""
@@ -83,10 +85,16 @@ def _input(net: Network, fake: torch.Tensor) -> Value:
 
 
 def _outputs(net: Network, values: Sequence[Value], fakes: Sequence[torch.Tensor]) -> None:
+    """Each output needs a layer of its own.
+
+    TensorRT-RTX drops moves that cancel, as in `cat(x.chunk(2))`, and then never writes the output.
+    """
+    layers = map(net.definition.get_layer, range(net.definition.num_layers))
+    moved = {layer.get_output(0).name for layer in layers if layer.type.name in _MOVES}
     for index, (value, fake) in enumerate(zip(values, fakes, strict=True)):
         tensor = value.tensor
         shared = tensor.is_network_input or tensor.is_network_output or value.constant is not None
-        if shared or value.dtype != fake.dtype:
+        if shared or tensor.name in moved or value.dtype != fake.dtype:
             tensor = net.layer("cast", value, net.trt_type(fake.dtype)).get_output(0)
         tensor.name = f"output_{index}"
         net.definition.mark_output(tensor)

@@ -39,6 +39,8 @@ def spreads_a_volume(node: fx.Node) -> str | None:
         strided, dilated = (max(per_axis(given[name], 3)) > 1 for name in ("stride", "dilation"))
         if strided and dilated:
             return "TensorRT can get a 3-D transposed convolution with both a stride and a dilation wrong"
+        if strided and any(map(is_dynamic, given["input"].shape)):  # Verification would see only a few.
+            return "TensorRT gets a strided 3-D transposed convolution wrong at some sizes, and these vary"
     return None
 
 
