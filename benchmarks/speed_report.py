@@ -126,7 +126,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
             places = [place + (index - (len(labels) - 1) / 2) * width for place in range(len(names))]
             heights = [speedups.get(name, 0) for name in names]
             bars = axes.bar(places, heights, width, label=label, color=colours[label])
-            axes.bar_label(bars, [f"{height:.1f}" if height else "–" for height in heights], fontsize=6)
+            axes.bar_label(bars, [f"{height:.2g}" if height else "–" for height in heights], fontsize=7)
         axes.set_xticks(range(len(names)), [MAIN_CASES[name].model for name in names])
         axes.set_ylabel(f"batch {batch}: × eager fp32")
         axes.spines[["top", "right"]].set_visible(False)
