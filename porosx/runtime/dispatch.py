@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ from porosx.runtime.program import Program
 from porosx.runtime.slots import Slots
 from porosx.runtime.stats import Stats
 from porosx.signature import Call, Signature
-from porosx.structure import LEAF, Structure, unflatten
+from porosx.structure import LEAF, Structure, flatten, unflatten
 
 OnMiss = Callable[[Call, str], Any]
 _MAX_REMEMBERED = 4096
+_describe = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
 class Guard:
@@ -24,27 +26,39 @@ class Guard:
     def __init__(self, signatures: Sequence[Signature], binder: Binder | None) -> None:
         self._signatures = signatures
         self._binder = binder
-        self._known: dict[Hashable, int] = {}
+        self._known: dict[Hashable, tuple[int, list[int] | None]] = {}
+        """For each spelling of a call: its signature, and where its tensors are if they are out of order."""
 
     def match(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[int | str, Sequence[torch.Tensor]]:
         """The index of the signature, or how the call differs from them; and the call's tensors."""
-        tensors: Sequence[torch.Tensor] = args
-        structure: Structure | None = None
-        if kwargs or not all([isinstance(arg, torch.Tensor) for arg in args]):  # noqa: C419, a list is quicker
-            call = self._binder.canonical(args, kwargs) if self._binder else Call(args, kwargs)
-            tensors, structure = call.flatten()
-        key = (structure, *[(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors])
-        index = self._known.get(key)
-        if index is None:
-            found = self._search(tensors, structure or Call(args, kwargs).flatten()[1])
-            if isinstance(found, str):
-                return found, tensors
+        tensors: Sequence[torch.Tensor] = (*args, *kwargs.values()) if kwargs else args
+        spelling = tuple(kwargs)
+        for value in tensors:
+            if not isinstance(value, torch.Tensor):
+                tensors, spelling = flatten((args, kwargs))
+                break
+        key = (spelling, *map(_describe, tensors))
+        known = self._known.get(key)
+        if known is None:
+            return self._learn(key, tensors, Call(args, kwargs))
+        index, places = known
+        return index, tensors if places is None else [tensors[place] for place in places]
+
+    def _learn(
+        self, key: Hashable, given: Sequence[torch.Tensor], call: Call
+    ) -> tuple[int | str, Sequence[torch.Tensor]]:
+        """Binding arguments to parameters takes longer than a launch, so it is done once for a spelling."""
+        tensors, structure = (self._binder.canonical(*call) if self._binder else call).flatten()
+        found = self._search(tensors, structure)
+        place_of = {id(tensor): place for place, tensor in enumerate(given)}
+        # Keywords can change the order, and a tensor that is given twice would hide how.
+        if isinstance(found, int) and (not call.kwargs or len(place_of) == len(given)):
             if len(self._known) >= _MAX_REMEMBERED:
                 self._known.clear()
-            index = self._known[key] = found
-        return index, tensors
+            self._known[key] = found, [place_of[id(tensor)] for tensor in tensors] if call.kwargs else None
+        return found, tensors
 
     def _search(self, tensors: Sequence[torch.Tensor], structure: Structure) -> int | str:
         reasons = {}
@@ -82,9 +96,11 @@ class Dispatcher:
         touches_memory = program.written or program.needs_dense or program.state
         if touches_memory and (reason := _memory_differs(program, tensors)):
             return self._on_miss(Call(args, kwargs), reason)
-        flat = self._slots.run(
-            program, [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
-        )
+        for tensor in tensors:
+            if tensor.requires_grad:
+                tensors = [one.detach() if one.requires_grad else one for one in tensors]
+                break
+        flat = self._slots.run(program, tensors)
         self._stats.engine_calls += program.engines
         return flat[0] if program.outputs == LEAF else unflatten(flat, program.outputs)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -62,6 +63,7 @@ class _Recording:
         load_kernel(workspace.stream.device.index)
         with torch.cuda.stream(workspace.stream):
             self._graph = cuda.Graph(record, workspace.pool).instantiate()
+        self._layouts = [(tuple(one.shape), one.stride(), one.dtype) for one in self._outputs]
 
     def replay(self, inputs: Sequence[torch.Tensor], stream: int) -> list[Any]:
         graph, sources = self._graph, []
@@ -71,7 +73,7 @@ class _Recording:
             else:
                 sources.append((tensor if is_plain(tensor) else buffer.copy_(tensor)).data_ptr())
         self._copy_in.aim(graph, sources)
-        copies = list(map(torch.empty_like, self._outputs))
+        copies = list(starmap(cuda.empty_strided, self._layouts))
         self._copy_out.aim(graph, list(map(torch.Tensor.data_ptr, copies)))
         graph.launch(stream)
         return self._results(inputs, graph.result, copies)
@@ -92,7 +94,7 @@ class _Recording:
 
 
 def _dense(output: torch.Tensor) -> torch.Tensor:
-    """The output with no gap or overlap, so that `empty_like` gives room for just its bytes."""
+    """The output with no gap or overlap, so that a tensor of its strides has room for just its bytes."""
     if not output.is_cuda or output.layout != torch.strided:
         raise EngineError(f"a graph cannot return a {output.layout} tensor on {output.device}")
     return output if is_plain(output) else output.clone()

@@ -1,5 +1,7 @@
 """A call is answered for its own arguments, in eager's structure."""
 
+import itertools
+
 import pytest
 from torch import Tensor, nn
 
@@ -117,3 +119,21 @@ def test_a_batch_of_none(target, batches):
     for batch in (0, 2):
         assert_like_eager(compiled, model, target.randn(batch, 3, 6, 6), tolerance=5e-3)
     assert 2 not in batches or compiled.stats.engine_calls > 0
+
+
+def test_keywords_reach_their_parameters_in_every_order(target):
+    @module
+    def model(self, a, b, c, flip: bool = False):
+        return (a - 2 * b + 4 * c).sin()
+
+    a, b, c = (target.randn(3, 4) for _ in range(3))
+    compiled = target.compile(model, (a, b, c))
+    for order in itertools.permutations("abc"):
+        for extra in ({}, {"flip": False}):
+            # One tensor given thrice says nothing about where each keyword goes.
+            for tensors in ((a, a, a), (a, b, c), (c, a, b)):
+                assert_like_eager(compiled, model, **dict(zip(order, tensors, strict=True)), **extra)
+    assert_like_eager(compiled, model, a, c=b, b=c)
+    assert_ran_in_engine(compiled)
+    with pytest.raises(TypeError):
+        compiled(a, b, a=c)
