@@ -145,7 +145,8 @@ class _Job:
             is_dynamic=self.options.is_dynamic,
             float_dtype=next(floats, torch.get_default_dtype()),
         )
-        return with_static_optima(groups, self.binder) if self.options.autotune else groups
+        wanted = self.options.static_optimum or self.options.autotune
+        return with_static_optima(groups, self.binder) if wanted else groups
 
     def _place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device) if tensor.device == self.home else tensor

@@ -131,6 +131,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "unsupport_op_list": _ops,
     "engine": _choice(*ENGINES),
     "autotune": _flag,
+    "static_optimum": _flag,
     "use_cuda_graph": _flag,
     "verify": _flag,
     "tolerance": _optional(_positive),
@@ -159,6 +160,7 @@ class PorosOptions:
     unsupport_op_list: list[Any]
     engine: str = "auto"
     autotune: bool = False
+    static_optimum: bool = False
     use_cuda_graph: bool = True
     verify: bool = True
     tolerance: float | None = None

@@ -6,17 +6,22 @@ import contextlib
 import importlib.util
 import os
 import shutil
-from collections.abc import Sequence
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._C._dynamo.eval_frame import reset_code
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from porosx import aliasing, ir
 from porosx.capture.quiet import quiet
 from porosx.engines import graph_plan
 from porosx.engines.base import Engine, Executable, Session, gpu_setup
+
+_MAX_SHAPES_REMEMBERED = 4096
 
 
 class InductorEngine(Engine):
@@ -60,22 +65,51 @@ class _Compiled(Executable):
             copies = [graph.graph.call_function(torch.clone, (one,), dense) for one in ir.outputs(graph)]
         output.args = (tuple(copies),)
         graph.recompile()
+        self._forward = graph.forward
         self._function = torch.compile(graph, fullgraph=True)
-        self._compiled = False
+        self._seen: set[tuple[torch.Size, ...]] = set()
+        # Dynamo keeps what it compiled, and so the weights, for as long as anything holds the code.
+        weakref.finalize(self, reset_code, graph.forward.__code__).atexit = False
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
         return self._run
 
     def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         # Dynamo compiles again for each new mode or stride, so every call is made to look alike.
-        with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as first:
+        with torch.inference_mode(False), torch.no_grad():
             dense = [(t.clone() if t.is_inference() else t).contiguous().detach() for t in inputs]
-            if not self._compiled:
-                for context in (gpu_setup, quiet(), torch._inductor.config.patch(freezing=True)):
-                    first.enter_context(context)  # type: ignore[arg-type]
-                for tensor, axes in zip(dense, self._varying, strict=True):
-                    torch._dynamo.maybe_mark_dynamic(tensor, axes)
-            results = self._function(*dense)
-            self._compiled = True
+            shapes = tuple(tensor.shape for tensor in dense)
+            results = self._function(*dense) if shapes in self._seen else self._first_run(dense, shapes)
         given = {aliasing.storage(tensor) for tensor in dense}
         return [r.clone() if aliasing.storage(r) in given else r for r in results]
+
+    def _first_run(self, dense: list[torch.Tensor], shapes: tuple[torch.Size, ...]) -> Any:
+        """A run that may compile."""
+        for tensor, axes in zip(dense, self._varying, strict=True):
+            torch._dynamo.maybe_mark_dynamic(tensor, axes)
+        with gpu_setup, quiet(), torch._inductor.config.patch(freezing=True), _weights_not_cached():
+            try:
+                results = self._function(*dense)
+            except torch._dynamo.exc.FailOnRecompileLimitHit:
+                # From now on, a shape that fits none of the compiled variants runs as PyTorch's own ops.
+                self._function = torch._dynamo.run(self._forward)
+                results = self._function(*dense)
+            if len(self._seen) >= _MAX_SHAPES_REMEMBERED:
+                self._seen.clear()
+            self._seen.add(shapes)
+        return results
+
+
+@contextlib.contextmanager
+def _weights_not_cached() -> Iterator[None]:
+    """Inductor puts frozen weights in the module that it generates, and would keep that module for good."""
+    from torch._inductor.codecache import PyCodeCache
+
+    before = len(PyCodeCache.modules)
+    try:
+        yield
+    finally:
+        for module in PyCodeCache.modules[before:]:
+            if any(isinstance(value, torch.Tensor) for value in vars(module).values()):
+                PyCodeCache.modules.remove(module)
+                sys.modules.pop(module.__name__, None)

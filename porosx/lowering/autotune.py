@@ -7,7 +7,9 @@ import json
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby, pairwise
 
+import torch
 from torch import fx
+from torch.utils._sympy.functions import FloorDiv
 
 from porosx import ir
 from porosx.engines import make_engine
@@ -26,6 +28,7 @@ _WORTH = 0.97  # A plan must beat the one in hand by more than the noise of timi
 
 _CLOSE = 1.15  # An engine that is further behind on the whole is not tried on the parts.
 _SECONDS = 2  # Of timing, long enough to find quiet moments on a GPU that others use too.
+_INDUCTOR_STALLS = "inductor was not tried, since with these dynamic sizes it compiles again while serving"
 
 Plan = list[tuple[int, int, str]]
 """Runs of a segment's nodes, as start, end and engine."""
@@ -47,6 +50,12 @@ def narrow_points(partitioner: Partitioner, nodes: Sequence[fx.Node], parts: int
         min(narrow, key=lambda i: abs(work[i] - work[-1] * k / parts), default=0) for k in range(1, parts)
     )
     return sorted(set(nearest) - {0})
+
+
+def _has_divided_sizes(nodes: Sequence[fx.Node]) -> bool:
+    """Whether a dynamic size is divided, as by a stride. Inductor compiles for each remainder, for minutes."""
+    sizes = (size for node in nodes for tensor in ir.tensors(node) for size in tensor.shape)
+    return any(isinstance(size, torch.SymInt) and size.node.expr.has(FloorDiv) for size in sizes)
 
 
 class Tuner:
@@ -118,6 +127,9 @@ class _Segment:
         if not any(tuner.can_take(name, self._nodes) for name in tuner.builders):
             return self._default
         wholes = [[(0, count, name)] for name in tuner.builders]
+        if _has_divided_sizes(self._nodes) and (slow := [(0, count, "inductor")]) in wholes:
+            wholes.remove(slow)
+            notes.append(f"autotune, {self._label(0, count)}: {_INDUCTOR_STALLS}")
         times = self._time([self._default, *(plan for plan in wholes if plan != self._default)])
         close = [plan[0][2] for seconds, plan in times if seconds <= _CLOSE * min(times)[0]]
         # For dynamic shapes, compiling each part again takes Inductor minutes.

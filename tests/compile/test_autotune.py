@@ -1,9 +1,12 @@
+import gc
+
 import pytest
 import torch
 from torch import nn
 
 import porosx
 from porosx import ir
+from porosx.engines.inductor import InductorEngine
 from porosx.lowering import autotune
 from porosx.partition import Partitioner
 from tests.support.graphs import graph_of
@@ -34,6 +37,41 @@ def test_the_inductor_engine_runs_any_size_in_its_range(device, tmp_path):
         assert served.stats.engine_calls == 4
 
 
+def test_the_inductor_engine_lets_go_of_the_weights(device):
+    def weights():
+        gc.collect()
+        return [
+            one for one in gc.get_objects() if type(one) in (torch.Tensor, nn.Parameter) and 131 in one.shape
+        ]
+
+    module = compiled(
+        nn.Linear(131, 131).to(device).eval(), torch.randn(4, 131, device=device), engine="inductor"
+    )
+    assert engines(module) and weights()
+    del module
+    weights()  # Freeing the engine is what frees the compiled code.
+    assert not weights()
+
+
+def test_the_inductor_engine_goes_on_past_the_limit_of_recompilations():
+    model = Function(lambda x: x.sin() * 2)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        examples = [(torch.randn(n, 3),) for n in (1, 9, 4)]  # A size of 1 is compiled for by itself.
+        module = compiled(model, examples, is_dynamic=True, engine="inductor")
+    assert [segment.engine for segment in module.report.segments] == ["inductor"]
+    for x in (torch.randn(n, 3) for n in (1, 2, 9)):
+        assert_near(module(x), model(x))
+
+
+def test_inductor_is_not_tried_where_it_would_compile_while_serving(monkeypatch):
+    monkeypatch.setitem(autotune._RIVALS, "cpu", ("inductor",))
+    built = []
+    monkeypatch.setattr(InductorEngine, "build", lambda self, segment: built.append(segment) or b"")
+    module = compiled(convnet(), [(image(size=n),) for n in (12, 32, 16)], is_dynamic=True, autotune=True)
+    assert any("inductor was not tried" in note for note in module.report.notes)
+    assert built and all(ir.is_static(ir.placeholders(graph)[0].meta["val"]) for graph in built)
+
+
 def test_a_mixed_plan_is_kept_where_it_measures_fastest_and_is_cached(monkeypatch):
     """The clock is scripted: each engine wins one part, and the mixed plan wins as a whole."""
     clock = iter([[3, 3], [1, 2], [2, 1], [3, 3, 2]])
@@ -59,10 +97,11 @@ def test_autotune_times_both_engines_and_stays_right():
     assert_near(module(x), model(x).detach())
 
 
-def test_the_optimum_of_a_range_gets_a_static_engine_too(monkeypatch, tmp_path):
+@pytest.mark.parametrize("option", ["autotune", "static_optimum"])
+def test_the_optimum_of_a_range_gets_a_static_engine_too(option, monkeypatch, tmp_path):
     monkeypatch.setitem(autotune._RIVALS, "cpu", ())
     model = convnet()
-    module = compiled(model, [(image(batch=n),) for n in (1, 4, 2)], is_dynamic=True, autotune=True)
+    module = compiled(model, [(image(batch=n),) for n in (1, 4, 2)], is_dynamic=True, **{option: True})
     porosx.save(module, tmp_path / "model.pt")
     for served in (module, porosx.load(tmp_path / "model.pt")):
         assert [bool(program.signature.symbols) for program in served._compiled.programs] == [False, True]
