@@ -30,7 +30,7 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.c
 is_capturing: Callable[[], bool] = getattr(
     torch._C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
 )
-empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda
+empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 """A new tensor of a shape, strides and dtype, on the current GPU, without the dispatcher."""
 _spare_streams: dict[int, list[torch.cuda.ExternalStream]] = {}
 

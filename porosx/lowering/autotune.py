@@ -53,7 +53,7 @@ def narrow_points(partitioner: Partitioner, nodes: Sequence[fx.Node], parts: int
 
 
 def _has_divided_sizes(nodes: Sequence[fx.Node]) -> bool:
-    """Whether a dynamic size is divided, as by a stride. Inductor compiles for each remainder, for minutes."""
+    """Whether a dynamic size is divided, as by a stride. Inductor then compiles for each remainder."""
     sizes = (size for node in nodes for tensor in ir.tensors(node) for size in tensor.shape)
     return any(isinstance(size, torch.SymInt) and size.node.expr.has(FloorDiv) for size in sizes)
 

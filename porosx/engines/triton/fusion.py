@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,39 +10,40 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.engines.triton.formulas import run_ending_at, write
 from porosx.engines.triton.kernels.attention import MAX_HEAD, Attend
 from porosx.engines.triton.kernels.common import Ending, Step
+from porosx.engines.triton.kernels.formula import Formula
 from porosx.engines.triton.kernels.product import FEW_CHANNELS, Product
 from porosx.engines.triton.kernels.rearrange import Rearrange
 from porosx.engines.triton.kernels.reductions import MAX_NORMALISED, Mean, Normalise
-from porosx.engines.triton.kernels.window import MAX_TAPS, Slide, Window
+from porosx.engines.triton.kernels.window import MAX_TAPS, Slide
 from porosx.engines.triton.patterns import (
     HALVES,
+    as_floats,
+    constant_weights,
     ending_after,
     fake,
     is_block_average,
     is_cast,
+    is_fixed,
     is_float,
     is_move,
-    merge_siblings,
     only_user,
+    window_of,
     without_casts,
 )
+from porosx.engines.triton.rewrites import rewrite
 from porosx.engines.triton.tuning import Tuner
 from porosx.passes.average_in_stages import is_mean_of_image
-from porosx.passes.editing import aten, replace, source
+from porosx.passes.editing import aten, names, source
 
 
 def fuse(graph: fx.GraphModule, tuner: Tuner) -> None:
-    for node in ir.calls(graph):  # Steps choose their own layouts, and nothing in a segment is written.
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target = aten.reshape.default
-        elif node.target in (aten.contiguous.default, aten.clone.default):
-            replace(node, source(node))
-    merge_siblings(graph)
+    rewrite(graph)
     fuser = _Fuser(graph, tuner)
-    for rules in (fuser.arithmetic, fuser.moves):
-        for node in list(ir.calls(graph)):
+    for rules, step in ((fuser.arithmetic, 1), (fuser.formulas, -1), (fuser.moves, 1)):
+        for node in list(ir.calls(graph))[::step]:
             if node.users and is_float(node) and not node._erased:
                 rules(node)
     for node in list(graph.graph.find_nodes(op="get_attr")):
@@ -80,12 +82,11 @@ class _Fuser:
 
     def arithmetic(self, node: fx.Node) -> None:
         rule = {
-            "aten::conv2d": self._convolution,
-            "aten::convolution": self._convolution,
-            "aten::_convolution": self._convolution,
+            **dict.fromkeys(names("conv1d conv2d conv3d convolution _convolution"), self._convolution),
+            **dict.fromkeys(names("max_pool2d max_pool3d avg_pool2d avg_pool3d"), self._pool),
             "aten::linear": self._linear,
-            "aten::max_pool2d": self._max_pool,
             "aten::adaptive_avg_pool2d": self._mean,
+            "aten::adaptive_avg_pool3d": self._mean,
             "aten::mean": self._mean,
             "aten::layer_norm": self._layer_norm,
             "aten::scaled_dot_product_attention": self._attention,
@@ -94,52 +95,67 @@ class _Fuser:
             rule(node, ir.arguments(node))
 
     def _linear(self, node: fx.Node, given: dict[str, Any]) -> None:
-        if (weights := _weights(given)) and weights[0].ndim == 2:
+        if (weights := constant_weights(given)) and weights[0].ndim == 2:
             self._fuse(node, Product, [given["input"]], *weights, None)
 
     def _convolution(self, node: fx.Node, given: dict[str, Any]) -> None:
-        x, weights = given["input"], _weights(given)
+        x, weights = given["input"], constant_weights(given)
         if not weights or given.get("transposed") or isinstance(given["padding"], str):
             return
         weight, channels = weights[0], fake(x).shape[1]
-        if weight.ndim != 4 or fake(x).ndim != 4:
+        if weight.ndim != fake(x).ndim:
             return
-        window = _window(node, weight.shape[2:], given["stride"], given)
-        if given["groups"] == 1 and channels <= FEW_CHANNELS:
+        window, groups = window_of(node, weight.shape[2:], given["stride"], given), given["groups"]
+        if groups == 1 and channels <= FEW_CHANNELS:
             self._fuse(node, Product, [without_casts(x)], *weights, window)
-        elif given["groups"] == 1:
+        elif groups == 1:
             self._fuse(node, Product, _gated(x) if window.is_pointwise else [x], *weights, window)
-        elif given["groups"] == channels == len(weight) and weight[0].numel() <= MAX_TAPS:
+        elif not groups == channels == len(weight):
+            self._fuse(node, Product, [x], *weights, window, groups)
+        elif weight[0].numel() <= MAX_TAPS:
             self._fuse(node, Slide, [x], *weights, window)
 
-    def _max_pool(self, node: fx.Node, given: dict[str, Any]) -> None:
-        if fake(node).ndim == 4:
-            window = _window(node, given["kernel_size"], given["stride"] or given["kernel_size"], given)
-            if window.taps[0] * window.taps[1] <= MAX_TAPS:
-                self._fuse(node, Slide, [source(node)], None, None, window)
+    def _pool(self, node: fx.Node, given: dict[str, Any]) -> None:
+        x, name = source(node), ir.op_name(node)
+        if fake(node).ndim != 2 + int(name[-2]) or (is_block_average(node) and _is_only_averaged(node)):
+            return
+        window = window_of(node, given["kernel_size"], given["stride"] or given["kernel_size"], given)
+        if math.prod(window.taps) > MAX_TAPS:
+            return
+        if name.startswith("aten::max"):
+            return self._fuse(node, Slide, [x], None, None, window)
+        # What each sum is divided by depends on several options, and an image of ones shows it.
+        ones, channels = torch.ones(1, 1, *fake(x).shape[2:], dtype=torch.float64), fake(x).shape[1]
+        pool: Any = node.target
+        settings = list(given.values())[1:]
+        factors = (pool(ones, *settings) / pool(ones, *settings[:-1], 1)).flatten().float()
+        constants = (torch.ones(channels, 1, *window.taps), torch.zeros(channels), factors)
+        weight, bias, factors = (one.to(fake(x).device) for one in constants)
+        return self._fuse(node, Slide, [without_casts(x, exact=True)], weight, bias, window, factors)
 
     def _mean(self, node: fx.Node, given: dict[str, Any]) -> None:
-        if is_mean_of_image(node):
+        of_clip = fake(node).shape[2:] == (1, 1, 1) and node.target is aten.adaptive_avg_pool3d.default
+        if of_clip or is_mean_of_image(node):
             x = without_casts(source(node), exact=True)
             self._fuse(node, Mean, [source(x) if is_block_average(x) else x], tuple(fake(node).shape))
 
     def _layer_norm(self, node: fx.Node, given: dict[str, Any]) -> None:
         x, shape = source(node), given["normalized_shape"]
         weight, bias = given["weight"], given["bias"]
-        if len(shape) == 1 and shape[0] <= MAX_NORMALISED and all(map(_is_fixed, (weight, bias))):
+        if len(shape) == 1 and shape[0] <= MAX_NORMALISED and all(map(is_fixed, (weight, bias))):
             ones = torch.ones(shape, device=fake(x).device)
-            factors = _floats(weight, ones), _floats(bias, ones * 0)
+            factors = as_floats(weight, ones), as_floats(bias, ones * 0)
             self._fuse(node, Normalise, [without_casts(x, exact=True)], *factors, given["eps"])
 
     def _attention(self, node: fx.Node, given: dict[str, Any]) -> None:
         operands = [given[name] for name in ("query", "key", "value")]
         q, k, v = (fake(one).shape for one in operands)
-        plain = len(q) == 4 and k == v and (q[:2], q[3:]) == (k[:2], k[3:]) and fake(node).dtype in HALVES
-        if not plain or given["dropout_p"] or given["is_causal"] or q[3] > MAX_HEAD or q[3] % 8:
+        plain = len(q) == 4 and k == v and (q[0], q[3:]) == (k[0], k[3:]) and fake(node).dtype in HALVES
+        if not plain or q[1] % k[1] or given["dropout_p"] or q[3] > MAX_HEAD or q[3] % 8:
             return
         scale, last = q[3] ** -0.5 if given["scale"] is None else given["scale"], node
         after = only_user(node)
-        if after and all(one.target is aten.reshape.default for one in (*operands, after)):
+        if after and q[1] == k[1] and all(one.target is aten.reshape.default for one in (*operands, after)):
             before = [source(one) for one in operands]
             wanted = [(*fake(after).shape[:2], *shape[2:]) for shape in (q, k, v)]
             if [fake(one).shape for one in (*before, after)] == [*wanted, wanted[0]]:
@@ -148,8 +164,13 @@ class _Fuser:
         scaled = ir.op_name(query) == "aten::mul" and isinstance(query.args[1], int | float)
         if scaled and fake(source(query)).dtype == fake(query).dtype:
             operands[0], scale = source(query), scale * query.args[1]
-        step = Attend(self._tuner, Ending(fake(node).dtype), scale, (q[0], q[1]))
+        step = Attend(self._tuner, Ending(fake(node).dtype), scale, (q[0], q[1]), given["is_causal"])
         self._replace(last, step, [*operands, given["attn_mask"]])
+
+    def formulas(self, node: fx.Node) -> None:
+        if (run := run_ending_at(node)) and not _ends_a_move(run):
+            tensors, terms, numbers = write(run)
+            self._replace(node, Formula(self._tuner, Ending(fake(node).dtype), terms, numbers), tensors)
 
     def moves(self, node: fx.Node) -> None:
         if not is_move(node):
@@ -166,33 +187,22 @@ class _Fuser:
 
         readers = [user.target for user in ending_after(chain[-1])[0].users]
         for_images = any(isinstance(one, Mean) or getattr(one, "window", None) for one in readers)
-        self._fuse(chain[-1], Rearrange, [source(node)], moves, for_images and fake(chain[-1]).ndim == 4)
+        self._fuse(chain[-1], Rearrange, [source(node)], moves, for_images)
 
 
-def _is_fixed(node: fx.Node | None) -> bool:
-    return node is None or ir.is_constant(node)
+def _ends_a_move(run: Sequence[fx.Node]) -> bool:
+    """Whether the kernel that moves a tensor can do all of these ops on the way."""
+    first = next((node for node in run if not is_cast(node)), None)
+    if first is None:
+        return True
+    moved = [one for one in first.all_input_nodes if is_move(one) and ending_after(one)[0] is run[-1]]
+    return any(all(is_cast(node) or node > one for node in run) for one in moved)
 
 
-def _floats(node: fx.Node | None, default: torch.Tensor) -> torch.Tensor:
-    return default if node is None else ir.attribute(node).float().expand_as(default).contiguous()
-
-
-def _weights(given: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """A layer's weight and its bias in float32, if they are constants and the layer is a 16-bit one."""
-    weight, bias = given["weight"], given["bias"]
-    if not (_is_fixed(weight) and _is_fixed(bias)) or fake(weight).dtype not in HALVES:
-        return None
-    if bias is not None and fake(bias).ndim > 1:
-        return None
-    return ir.attribute(weight), _floats(bias, torch.zeros(len(fake(weight)), device=fake(weight).device))
-
-
-def _window(node: fx.Node, taps: Any, stride: Any, given: dict[str, Any]) -> Window:
-    def pair(numbers: Any) -> tuple[int, ...]:
-        numbers = [numbers] if isinstance(numbers, int) else numbers
-        return int(numbers[0]), int(numbers[-1])
-
-    return Window(*map(pair, (taps, stride, given["padding"], given["dilation"], fake(node).shape[2:])))
+def _is_only_averaged(node: fx.Node) -> bool:
+    user = only_user(node)
+    user = only_user(user) if user and is_cast(user) and fake(user).dtype == torch.float32 else user
+    return user is not None and is_mean_of_image(user)
 
 
 def _gated(x: fx.Node) -> list[fx.Node]:
@@ -201,6 +211,6 @@ def _gated(x: fx.Node) -> list[fx.Node]:
         for image, gate in (x.all_input_nodes, x.all_input_nodes[::-1]):
             shapes = fake(image).shape, fake(gate).shape
             alike = fake(image).dtype == fake(gate).dtype == fake(x).dtype
-            if alike and shapes == (fake(x).shape, (*fake(x).shape[:2], 1, 1)):
+            if alike and shapes == (fake(x).shape, (*fake(x).shape[:2], *[1] * (fake(x).ndim - 2))):
                 return [image, gate]
     return [x]

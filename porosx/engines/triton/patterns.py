@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.kernels.common import Ending
+from porosx.engines.triton.kernels.window import Window
 from porosx.passes.editing import aten, names, source
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -60,7 +61,7 @@ def is_block_average(node: fx.Node) -> bool:
     return not (image.shape[-2] % block[0] or image.shape[-1] % block[-1]) and is_float(source(node))
 
 
-def _activation(node: fx.Node | None) -> str:
+def activation(node: fx.Node | None) -> str:
     if node is None:
         return ""
     name = ir.op_name(node)
@@ -85,7 +86,7 @@ def ending_after(node: fx.Node) -> tuple[fx.Node, Ending, fx.Node | None]:
     def take_activation() -> str:
         nonlocal node
         user = only_user(node)
-        name = _activation(user)
+        name = activation(user)
         node = user if user and name else node
         return name
 
@@ -98,31 +99,30 @@ def ending_after(node: fx.Node) -> tuple[fx.Node, Ending, fx.Node | None]:
     return node, Ending(fake(node).dtype, first, second), residual
 
 
-def merge_siblings(graph: fx.GraphModule) -> None:
-    """Linear layers of one tensor, such as attention's three, become slices of one."""
-    for node in list(graph.graph.nodes):
-        layers = [user for user in node.users if _is_bare_linear(user) and user.args[0] is node]
-        if len(layers) < 2:
-            continue
-        weights = [ir.attribute(ir.arguments(layer)["weight"]) for layer in layers]
-        biases = [
-            weight.new_zeros(len(weight)) if bias is None else ir.attribute(bias).expand(len(weight))
-            for weight, bias in zip(weights, (ir.arguments(layer)["bias"] for layer in layers), strict=True)
-        ]
-        with graph.graph.inserting_before(min(layers)):
-            constants = [ir.add_constant(graph, torch.cat(parts)) for parts in (weights, biases)]
-            merged = ir.add_call(graph, aten.linear.default, node, *constants)
-            for layer, weight, end in zip(layers, weights, accumulate(map(len, weights)), strict=True):
-                layer.replace_all_uses_with(
-                    ir.add_call(graph, aten.slice.Tensor, merged, -1, end - len(weight), end)
-                )
-        for layer in layers:
-            graph.graph.erase_node(layer)
+def is_fixed(node: fx.Node | None) -> bool:
+    return node is None or ir.is_constant(node)
 
 
-def _is_bare_linear(node: fx.Node) -> bool:
-    if node.target is not aten.linear.default or not is_float(node) or fake(node).shape[-1] % 8:
-        return False
-    _, weight, bias = ir.arguments(node).values()
-    fixed = ir.is_constant(weight) and (bias is None or (ir.is_constant(bias) and fake(bias).ndim == 1))
-    return fixed and fake(weight).ndim == 2 and ending_after(node)[0] is node
+def as_floats(node: fx.Node | None, default: torch.Tensor) -> torch.Tensor:
+    return default if node is None else ir.attribute(node).float().expand_as(default).contiguous()
+
+
+def constant_weights(given: dict[str, Any], filter_axis: int = 0) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """A layer's weight and its bias in float32, if they are constants and the layer is a 16-bit one."""
+    weight, bias = given["weight"], given["bias"]
+    if not (is_fixed(weight) and is_fixed(bias)) or fake(weight).dtype not in HALVES:
+        return None
+    if bias is not None and fake(bias).ndim > 1:
+        return None
+    zeros = torch.zeros(fake(weight).shape[filter_axis], device=fake(weight).device)
+    return ir.attribute(weight), as_floats(bias, zeros)
+
+
+def window_of(node: fx.Node, taps: Any, stride: Any, given: dict[str, Any]) -> Window:
+    out = fake(node).shape[2:]
+
+    def each(numbers: Any) -> tuple[int, ...]:
+        numbers = [numbers] if isinstance(numbers, int) else list(numbers)
+        return tuple(map(int, numbers * (len(out) // len(numbers))))
+
+    return Window(*map(each, (taps, stride, given["padding"], given.get("dilation", 1), out)))

@@ -22,23 +22,26 @@ def _attend(
     v_batch: Size, v_head: Size, v_row: Size, mask_batch: Size, mask_head: Size,
     mask_row: tl.constexpr, mask_column: tl.constexpr, mask_wide: tl.constexpr,
     queries: tl.constexpr, keys: tl.constexpr, size: tl.constexpr, scale: tl.constexpr,
+    sharing: tl.constexpr, causal: tl.constexpr,
     tile_d: tl.constexpr, tile_q: tl.constexpr, tile_k: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`sharing` heads of the queries have one head of keys and values."""
     log2_e: tl.constexpr = 1.4426950408889634
     down: tl.constexpr = (queries + tile_q - 1) // tile_q
     pair = tl.program_id(0) // down
     batch, head = pair // heads, pair % heads
     row, d = tl.program_id(0) % down * tile_q + tl.arange(0, tile_q)[:, None], tl.arange(0, tile_d)[None, :]
     q += multiple(batch * q_batch + head * q_head, 8) + d
-    k += multiple(batch * k_batch + head * k_head, 8) + d
-    v += multiple(batch * v_batch + head * v_head, 8) + d
+    k += multiple(batch * k_batch + head // sharing * k_head, 8) + d
+    v += multiple(batch * v_batch + head // sharing * v_head, 8) + d
     inside = (row < queries) & (d < size)
     largest = tl.full((tile_q,), -float("inf"), tl.float32)
     weight_sum, total = tl.zeros((tile_q,), tl.float32), tl.zeros((tile_q, tile_d), tl.float32)
     wait_for_inputs(hopper)
 
     query = tl.load(q + row * multiple(q_row, 8), inside, 0.0)
-    for done in range(0, keys, tile_k):
+    seen = tl.minimum(keys, (tl.program_id(0) % down + 1) * tile_q) if causal else keys
+    for done in range(0, seen, tile_k):
         key = done + tl.arange(0, tile_k)
         present = (key[:, None] < keys) & (d < size)
         scores = tl.dot(query, tl.load(k + key[:, None] * multiple(k_row, 8), present, 0.0).T) * (
@@ -54,6 +57,8 @@ def _attend(
                 scores += tl.where((bias < -1e38) & (bias > -float("inf")), -1e38, bias) * log2_e
             else:
                 scores = tl.where(given != 0, scores, -float("inf"))
+        if causal:
+            scores = tl.where(key[None, :] <= row, scores, -float("inf"))
         if keys % tile_k:
             scores = tl.where(key[None, :] < keys, scores, -float("inf"))
         grown = tl.maximum(largest, tl.max(scores, 1))
@@ -73,6 +78,7 @@ class Attend(Step):
     scale: float
     grouping: tuple[int, int]
     """The batch and the heads as the mask counts them. The operands may divide their product otherwise."""
+    causal: bool
 
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
@@ -90,7 +96,8 @@ class Attend(Step):
             *mask_strides,
             math.gcd(16, *mask_strides[:2]),
         )
-        sizes = (queries, keys, size, self.scale, max(16, triton.next_power_of_2(size)))
+        padded = max(16, triton.next_power_of_2(size))
+        sizes = (queries, keys, size, self.scale, heads // k.shape[1], self.causal, padded)
 
         def launch(tile: Tile) -> Launch:
             arguments = (q, k, v, mask, out, heads, self.grouping[1], *strides, *sizes, *tile[:2])

@@ -20,6 +20,7 @@ from porosx.engines.triton.tuning import Tuner
 
 Pointer: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
+Blocks: TypeAlias = tl.tuple
 Size: TypeAlias = tl.tensor
 """A number that a kernel is not specialised on."""
 
@@ -51,8 +52,8 @@ def alignment(*numbers: int) -> int:
 
 
 def channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    """An image as a dense [batch, height, width, channels]."""
-    return tensor.permute(0, 2, 3, 1).contiguous()
+    """An image as a dense [batch, ..., channels]."""
+    return tensor.movedim(1, -1).contiguous()
 
 
 @triton.jit

@@ -95,7 +95,7 @@ class Rearrange(Step):
 
         problem = ("rearrange", runs, table.wide, x.dtype, residual is None, *self.ending)
         self.tuner.run(problem, lambda: [(512,), (2048,)], launch)
-        return out.permute(0, 3, 1, 2) if self.for_images else out
+        return out.movedim(-1, 1) if self.for_images else out
 
     def _is_view(self, x: torch.Tensor) -> bool:
         probe = torch.empty_strided(x.shape, x.stride(), device="meta")
@@ -106,4 +106,4 @@ class Rearrange(Step):
         places = torch.arange(1, span + 1, dtype=torch.int32, device=x.device).as_strided(x.shape, x.stride())
         offsets = self.moves(places) - 1
         periods = {*x.shape[:1], *offsets.shape[:1]}
-        return _tabulate(offsets.permute(0, 2, 3, 1) if self.for_images else offsets, periods)
+        return _tabulate(offsets.movedim(1, -1) if self.for_images else offsets, periods)

@@ -51,7 +51,7 @@ class Mean(Step):
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         x, out = channels_last(x), x.new_empty(self.shape, dtype=self.ending.dtype)
-        images, pixels, channels = len(x), x.shape[1] * x.shape[2], x.shape[3]
+        images, pixels, channels = len(x), math.prod(x.shape[1:-1]), x.shape[-1]
         operands = (x, None if residual is None else residual.contiguous(), out, pixels, channels)
 
         def launch(tile: Tile) -> Launch:

@@ -47,7 +47,7 @@ _TILES: list[Tile] = [
 ]
 
 
-def for_product(groups: int, rows: int, filters: int, depth: int, processors: int, bulk: bool) -> list[Tile]:
+def for_product(parts: int, rows: int, filters: int, depth: int, processors: int, bulk: bool) -> list[Tile]:
     def fitted(tile: Tile) -> Tile:
         m, n, k, split, warps, stages, mover = tile
         k = min(k, max(16, triton.next_power_of_2(depth)))
@@ -56,7 +56,7 @@ def for_product(groups: int, rows: int, filters: int, depth: int, processors: in
     def cycles(tile: Tile) -> float:
         """A rough guess at what the busiest processor takes to load, multiply and store."""
         m, n, k, split, _, _, mover = tile
-        waves = math.ceil(groups * math.ceil(rows / m) * math.ceil(filters / n) / processors)
+        waves = math.ceil(parts * math.ceil(rows / m) * math.ceil(filters / n) / processors)
         padded = math.ceil(depth / (k * split)) * k * split
         step = ((m + n) / 32 + m * n / 4096) * (1 if mover == THREADS else 0.8)
         return waves * (padded * step + m * n / 8 + 100)

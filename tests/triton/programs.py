@@ -1,0 +1,221 @@
+"""Each program is a function, its inputs, its constants, and the steps that it becomes."""
+
+import torch
+import torch.nn.functional as F
+
+attention = F.scaled_dot_product_attention
+
+
+def squeeze_excite(x, narrow, wide, project):
+    gate = F.conv2d(F.silu(F.conv2d(F.adaptive_avg_pool2d(x, 1), narrow)), wide).sigmoid()
+    return F.conv2d(gate * x, project) + x
+
+
+def blocks(x, weight):
+    x = F.pad(x, [1, 1, 1, 1, 0, 1]).reshape(2, 4, 5, 2, 6, 2).permute(0, 1, 3, 5, 2, 4)
+    return F.conv2d(x.reshape(2, 16, 5, 6), weight)
+
+
+def self_attention(x, *weights):
+    q, k, v = (F.linear(x, weight).view(2, 21, 3, 8).transpose(1, 2) for weight in weights)
+    return attention(q, k, v).transpose(1, 2).reshape(2, 21, 24)
+
+
+def windows(q, k, v, bias):
+    grouped = (one.reshape(2, 6, 9, 16) for one in (q * 0.5, k, v))
+    return attention(*grouped, bias, scale=1.0).reshape(4, 3, 9, 16)
+
+
+def rms_norm(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+PADDED = torch.arange(70) < torch.tensor([70, 9, 0]).view(3, 1, 1, 1)
+PROGRAMS = {
+    "linear": (F.linear, [(3, 7, 40)], [(24, 40), (24,)], "Product"),
+    "odd linear": (F.linear, [(5, 13)], [(7, 13)], "Product"),
+    "linear of a slice": (
+        lambda x, w: F.linear(x[:, 1, 3:19], w),
+        [(5, 2, 21)],
+        [(8, 16)],
+        "Rearrange Product",
+    ),
+    "linear of a transpose": (lambda x, w: F.linear(x.t(), w), [(16, 5)], [(8, 16)], "Rearrange Product"),
+    "residual": (
+        lambda x, r, w, b: (r + F.conv2d(x, w, b, padding=1).sigmoid()).relu(),
+        [(2, 16, 6, 7), (2, 24, 6, 7)],
+        [(24, 16, 3, 3), (24,)],
+        "Product",
+    ),
+    "uneven window": (
+        lambda x, w: F.conv2d(x, w, None, (2, 3), (2, 1), (2, 3)),
+        [(2, 6, 11, 17)],
+        [(10, 6, 3, 2)],
+        "Product",
+    ),
+    "strided pointwise": (lambda x, w: F.conv2d(x, w, None, 2), [(2, 8, 7, 7)], [(16, 8, 1, 1)], "Product"),
+    "stem": (lambda x, w: F.conv2d(x, w, None, 2, 1), [(2, 3, 12, 9)], [(16, 3, 3, 3)], "Product"),
+    "stem of blocks": (blocks, [(2, 3, 8, 10)], [(8, 16, 2, 2)], "Rearrange Product"),
+    "squeeze-excite": (
+        squeeze_excite,
+        [(3, 24, 5, 9)],
+        [(8, 24, 1, 1), (24, 8, 1, 1), (24, 24, 1, 1)],
+        "Mean Product Product Product",
+    ),
+    "depthwise": (
+        lambda x, w, b: F.conv2d(x, w, b, 1, 1, 1, 24).relu() + x,
+        [(2, 24, 9, 5)],
+        [(24, 1, 3, 3), (24,)],
+        "Slide",
+    ),
+    "uneven depthwise": (
+        lambda x, w: F.conv2d(x, w, None, (2, 1), (3, 0), (2, 2), 6),
+        [(2, 6, 13, 8)],
+        [(6, 1, 4, 2)],
+        "Slide",
+    ),
+    "max pool": (
+        lambda x: F.max_pool2d(x - 3, 3, 2, 1, ceil_mode=True),
+        [(2, 8, 10, 7)],
+        [],
+        "Formula Slide",
+    ),
+    "mean of blocks": (lambda x: F.avg_pool2d(x, (3, 2)).mean((2, 3)), [(2, 8, 6, 8)], [], "Mean"),
+    "mean of a part": (
+        lambda x: F.avg_pool2d(x, 4).mean((2, 3)),
+        [(2, 8, 6, 8)],
+        [],
+        "Slide Mean",
+    ),
+    "mean": (lambda x: x.mean((-1, 2)), [(2, 10, 19, 17)], [], "Mean"),
+    "layer norm": (
+        lambda x, w, b: F.layer_norm(x.float(), [24], w, b).to(x.dtype),
+        [(torch.randn(3, 5, 24) + 30).half()],
+        [torch.randn(24), torch.randn(24)],
+        "Normalise",
+    ),
+    "bare layer norm": (lambda x: F.layer_norm(x, [7]), [(3, 7)], [], "Normalise"),
+    "shifted windows": (
+        lambda x, r: (
+            x.roll((1, -2), (1, 2)).view(3, 2, 2, 2, 3, 8).transpose(2, 3).contiguous().view(12, 6, 8) + r
+        ),
+        [(3, 4, 6, 8), (12, 6, 8)],
+        [],
+        "Rearrange",
+    ),
+    "flip and expand": (lambda x: x.flip(0, 2).expand(3, 4, 5).flatten(), [(3, 1, 5)], [], "Rearrange"),
+    "self-attention": (
+        self_attention,
+        [(2, 21, 16)],
+        [(24, 16)] * 3,
+        "Product Rearrange Rearrange Rearrange Attend Rearrange",
+    ),
+    "padded attention": (attention, [(3, 2, 5, 16), (3, 2, 70, 16), (3, 2, 70, 16), PADDED], [], "Attend"),
+    "attention in windows": (windows, [(4, 3, 9, 16)] * 3, [(1, 6, 9, 9)], "Attend"),
+    "causal attention": (lambda *qkv: attention(*qkv, is_causal=True), [(1, 2, 150, 8)] * 3, [], "Attend"),
+    "causal attention to fewer keys": (
+        lambda *qkv: attention(*qkv, is_causal=True),
+        [(1, 2, 70, 8), (1, 2, 9, 8), (1, 2, 9, 8)],
+        [],
+        "Attend",
+    ),
+    "shared keys": (
+        lambda *qkv: attention(*qkv, enable_gqa=True),
+        [(2, 6, 5, 8), (2, 2, 9, 8), (2, 2, 9, 8)],
+        [],
+        "Attend",
+    ),
+    "addmm": (lambda x, w, b: torch.addmm(b, x, w).relu(), [(5, 16)], [(16, 24), (24,)], "Product"),
+    "addmm on flattened rows": (
+        lambda x, w, b: torch.addmm(b, x.view(10, 16), w).view(2, 5, 16) + x,
+        [(2, 5, 16)],
+        [(16, 16), (16,)],
+        "Product",
+    ),
+    "matmul": (torch.matmul, [(2, 5, 16)], [(16, 24)], "Product"),
+    "scaled addmm": (
+        lambda x, w, b: torch.addmm(b, x, w, alpha=2),
+        [(5, 16)],
+        [(16, 24), (24,)],
+        "aten::addmm",
+    ),
+    "narrow groups": (
+        lambda x, w: F.conv2d(x, w, None, 2, 1, 1, 16),
+        [(2, 64, 7, 6)],
+        [(64, 4, 3, 3)],
+        "Product",
+    ),
+    "wide groups": (
+        lambda x, r, w, b: F.conv2d(x, w, b, groups=3) + r,
+        [(2, 18, 4, 5), (2, 120, 4, 5)],
+        [(120, 6, 1, 1), (120,)],
+        "Product",
+    ),
+    "several filters a channel": (
+        lambda x, w: F.conv2d(x, w, groups=3),
+        [(2, 3, 6, 5)],
+        [(99, 1, 2, 3)],
+        "Product",
+    ),
+    "1-D": (lambda x, w: F.gelu(F.conv1d(x, w, None, 2, 3, 2)), [(2, 10, 23)], [(16, 10, 3)], "Product"),
+    "1-D depthwise": (lambda x, w: F.conv1d(x, w, None, 1, 4, 1, 8), [(2, 8, 23)], [(8, 1, 9)], "Slide"),
+    "3-D": (
+        lambda x, w: F.conv3d(x, w, None, (2, 1, 3), (1, 2, 0), (2, 1, 2)),
+        [(2, 8, 7, 5, 9)],
+        [(16, 8, 3, 4, 2)],
+        "Product",
+    ),
+    "3-D stem": (lambda x, w: F.conv3d(x, w, None, 2, 1), [(2, 3, 5, 6, 7)], [(8, 3, 3, 3, 3)], "Product"),
+    "3-D depthwise": (
+        lambda x, w: F.conv3d(x, w, None, (2, 1, 2), (2, 1, 0), (2, 1, 1), 8),
+        [(2, 8, 7, 5, 6)],
+        [(8, 1, 2, 3, 2)],
+        "Slide",
+    ),
+    "3-D max pool": (lambda x: F.max_pool3d(x, 3, 2, 1), [(2, 8, 5, 6, 7)], [], "Slide"),
+    "3-D mean": (lambda x: F.adaptive_avg_pool3d(x, 1), [(2, 8, 3, 4, 5)], [], "Mean"),
+    "transposed": (
+        lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 1).relu(),
+        [(2, 8, 5, 4)],
+        [(8, 16, 4, 4), (16,)],
+        "Product Rearrange",
+    ),
+    "transposed with no stride": (
+        lambda x, w: F.conv_transpose2d(x, w, None, 1, 2).relu(),
+        [(2, 8, 5, 4)],
+        [(8, 16, 5, 3)],
+        "Product",
+    ),
+    "rms norm": (rms_norm, [(3, 5, 40)], [(40,)], "Formula"),
+    "gelu spelt out": (
+        lambda x: 0.5 * x * (1 + torch.tanh(0.79 * (x + 0.04 * x.pow(3)))),
+        [(3, 7, 9)],
+        [],
+        "Formula",
+    ),
+    "gated unit": (lambda x: F.silu(x[:, :8]) * x[:, 8:], [(5, 16)], [], "Rearrange Rearrange Formula"),
+    "scale between convolutions": (
+        lambda x, w, a, b: F.conv2d((F.conv2d(x, w) * a + b).relu(), w),
+        [(2, 16, 5, 3)],
+        [(16, 16, 1, 1), (16, 1, 1), (16, 1, 1)],
+        "Product Formula Product",
+    ),
+    "outer sum": (lambda a, b: torch.sub(a, b, alpha=3).abs(), [(5, 1, 3), (4, 1)], [], "Formula"),
+    "one number": (lambda x: 1 - x * x, [()], [], "Formula"),
+    "shared term": (lambda x: (y := x.exp()).flip(0) * (y + 1), [(5, 8)], [], "Formula Rearrange Formula"),
+    "sum that is wider used": (lambda x, y: x.sum(-1, True) * y, [(5, 3), (5, 8)], [], "aten::sum Formula"),
+}
+POINTWISE = {
+    "div": lambda x, y: x / (y.abs() + 1),
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
+    "leaky_relu": lambda x, y: F.leaky_relu(x, 0.2) - y,
+    "roots": lambda x, y: x.abs().sqrt() + (y.square() + 1).rsqrt() + (x.abs() + 1) ** -0.5 + y.abs() ** 0.5,
+    "reciprocal": lambda x, y: (x.abs() + 1).reciprocal() * -y,
+    "erf": lambda x, y: x.erf() * y.sigmoid(),
+    "addcmul": lambda x, y: torch.addcmul(x, x, y, value=0.5),
+    "rsub": lambda x, y: torch.rsub(x, y, alpha=2),
+    "clamps": lambda x, y: x.clamp(max=0.5) + y.clamp_min(-0.25) * F.hardtanh(x, -1, 0) + x.clamp_max(y),
+    "centre": lambda x, y: x - (x * y).sum(1, True),
+}
