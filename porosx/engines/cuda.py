@@ -32,11 +32,12 @@ is_capturing: Callable[[], bool] = getattr(
 )
 empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 """A new tensor of a shape, strides and dtype, on the current GPU, without the dispatcher."""
+raw_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
 _spare_streams: dict[int, list[torch.cuda.ExternalStream]] = {}
-
-
-def raw_stream(index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(index)
+_sides: dict[int, list[torch.cuda.ExternalStream]] = {}
+"""The streams that belong to each private one, while they are not in use."""
 
 
 @functools.cache
@@ -61,6 +62,12 @@ def take_stream(index: int) -> torch.cuda.ExternalStream:
     """A stream that nothing else uses until `return_stream`."""
     with contextlib.suppress(IndexError):
         return _spare_streams.setdefault(index, []).pop()
+    stream = _new_stream(index)
+    _sides[stream.cuda_stream] = []
+    return stream
+
+
+def _new_stream(index: int) -> torch.cuda.ExternalStream:
     handle = ctypes.c_void_p()
     with torch.cuda.device(index):
         call("cuStreamCreate", ctypes.byref(handle), _NON_BLOCKING)
@@ -74,6 +81,24 @@ beside_default_stream = functools.cache(take_stream)
 def return_stream(stream: torch.cuda.ExternalStream) -> None:
     """Streams are reused, never destroyed: torch keeps a cuBLAS workspace for each that it has seen."""
     _spare_streams[stream.device.index].append(stream)
+
+
+@contextlib.contextmanager
+def side_streams(count: int) -> Iterator[list[torch.cuda.ExternalStream]]:
+    """Streams to fork to from the current one. There are none unless it is private, and not yet forked.
+
+    Each has its own for good, so graphs that run at the same time never share a stream's cuBLAS workspace.
+    """
+    index = current_device()
+    main = raw_stream(index)
+    if (sides := _sides.pop(main, None)) is None:
+        yield []
+        return
+    try:
+        sides += [_new_stream(index) for _ in range(count - len(sides))]
+        yield sides[:count]
+    finally:
+        _sides[main] = sides
 
 
 def _capture_so_far(stream: int) -> tuple[ctypes.c_void_p, Any, ctypes.c_size_t]:
@@ -99,8 +124,8 @@ class MemoryPool:
         self._holds = 0
 
     @contextlib.contextmanager
-    def serving_current_stream(self) -> Iterator[None]:
-        torch._C._cuda_beginAllocateCurrentStreamToPool(self._index, self._handle)
+    def serving_this_thread(self) -> Iterator[None]:
+        torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._handle)
         self._holds += 1
         try:
             yield
@@ -125,7 +150,7 @@ class Graph:
         self._graph, self._executable = ctypes.c_void_p(), ctypes.c_void_p()
         self._driver = _driver()
         stream = ctypes.c_void_p(raw_stream(current_device()))
-        memory = pool.serving_current_stream() if pool else contextlib.nullcontext()
+        memory = pool.serving_this_thread() if pool else contextlib.nullcontext()
         with gpu_setup, _no_garbage_collection(), memory:
             call("cuStreamBeginCapture_v2", stream, _RELAXED)
             try:
@@ -147,6 +172,35 @@ class Graph:
                     start, end, kind = (ctypes.byref(ctypes.c_uint64(field)) for field in edge)
                     call("cuGraphRemoveDependencies_v2", self._graph, start, end, kind, _ONE)
                     call("cuGraphAddDependencies_v2", self._graph, start, end, None, _ONE)
+
+    def nodes(self) -> list[tuple[int, ctypes.c_void_p]]:
+        """Each node, after the driver's number for its type."""
+        count, kind, found = ctypes.c_size_t(), ctypes.c_int(), []
+        call("cuGraphGetNodes", self._graph, None, ctypes.byref(count))
+        handles = (ctypes.c_void_p * count.value)()
+        if count.value:
+            call("cuGraphGetNodes", self._graph, handles, ctypes.byref(count))
+        for node in map(ctypes.c_void_p, handles):
+            call("cuGraphNodeGetType", node, ctypes.byref(kind))
+            found.append((kind.value, node))
+        return found
+
+    def replace_by_kernel(self, node: ctypes.c_void_p, launch: Any) -> None:
+        def neighbours(query: str) -> Any:
+            count = ctypes.c_size_t()
+            call(query, node, None, None, ctypes.byref(count))
+            found, kinds = (ctypes.c_void_p * count.value)(), (ctypes.c_uint64 * count.value)()
+            if count.value:
+                call(query, node, found, kinds, ctypes.byref(count))
+            return found
+
+        before, after = map(neighbours, ("cuGraphNodeGetDependencies_v2", "cuGraphNodeGetDependentNodes_v2"))
+        kernel = ctypes.c_void_p()
+        count = ctypes.c_size_t(len(before))
+        call("cuGraphAddKernelNode_v2", ctypes.byref(kernel), self._graph, before, count, launch)
+        for later in map(ctypes.c_void_p, after):
+            call("cuGraphAddDependencies_v2", self._graph, *map(ctypes.byref, (kernel, later)), None, _ONE)
+        call("cuGraphDestroyNode", node)
 
     def instantiate(self) -> Graph:
         call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), self._graph, ctypes.c_uint64(0))

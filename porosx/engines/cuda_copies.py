@@ -1,6 +1,7 @@
-"""Copies inside a CUDA graph, between its own buffers and tensors that change from one launch to the next.
+"""Copies and fills inside a CUDA graph, as kernels.
 
-Moving one end of a recorded copy costs the host far less than launching a copy beside the graph.
+Moving one end of a recorded copy costs the host far less than launching a copy beside the graph. And a graph
+of kernels alone launches in a few microseconds, and each of the driver's own fills adds about two.
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ from porosx.engines import cuda
 
 _PER_KERNEL = 8
 _THREADS, _MAX_BLOCKS, _WORD = 256, 2048, 16
+_COPY_NODE, _FILL_NODE, _DEVICE_MEMORY = 1, 2, 2  # The driver's numbers.
 
 # Row `ctaid.y` of the table is a target, a source and a length. Aligned data moves 16 bytes at a time.
+# A fill has one row, with a 32-bit word in place of the source.
 KERNEL = b"""
 .version 6.0
 .target sm_50
@@ -46,6 +49,19 @@ singles:
     add.u64 %p, %to, %at;  st.global.u8 [%p], %a;
     add.u64 %at, %at, %threads;  bra singles;
 }
+.visible .entry porosx_fill(.param .align 8 .b8 table[24]) {
+    .reg .pred %stop;
+    .reg .b32 %a, %b, %c, %word;
+    .reg .b64 %to, %bytes, %at, %step, %p;
+    ld.param.u64 %to, [table];  ld.param.u32 %word, [table+8];  ld.param.u64 %bytes, [table+16];
+    mov.u32 %a, %ctaid.x;  mov.u32 %b, %ntid.x;  mov.u32 %c, %tid.x;
+    mad.lo.u32 %a, %a, %b, %c;  mul.wide.u32 %at, %a, 4;
+    mov.u32 %c, %nctaid.x;  mul.lo.u32 %c, %c, %b;  mul.wide.u32 %step, %c, 4;
+next:
+    setp.ge.u64 %stop, %at, %bytes;  @%stop ret;
+    add.u64 %p, %to, %at;  st.global.u32 [%p], %word;
+    add.u64 %at, %at, %step;  bra next;
+}
 """
 
 
@@ -61,13 +77,78 @@ class _Launch(ctypes.Structure):
     )
 
 
+class _Fill(ctypes.Structure):
+    """CUDA_MEMSET_NODE_PARAMS."""
+
+    _fields_ = (
+        ("target", ctypes.c_uint64),
+        ("pitch", ctypes.c_size_t),
+        ("value", ctypes.c_uint),
+        ("element_bytes", ctypes.c_uint),
+        ("width", ctypes.c_size_t),
+        ("height", ctypes.c_size_t),
+    )
+
+
+class _End(ctypes.Structure):
+    _fields_ = (
+        ("offsets", ctypes.c_size_t * 4),
+        ("memory", ctypes.c_uint),
+        ("host", ctypes.c_void_p),
+        ("address", ctypes.c_uint64),
+        ("unused", ctypes.c_void_p * 4),
+    )
+
+
+class _Copy(ctypes.Structure):
+    """CUDA_MEMCPY3D."""
+
+    _fields_ = (("source", _End), ("target", _End), ("extent", ctypes.c_size_t * 3))
+
+
 @functools.cache
-def load_kernel(index: int) -> ctypes.c_void_p:
-    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+def load_kernels(index: int) -> dict[int, ctypes.c_void_p]:
+    """The kernel that stands in for each type of node."""
+    module, kernels = ctypes.c_void_p(), {_COPY_NODE: ctypes.c_void_p(), _FILL_NODE: ctypes.c_void_p()}
     with torch.cuda.device(index):
         cuda.call("cuModuleLoadData", ctypes.byref(module), KERNEL)
-        cuda.call("cuModuleGetFunction", ctypes.byref(function), module, b"porosx_copy")
-    return function
+        for kind, name in ((_COPY_NODE, b"porosx_copy"), (_FILL_NODE, b"porosx_fill")):
+            cuda.call("cuModuleGetFunction", ctypes.byref(kernels[kind]), module, name)
+    return kernels
+
+
+def _grid_and_block(length: int, rows: int = 1) -> tuple[int, ...]:
+    return min(_MAX_BLOCKS, length // (_THREADS * _WORD) + 1), rows, 1, _THREADS, 1, 1
+
+
+def _row_of(kind: int, node: ctypes.c_void_p) -> tuple[int, int, int] | None:
+    """A node as a row of its kernel's table, if it is one that the kernel can do."""
+    if kind == _FILL_NODE:
+        cuda.call("cuGraphMemsetNodeGetParams", node, ctypes.byref(fill := _Fill()))
+        length, largest = fill.width * fill.element_bytes, 256**fill.element_bytes - 1
+        if fill.height == 1 and not (fill.target % 4 or length % 4):
+            return fill.target, (fill.value & largest) * (0xFFFFFFFF // largest), length
+    if kind == _COPY_NODE:
+        cuda.call("cuGraphMemcpyNodeGetParams", node, ctypes.byref(copy := _Copy()))
+        ends = (copy.target, copy.source)
+        plain = all(
+            end.memory == _DEVICE_MEMORY and not (any(end.offsets) or end.address % _WORD) for end in ends
+        )
+        if plain and copy.extent[1:] == [1, 1]:
+            return copy.target.address, copy.source.address, copy.extent[0]
+    return None
+
+
+def with_kernels_only(graph: cuda.Graph) -> cuda.Graph:
+    """Replace the plain fills and copies that libraries have recorded."""
+    for kind, node in graph.nodes():
+        if row := _row_of(kind, node):
+            table = (ctypes.c_uint64 * (3 * _PER_KERNEL))(*row)
+            arguments = (ctypes.c_void_p * 1)(ctypes.addressof(table))
+            kernel = load_kernels(cuda.current_device())[kind]
+            launch = _Launch(kernel, _grid_and_block(row[2]), 0, ctypes.addressof(arguments))
+            graph.replace_by_kernel(node, ctypes.byref(launch))
+    return graph
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -84,16 +165,14 @@ class _Node:
         self._table = (ctypes.c_uint64 * (3 * _PER_KERNEL))(*rows)
         self._moving = slice(int(inward), 3 * len(buffers), 3)
         self._arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self._table))
-        blocks = min(_MAX_BLOCKS, max(buffer.nbytes for buffer in buffers) // (_THREADS * _WORD) + 1)
-        sizes, index = (blocks, len(buffers), 1, _THREADS, 1, 1), cuda.current_device()
-        stream = cuda.raw_stream(index)
-        cuda.call(
-            "cuLaunchKernel", load_kernel(index), *sizes, 0, ctypes.c_void_p(stream), self._arguments, None
+        sizes, index = (
+            _grid_and_block(max(one.nbytes for one in buffers), len(buffers)),
+            cuda.current_device(),
         )
+        stream, kernel = cuda.raw_stream(index), load_kernels(index)[_COPY_NODE]
+        cuda.call("cuLaunchKernel", kernel, *sizes, 0, ctypes.c_void_p(stream), self._arguments, None)
         self._node = cuda.last_recorded(stream)
-        self._launch = ctypes.pointer(
-            _Launch(load_kernel(index), sizes, 0, ctypes.addressof(self._arguments))
-        )
+        self._launch = ctypes.pointer(_Launch(kernel, sizes, 0, ctypes.addressof(self._arguments)))
 
     def aim(self, graph: cuda.Graph, addresses: list[int]) -> None:
         if addresses != self._addresses:
@@ -109,6 +188,8 @@ class Copies:
     def __init__(self, buffers: Sequence[torch.Tensor], *, inward: bool) -> None:
         parts = (slice(start, start + _PER_KERNEL) for start in range(0, len(buffers), _PER_KERNEL))
         self._nodes = [(part, _Node(buffers[part], inward)) for part in parts]
+        if len(self._nodes) == 1:  # The usual case, in which every call of a model saves a step.
+            self.aim = self._nodes[0][1].aim  # type: ignore[method-assign]
 
     def aim(self, graph: cuda.Graph, addresses: list[int]) -> None:
         """Set each copy's other end, for later launches. A buffer's own address turns its copy off."""

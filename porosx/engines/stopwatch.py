@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from porosx.engines import cuda
+from porosx.engines.cuda_copies import with_kernels_only
 
 _ROUNDS, _MAX_ROUNDS = 7, 60
 _HEAD_START = 400_000
@@ -81,7 +82,8 @@ def _as_graphs(work: Work, device: torch.device, calls: int) -> Iterator[Work]:
 
         function()
         try:
-            return functools.partial(cuda.Graph(repeated, pool).instantiate().launch, stream.cuda_stream)
+            graph = with_kernels_only(cuda.Graph(repeated, pool)).instantiate()
+            return functools.partial(graph.launch, stream.cuda_stream)
         except RuntimeError:  # It would run directly when served, too.
             return repeated
 

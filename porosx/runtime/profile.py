@@ -49,7 +49,9 @@ class _Timed(Program):
         self.obstacle = "it is being timed"
         self._elapsed = elapsed
 
-    def bind(self, session: Callable[[Any], Any]) -> Callable[[Sequence[torch.Tensor]], Sequence[Any]]:
+    def bind(
+        self, session: Callable[[Any], Any], *, forked: bool = False
+    ) -> Callable[[Sequence[torch.Tensor]], Sequence[Any]]:
         sessions = [session(part) for part in self.parts]
 
         def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:

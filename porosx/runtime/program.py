@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines import Executable, Session
+from porosx.engines import Executable, Session, branches
 from porosx.errors import OutOfProfileError
 from porosx.partition import engine_call
 from porosx.runtime import analysis
@@ -115,10 +115,13 @@ class Program:
         """Why the program cannot replay as one CUDA graph."""
         self._code = _with_sessions(graph)
 
-    def bind(self, session: Callable[[Executable], Session]) -> Run:
-        """The program as a function of its inputs, on the sessions that `session` makes."""
+    def bind(self, session: Callable[[Executable], Session], *, forked: bool = False) -> Run:
+        """The program as a function of its inputs, on the sessions that `session` makes.
+
+        `forked` is for recording: it is slower on the host, and puts independent ops side by side.
+        """
         sessions = [session(part) for part in self.parts]
-        forward, device = self._code.forward, self.device
+        forward, device = self._run_forked if forked and self._forks else self._code.forward, self.device
 
         def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
             if not torch.is_autocast_enabled(device.type):
@@ -127,6 +130,21 @@ class Program:
                 return forward(sessions, *inputs)
 
         return run
+
+    @functools.cached_property
+    def _forks(self) -> list[branches.Fork]:
+        def is_engine(node: fx.Node) -> bool:
+            return node.target is engine_call
+
+        # Engines share their activation memory, so they take turns.
+        return branches.forks(self.graph, lambda node: is_engine(node) or branches.is_work(node), is_engine)
+
+    def _run_forked(self, sessions: Sequence[Session], *inputs: torch.Tensor) -> Sequence[Any]:
+        def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
+            target: Any = node.target
+            return sessions[args[0]](args[1]) if target is engine_call else target(*args, **kwargs)
+
+        return branches.execute(self.graph, self._forks, inputs, step)
 
     def bind_to(self, workspace: Workspace) -> Run:
         """As one CUDA graph if that is safe, else with a graph for each engine."""
@@ -143,7 +161,8 @@ class Program:
         if self.obstacle or not self.use_cuda_graph:
             return self.bind(replayed)
         static = not self.signature.symbols
-        return Replayer(functools.partial(self.bind, direct), workspace, static=static, written=self.written)
+        make = functools.partial(self.bind, direct, forked=True)
+        return Replayer(make, workspace, static=static, written=self.written)
 
     def describe_replay(self) -> str:
         if not self.use_cuda_graph:

@@ -11,7 +11,7 @@ import torch
 
 from porosx.engines import cuda
 from porosx.engines.base import gpu_setup
-from porosx.engines.cuda_copies import Copies, is_plain, load_kernel
+from porosx.engines.cuda_copies import Copies, is_plain, load_kernels, with_kernels_only
 from porosx.errors import EngineError, summary
 from porosx.runtime.slots import NOT_WARM, Run, Workspace
 
@@ -60,9 +60,9 @@ class _Recording:
             self._copy_out = Copies(self._outputs, inward=False)
             return outputs
 
-        load_kernel(workspace.stream.device.index)
-        with torch.cuda.stream(workspace.stream):
-            self._graph = cuda.Graph(record, workspace.pool).instantiate()
+        load_kernels(workspace.stream.device.index)
+        with torch.cuda.stream(workspace.stream), gpu_setup:
+            self._graph = with_kernels_only(cuda.Graph(record, workspace.pool)).instantiate()
         self._layouts = [(tuple(one.shape), one.stride(), one.dtype) for one in self._outputs]
 
     def replay(self, inputs: Sequence[torch.Tensor], stream: int) -> list[Any]:
@@ -76,6 +76,8 @@ class _Recording:
         copies = list(starmap(cuda.empty_strided, self._layouts))
         self._copy_out.aim(graph, list(map(torch.Tensor.data_ptr, copies)))
         graph.launch(stream)
+        if not self._written and len(copies) == len(graph.result):
+            return copies
         return self._results(inputs, graph.result, copies)
 
     def _results(
@@ -83,8 +85,6 @@ class _Recording:
     ) -> list[Any]:
         for index in self._written:
             inputs[index].copy_(self._inputs[index])
-        if len(copies) == len(outputs):
-            return copies
         results = list(outputs)
         for at, copy in zip(self._copied, copies, strict=True):
             results[at] = copy

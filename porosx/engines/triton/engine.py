@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from porosx import aliasing, ir
-from porosx.engines import graph_plan
+from porosx.engines import branches, graph_plan
 from porosx.engines.base import Engine, Executable, Session
 from porosx.storage import graphs
 
@@ -53,11 +53,19 @@ class Fused(Executable):
 
     def __init__(self, graph: fx.GraphModule, device: torch.device, choices: dict[str, Any]) -> None:
         from porosx.engines.triton.fusion import fuse
+        from porosx.engines.triton.kernels.common import Step
+        from porosx.engines.triton.kernels.rearrange import Rearrange
         from porosx.engines.triton.tuning import Tuner
 
         self.graph, self.tuner = graph, Tuner(device, choices)
         graphs.infer_values(graph)
         fuse(graph, self.tuner)
+
+        def works(node: fx.Node) -> bool:
+            step: Any = node.target
+            return branches.is_work(node) or (isinstance(step, Step) and not isinstance(step, Rearrange))
+
+        self._forks = branches.forks(graph, works)
         self._constants = {aliasing.storage(tensor) for tensor in graph.buffers()}
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
@@ -71,7 +79,8 @@ class Fused(Executable):
         with torch.no_grad(), torch.cuda.device(device.index if device.type == "cuda" else -1):
             # Every call must give the kernels the strides and the alignment that they were tuned for.
             dense = [tensor.resolve_neg().contiguous() for tensor in inputs]
-            results = ir.execute(self.graph, [t.clone() if t.data_ptr() % 16 else t for t in dense])
+            aligned = [tensor.clone() if tensor.data_ptr() % 16 else tensor for tensor in dense]
+            results = branches.execute(self.graph, self._forks, aligned)
             taken, owned = self._constants | set(map(aliasing.storage, dense)), []
             for result in results:
                 shared = aliasing.storage(result) in taken
