@@ -12,6 +12,7 @@ import porosx
 from benchmarks import accuracy, command, pool, timing
 from benchmarks.command import number
 from benchmarks.models import MODELS, Inputs, call
+from porosx.options import ENGINES
 
 Row = dict[str, Any]
 _FLOOR = 1e-3
@@ -45,15 +46,14 @@ def _partition(report: Any) -> Row:
     }
 
 
-def examine(name: str, device: str, fp16: bool, worker: pool.Worker) -> None:
+def examine(name: str, device: str, fp16: bool, engine: str, worker: pool.Worker) -> None:
     spec = MODELS[name]
     detects = spec.group == "detection"
     model, examples, calls = spec.build(device), spec.examples(device), spec.fresh_inputs(device)
     source = spec.source(model, examples[-1])
     start = worker.clock()
-    compiled = porosx.compile(
-        source, examples, porosx.PorosOptions(use_fp16=fp16, is_dynamic=bool(spec.span))
-    )
+    options = porosx.PorosOptions(use_fp16=fp16, engine=engine, is_dynamic=bool(spec.span))
+    compiled = porosx.compile(source, examples, options)
     worker.record(compile_seconds=worker.clock() - start, **_partition(compiled.report))
     print(compiled.report)
 
@@ -134,6 +134,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__, limit=150)
     parser.add_argument("models", nargs="*", help="names or shell patterns; all by default")
     parser.add_argument("--fp16", action="store_true", help="compile with use_fp16")
+    parser.add_argument("--engine", choices=ENGINES, default="auto")
     args = parser.parse_args(argv)
     names = command.select((name for name in MODELS if MODELS[name].group != "fallback"), args.models)
     names.sort(key=lambda name: [part not in name for part in _SLOWEST])
@@ -144,7 +145,7 @@ def main(argv: list[str] | None = None) -> int:
     output = command.Output(args.out, "zoo")
     rows: list[Row] = []
     results = {"machine": command.machine(device), "precision": "fp16" if args.fp16 else "fp32", "rows": rows}
-    jobs = [pool.Job(name, partial(examine, name, device, args.fp16)) for name in names]
+    jobs = [pool.Job(name, partial(examine, name, device, args.fp16, args.engine)) for name in names]
     for job in pool.run(jobs, args.jobs, args.limit):
         rows.append({"model": job.name, "group": MODELS[job.name].group, "form": MODELS[job.name].form})
         rows[-1].update(job.result)
