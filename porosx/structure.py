@@ -15,9 +15,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
+import operator
 import sys
 from collections import OrderedDict, namedtuple
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,8 @@ LEAF: Structure = ("leaf",)
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = (type(None), bool, int, str)
 _classes: dict[str, type] = {}  # Those met in this process, which may be local and so not importable.
-_records: dict[tuple[type, tuple[Any, ...]], dict[str, None]] = {}
+_set_item: Any = OrderedDict.__setitem__
+_records: dict[tuple[type | None, tuple[Any, ...]], dict[str, None]] = {}
 """The attributes of mappings that can be filled in directly. Their constructors take as long as a launch."""
 
 
@@ -128,6 +131,27 @@ def unflatten(leaves: Iterable[Any], structure: Structure) -> Any:
     return _build(iter(leaves), structure)
 
 
+def builder(structure: Structure) -> Callable[[Sequence[Any]], Any]:
+    """`unflatten` for one structure, several times as fast for the usual results of a model."""
+    tag = structure[0]
+    if tag == "leaf":
+        return operator.itemgetter(0)
+    flat = tag not in ("value", "opaque") and all(child == LEAF for child in structure[-1])
+    if flat and tag in ("tuple", "list"):
+        return tuple if tag == "tuple" else list
+    if not (flat and tag == "object" and structure[2] == "mapping"):
+        return functools.partial(unflatten, structure=structure)
+    name, _, keys = structure[1:4]
+
+    def mapping(leaves: Sequence[Any]) -> Any:
+        cls = _find_class(name)
+        if (unset := _records.get((cls, keys))) is None:
+            return unflatten(leaves, structure)
+        return _fill_record(cls, unset, keys, leaves)
+
+    return mapping
+
+
 def _build(leaves: Iterator[Any], structure: Structure) -> Any:
     tag = structure[0]
     if tag == "leaf":
@@ -181,11 +205,7 @@ def _build_object(name: str, kind: str, keys: tuple[Any, ...], children: list[An
         return fields
     make: Any = cls
     if (unset := _records.get((cls, keys))) is not None:
-        record = make.__new__(make)
-        vars(record).update(unset, **fields)
-        for key, child in fields.items():
-            OrderedDict.__setitem__(record, key, child)
-        return record
+        return _fill_record(cls, unset, keys, children)
     try:
         made = make(**fields) if dataclasses.is_dataclass(cls) else make(fields)
     except TypeError:
@@ -193,6 +213,16 @@ def _build_object(name: str, kind: str, keys: tuple[Any, ...], children: list[An
     if _is_record(made, fields):
         _records[cls, keys] = dict.fromkeys(vars(made))
     return made
+
+
+def _fill_record(cls: Any, unset: dict[str, None], keys: tuple[Any, ...], children: Sequence[Any]) -> Any:
+    record = cls.__new__(cls)
+    attributes = record.__dict__
+    attributes |= unset
+    for index, key in enumerate(keys):
+        _set_item(record, key, children[index])
+        attributes[key] = children[index]
+    return record
 
 
 def _is_record(made: Any, fields: dict[Any, Any]) -> bool:

@@ -13,7 +13,7 @@ from porosx.runtime.program import Program
 from porosx.runtime.slots import Slots
 from porosx.runtime.stats import Stats
 from porosx.signature import Call, Signature
-from porosx.structure import LEAF, Structure, flatten, unflatten
+from porosx.structure import Structure, builder, flatten
 
 OnMiss = Callable[[Call, str], Any]
 _MAX_REMEMBERED = 4096
@@ -83,6 +83,7 @@ class Dispatcher:
         binder: Binder | None = None,
     ) -> None:
         self._programs = programs
+        self._builders = [builder(program.outputs) for program in programs]
         self._guard = Guard([program.signature for program in programs], binder)
         self._slots = slots
         self._stats = stats
@@ -102,7 +103,7 @@ class Dispatcher:
                 break
         flat = self._slots.run(program, tensors)
         self._stats.engine_calls += program.engines
-        return flat[0] if program.outputs == LEAF else unflatten(flat, program.outputs)
+        return self._builders[found](flat)
 
 
 def _memory_differs(program: Program, tensors: Sequence[torch.Tensor]) -> str | None:

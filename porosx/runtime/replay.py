@@ -31,6 +31,8 @@ class _Recording:
         self.used = 0
         with torch.inference_mode(False):
             self._inputs = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
+        self._on_gpu = [index for index, tensor in enumerate(inputs) if tensor.is_cuda]
+        self._on_host = [index for index, tensor in enumerate(inputs) if not tensor.is_cuda]
 
     def warm_up(self, inputs: Sequence[torch.Tensor], stream: torch.cuda.Stream) -> list[Any]:
         """The run that must precede a capture. It is a real call, so state advances only once."""
@@ -54,7 +56,7 @@ class _Recording:
 
     def capture(self, workspace: Workspace) -> None:
         def record() -> Sequence[Any]:
-            self._copy_in = Copies([buffer for buffer in self._inputs if buffer.is_cuda], inward=True)
+            self._copy_in = Copies([self._inputs[index] for index in self._on_gpu], inward=True)
             outputs = self.run(self._inputs)
             self._outputs = [_dense(outputs[at]) for at in self._copied]
             self._copy_out = Copies(self._outputs, inward=False)
@@ -67,11 +69,11 @@ class _Recording:
 
     def replay(self, inputs: Sequence[torch.Tensor], stream: int) -> list[Any]:
         graph, sources = self._graph, []
-        for buffer, tensor in zip(self._inputs, inputs):  # noqa: B905, the guard has counted them
-            if not buffer.is_cuda:
-                buffer.copy_(tensor)
-            else:
-                sources.append((tensor if is_plain(tensor) else buffer.copy_(tensor)).data_ptr())
+        for index in self._on_host:
+            self._inputs[index].copy_(inputs[index])
+        for index in self._on_gpu:
+            tensor = inputs[index]
+            sources.append((tensor if is_plain(tensor) else self._inputs[index].copy_(tensor)).data_ptr())
         self._copy_in.aim(graph, sources)
         copies = list(starmap(cuda.empty_strided, self._layouts))
         self._copy_out.aim(graph, list(map(torch.Tensor.data_ptr, copies)))

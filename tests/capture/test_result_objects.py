@@ -1,12 +1,14 @@
 """Results that hold plain Python objects, as a transformer's cache of keys and values."""
 
 import itertools
+from collections import OrderedDict
 
 import pytest
 import torch
 from torch import nn
 
 import porosx
+from porosx.structure import builder, flatten
 from tests.support.small import assert_near, compiled, engines
 
 
@@ -92,3 +94,15 @@ def test_a_model_output_is_the_same_on_every_call():
         assert (type(got), list(got), list(vars(got))) == (Output, list(expected), list(vars(expected)))
         assert got.pooler_output is None and got[0] is got.last_hidden_state is got["last_hidden_state"]
         assert_near(got.hidden_states[0], expected.hidden_states[0])
+
+
+def test_the_quick_builder_makes_what_unflatten_does():
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+    x, y = torch.zeros(1), torch.ones(1)
+    record = outputs.BaseModelOutputWithPooling(x, y)
+    for value in (x, (x, y), [x], (), None, (x, None), {"a": x}, OrderedDict(a=x), record, [record]):
+        leaves, structure = flatten(value)
+        build = builder(structure)
+        for made in (build(leaves), build(leaves)):  # The first teaches it how a record is filled in.
+            assert flatten(made) == (leaves, structure)
+            assert getattr(made, "__dict__", None) == getattr(value, "__dict__", None)
