@@ -50,15 +50,26 @@ class Guard:
         self, key: Hashable, given: Sequence[torch.Tensor], call: Call
     ) -> tuple[int | str, Sequence[torch.Tensor]]:
         """Binding arguments to parameters takes longer than a launch, so it is done once for a spelling."""
-        tensors, structure = (self._binder.canonical(*call) if self._binder else call).flatten()
-        found = self._search(tensors, structure)
-        place_of = {id(tensor): place for place, tensor in enumerate(given)}
-        # Keywords can change the order, and a tensor that is given twice would hide how.
-        if isinstance(found, int) and (not call.kwargs or len(place_of) == len(given)):
-            if len(self._known) >= _MAX_REMEMBERED:
-                self._known.clear()
-            self._known[key] = found, [place_of[id(tensor)] for tensor in tensors] if call.kwargs else None
+        tensors, structure = self._bound(call)
+        canonical = (structure, *map(_describe, tensors))
+        found = self._known[canonical][0] if canonical in self._known else self._search(tensors, structure)
+        if isinstance(found, str):
+            return found, tensors
+        if len(self._known) >= _MAX_REMEMBERED:
+            self._known.clear()
+        self._known[canonical] = found, None
+        if sorted(map(id, tensors)) == sorted(map(id, given)):  # Otherwise binding has converted something.
+            # One tensor may be given twice, so the order is learnt from stand-ins that all differ.
+            marks = [tensor.detach() for tensor in given]
+            place_of = {id(mark): place for place, mark in enumerate(marks)}
+            bound, _ = self._bound(Call.unflatten(marks, call.flatten()[1]))
+            places = [place_of.get(id(one), -1) for one in bound]
+            if sorted(places) == list(range(len(given))):  # A container may copy what it is given.
+                self._known[key] = found, None if places == sorted(places) else places
         return found, tensors
+
+    def _bound(self, call: Call) -> tuple[list[torch.Tensor], Structure]:
+        return (self._binder.canonical(*call) if self._binder else call).flatten()
 
     def _search(self, tensors: Sequence[torch.Tensor], structure: Structure) -> int | str:
         reasons = {}
