@@ -15,20 +15,11 @@ from tests.triton.programs import POINTWISE, PROGRAMS
 
 pytest.importorskip("triton")
 
-import triton
 
 from porosx.engines.triton import tuning
 from porosx.engines.triton.kernels import tiles
 
-
-@pytest.fixture(autouse=True)
-def runnable(device, monkeypatch):
-    if device == "cpu" and torch.cuda.is_available():
-        pytest.skip("Triton interprets only where there is no GPU")
-    if device == "cpu" and triton.__version__.startswith("3.6."):
-        pytest.skip("this Triton's interpreter fails with current NumPy")
-    monkeypatch.setattr(tuning, "_measured", {})
-    monkeypatch.setattr(tiles, "TRIED", 2)
+pytestmark = pytest.mark.usefixtures("runnable")
 
 
 def check(device, function, inputs, constants, steps, dtype=torch.float16):

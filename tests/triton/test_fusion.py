@@ -1,0 +1,52 @@
+"""Random programs of moves, pointwise ops and layers keep their results however they are fused."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from porosx import ir
+from porosx.engines.triton.engine import TritonEngine
+from porosx.options import PorosOptions
+from tests.support.graphs import graph_of
+from tests.support.small import assert_near
+
+pytestmark = pytest.mark.usefixtures("runnable")
+
+# Each keeps the shape [2, 8, 8, 8], and values near 1.
+OPS = [
+    lambda a, b, w: a.transpose(1, 3),
+    lambda a, b, w: a.roll(3, 2),
+    lambda a, b, w: a[:, :1].expand(2, 8, 8, 8),
+    lambda a, b, w: a.float().tanh().half(),
+    lambda a, b, w: F.silu(a),
+    lambda a, b, w: a + b,
+    lambda a, b, w: a * b.sigmoid(),
+    lambda a, b, w: a - 0.5 * b[:, :, 2:3],
+    lambda a, b, w: a * b.mean((2, 3), True).sigmoid(),
+    lambda a, b, w: a * (b.square().mean(-1, True) + 1).rsqrt(),
+    lambda a, b, w: torch.cat([a[:, 4:], -b[:, :4]], 1),
+    lambda a, b, w: F.conv2d(a, w[0], padding=1),
+    lambda a, b, w: F.conv2d(a, w[1], padding=1, groups=4),
+    lambda a, b, w: F.conv_transpose2d(F.avg_pool2d(a, 2), w[0], None, 2, 1, 1),
+    lambda a, b, w: a @ w[2],
+]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_program(device, seed):
+    def program(x, *weights):
+        draw, values = random.Random(seed), [x]
+        for _ in range(9):
+            values.append(draw.choice(OPS)(draw.choice(values[-2:]), draw.choice(values), weights))
+        return values[-1].clone(), values[-3] * 2
+
+    x = torch.randn(2, 8, 8, 8, device=device).half()
+    weights = [torch.randn(shape, device=device).half() / 6 for shape in ((8, 8, 3, 3), (8, 2, 3, 3), (8, 8))]
+    graph = graph_of(program, x, constants=weights)
+    engine = TritonEngine(PorosOptions(), x.device)
+    executable = engine.load(engine.build(graph))
+    assert not any("conv" in ir.op_name(node) for node in ir.calls(executable.graph))
+    for got, expected in zip(executable.session()([x]), program(x, *weights), strict=True):
+        assert_near(got.float(), expected.float(), 4e-3)
