@@ -61,6 +61,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "engine": {"metavar": "NAME", "help": ", ".join(ENGINES)},
     "autotune": {"help": "time the engines and keep the fastest for each part"},
+    "static_optimum": {"help": "give a dynamic range's optimum a static engine too"},
     "use_cuda_graph": {"help": "replay CUDA graphs"},
     "verify": {"help": "check the result against the original"},
     "tolerance": {"type": float, "metavar": "ERROR", "help": "the relative error to accept"},

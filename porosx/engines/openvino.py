@@ -16,7 +16,7 @@ from porosx.engines.base import Executable, Session
 from porosx.engines.onnx_engine import OnnxEngine, shape_difference
 from porosx.errors import EngineError, OutOfProfileError, summary
 
-_PRECISIONS = {None: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_PRECISIONS = {torch.float16: ("FP16", "f16"), torch.bfloat16: ("BF16", "bf16")}
 _INT32 = torch.iinfo(torch.int32)
 _WIDE_INTEGERS = (torch.int32, torch.int64)
 _EXACT_IN_INT32 = {"add", "sub", "rsub", "mul", "neg"}
@@ -59,13 +59,18 @@ def _read(plan: bytes) -> Any:
         raise EngineError(f"OpenVINO cannot read it: {_message(error)}") from error
 
 
+def _hint(precision: torch.dtype | None) -> str:
+    """Left alone, or asked for a type that the processor lacks, OpenVINO takes bf16 wherever it can."""
+    capability, hint = _PRECISIONS[precision] if precision else ("", "")
+    return hint if capability in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") else "f32"
+
+
 class OpenVinoExecutable(Executable):
     """A compiled model. `precision` is the type to compute in, where the processor has it."""
 
     def __init__(self, plan: bytes, precision: torch.dtype | None = None) -> None:
         settings = {
-            # Left alone, OpenVINO takes bf16 wherever the processor has it.
-            "INFERENCE_PRECISION_HINT": _PRECISIONS[precision],
+            "INFERENCE_PRECISION_HINT": _hint(precision),
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),

@@ -1,4 +1,5 @@
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -7,6 +8,7 @@ import torch
 
 import porosx
 from porosx.engines import make_engine, onnx_plan
+from porosx.engines.openvino import OpenVinoExecutable
 from porosx.engines.tensorrt import library
 from porosx.errors import FileError, InputError, ShapeMissError
 from porosx.onnx_model import lowering, tensorrt
@@ -274,3 +276,10 @@ def test_every_truncation_is_a_clear_error(tmp_path, capfd):
 def test_models_that_cannot_run(tmp_path, graph, message):
     with pytest.raises(porosx.PorosError, match=message):
         porosx.compile(write(tmp_path / "m.onnx", graph), torch.randn(2))
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(None, "f32"), (torch.float16, "f16"), (torch.bfloat16, "bf16")])
+def test_openvino_computes_in_the_type_asked_for_or_in_float32(denoiser, dtype, name):
+    pytest.importorskip("openvino")
+    executable = OpenVinoExecutable(Path(denoiser).read_bytes(), dtype)
+    assert executable._model.get_property("INFERENCE_PRECISION_HINT").get_type_name() in (name, "f32")
