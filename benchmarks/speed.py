@@ -40,6 +40,7 @@ def measure(args: argparse.Namespace, output: command.Output) -> dict[str, Any]:
     results: dict[str, Any] = {"machine": command.machine(device), "cases": {case: {} for case in cases}}
     # The long jobs come first. The others go case by case, so that rivals compile under the same load.
     pairs = [(case, variant) for case in reversed(cases) for variant in variants]
+    pairs = [(case, variant) for case, variant in pairs if VARIANTS[variant].suits(CASES[case])]
     pairs.sort(key=lambda pair: (pair[1] != "autotune", pair[1] != "inductor"))
     work = {" ".join(pair): pair for pair in pairs}
     jobs = [pool.Job(name, partial(trials.run, *pair)) for name, pair in work.items()]

@@ -31,7 +31,11 @@ _NOISE = 0.03
 
 
 def _labels(cases: Cases) -> list[str]:
-    return [label for label in (*_PEERS, *_OURS) if any(label in case for case in cases.values())]
+    return [
+        label
+        for label in (*_PEERS, *_OURS, "porosx static_optimum")
+        if any(label in case for case in cases.values())
+    ]
 
 
 def _figure_table(cases: Cases, figure: str) -> str:

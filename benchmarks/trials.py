@@ -7,7 +7,6 @@ import importlib
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import partial
 
 import torch
 from torch import nn
@@ -130,13 +129,12 @@ class Trial:
         return compile_seconds
 
 
-def _porosx(trial: Trial, autotune: bool = False) -> None:
-    options = porosx.PorosOptions(
-        use_fp16=trial.case.fp16, is_dynamic=bool(trial.spec.span), autotune=autotune
-    )
+def _porosx(trial: Trial, *flags: str) -> None:
+    settings = {"use_fp16": trial.case.fp16, "is_dynamic": bool(trial.spec.span)}
+    options = porosx.PorosOptions(**settings | dict.fromkeys(flags, True))
     compiled = porosx.compile(trial.spec.source(trial.model, trial.examples[-1]), trial.examples, options)
     trial.release_model()
-    trial.measure("porosx autotune" if autotune else "porosx", compiled)
+    trial.measure(" ".join(["porosx", *flags]), compiled)
     print(compiled.report, compiled.stats, sep="\n")
 
 
@@ -190,14 +188,21 @@ class Variant:
     labels: tuple[str, ...]
     """What it records; one compilation may be measured in several modes."""
     device: str = "cuda"
+    only_dynamic: bool = False
+
+    def suits(self, case: Case) -> bool:
+        return not self.only_dynamic or bool(MODELS[case.model].span)
 
 
 VARIANTS = {
-    "autotune": Variant(partial(_porosx, autotune=True), ("porosx autotune",)),
+    "autotune": Variant(lambda trial: _porosx(trial, "autotune"), ("porosx autotune",)),
     "inductor": Variant(_inductor, ("Inductor, graph",)),
     "onnx-parser": Variant(_onnx_parser, ("ONNX parser, graph",)),
     "torch-tensorrt": Variant(_torch_tensorrt, ("Torch-TensorRT", "Torch-TensorRT, graph")),
     "porosx": Variant(_porosx, ("porosx",)),
+    "static-optimum": Variant(
+        lambda trial: _porosx(trial, "static_optimum"), ("porosx static_optimum",), only_dynamic=True
+    ),
     "eager-graph": Variant(_eager_graph, ("eager, graph",)),
     "eager": Variant(_eager, ("eager fp32",)),
     "cpu": Variant(_on_the_cpu, _CPU_LABELS, "cpu"),
