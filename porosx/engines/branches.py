@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -105,7 +105,8 @@ class _Run:
             for stream in self._sides():
                 stream.wait_stream(self._streams[0])
         fork, lane = self._fork, self._fork.get(node)
-        shared = {used: value for used, value in _operands(node, args, kwargs) if fork.get(used) != lane}
+        operands = _operands([*node.args, *node.kwargs.values()], [*args, *kwargs.values()])
+        shared = {used: value for used, value in operands if fork.get(used) != lane}
         self._held |= shared
         if lane is None or (shared and _bytes(self._held) > _MAX_HELD):
             self.join()
@@ -130,18 +131,13 @@ class _Run:
         return [self._streams[lane] for lane in set(self._fork.values()) if lane]
 
 
-def _operands(node: fx.Node, args: Any, kwargs: Any) -> list[tuple[fx.Node, Any]]:
-    found = []
-
-    def pair(symbolic: Any, real: Any) -> None:
-        if isinstance(symbolic, fx.Node):
-            found.append((symbolic, real))
-        elif isinstance(symbolic, tuple | list):
-            for parts in zip(symbolic, real, strict=True):
-                pair(*parts)
-
-    pair([*node.args, *node.kwargs.values()], [*args, *kwargs.values()])
-    return found
+def _operands(symbolic: Any, real: Any) -> Iterator[tuple[fx.Node, Any]]:
+    """Each node among an op's arguments, with its value."""
+    if isinstance(symbolic, fx.Node):
+        yield symbolic, real
+    elif isinstance(symbolic, tuple | list):
+        for parts in zip(symbolic, real, strict=True):
+            yield from _operands(*parts)
 
 
 def _bytes(values: dict[fx.Node, Any]) -> int:

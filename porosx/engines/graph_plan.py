@@ -24,6 +24,8 @@ def unpack(plan: bytes, device: torch.device) -> fx.GraphModule:
     def place(saved: torch.device) -> torch.device:
         return saved if saved.type == "cpu" else device
 
+    if device.type == "cuda":  # Or each weight would pin a large block that earlier runs have left free.
+        torch.cuda.empty_cache()
     try:
         nodes, tensors = torch.load(io.BytesIO(plan), weights_only=True)
         return graphs.decode(json.loads(nodes), tensors, place)

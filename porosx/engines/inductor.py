@@ -104,11 +104,14 @@ class _Compiled(Executable):
 def _weights_not_cached() -> Iterator[None]:
     """Inductor puts frozen weights in the module that it generates, and would keep that module for good."""
     from torch._inductor.codecache import PyCodeCache
+    from torch._inductor.codegen.simd import SIMDScheduling
 
     before = len(PyCodeCache.modules)
     try:
         yield
     finally:
+        # On a GPU this remembers the last few ops, and through them their whole graph.
+        getattr(SIMDScheduling.candidate_tilings, "cache_clear", lambda: None)()
         for module in PyCodeCache.modules[before:]:
             if any(isinstance(value, torch.Tensor) for value in vars(module).values()):
                 PyCodeCache.modules.remove(module)

@@ -44,9 +44,11 @@ def test_the_inductor_engine_lets_go_of_the_weights(device):
             one for one in gc.get_objects() if type(one) in (torch.Tensor, nn.Parameter) and 131 in one.shape
         ]
 
-    module = compiled(
-        nn.Linear(131, 131).to(device).eval(), torch.randn(4, 131, device=device), engine="inductor"
+    model = (
+        nn.Sequential(nn.Conv2d(3, 131, 3), nn.ReLU(), nn.Conv2d(131, 131, 3), nn.Tanh()).to(device).eval()
     )
+    module = compiled(model, image(device), engine="inductor")
+    del model
     assert engines(module) and weights()
     del module
     weights()  # Freeing the engine is what frees the compiled code.

@@ -92,6 +92,24 @@ def test_a_forked_graph_gives_the_bits_of_a_serial_one(seed, monkeypatch):
     cuda.return_stream(stream)
 
 
+@pytest.mark.gpu
+def test_a_forked_graph_reuses_its_memory():
+    def blocks(x):
+        for _ in range(40):
+            x = x.sin() + x.cos()
+        return x
+
+    x = torch.randn(1 << 18, device="cuda")
+    graph, pool = graph_of(blocks, x), cuda.MemoryPool(x.device.index)
+    stream = cuda.take_stream(x.device.index)
+    before = torch.cuda.memory_reserved()
+    with torch.cuda.stream(stream):
+        recorded = cuda.Graph(lambda: branches.execute(graph, branches.forks(graph), [x]), pool)
+    assert is_forked(recorded) and torch.cuda.memory_reserved() - before <= 10 * x.nbytes
+    pool.release()
+    cuda.return_stream(stream)
+
+
 def is_forked(graph):
     edges = ctypes.c_size_t()
     cuda.call("cuGraphGetEdges_v2", graph._graph, None, None, None, ctypes.byref(edges))
