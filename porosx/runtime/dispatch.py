@@ -52,7 +52,8 @@ class Guard:
         """Binding arguments to parameters takes longer than a launch, so it is done once for a spelling."""
         tensors, structure = self._bound(call)
         canonical = (structure, *map(_describe, tensors))
-        found = self._known[canonical][0] if canonical in self._known else self._search(tensors, structure)
+        known = self._known.get(canonical)  # In one step, since another thread may clear it.
+        found = known[0] if known else self._search(tensors, structure)
         if isinstance(found, str):
             return found, tensors
         if len(self._known) >= _MAX_REMEMBERED:
