@@ -16,7 +16,7 @@ from porosx import PorosOptions, ir
 from porosx.engines import make_engine
 from porosx.partition import Partitioner, mark_unsupported
 from porosx.passes import default_passes
-from porosx.pipeline import PassContext, run_passes
+from porosx.passes.manager import PassContext, run_passes
 
 _SLACK = 1.2
 """Ten times the ops may cost twelve times as much."""

@@ -12,8 +12,8 @@ from torch import fx
 
 from porosx import ir
 from porosx.passes.editing import aten, compute_dtype, source, static
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 MIN_SIDE = 28
 BLOCKS = (7, 8, 6, 9, 5, 10, 4)

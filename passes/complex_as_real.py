@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
 from porosx.passes.editing import aten, replace, source
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 
 def complex_as_real(graph: fx.GraphModule, context: PassContext) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import is_contiguous_or_false
-from torch.fx.experimental import _config
 
-from porosx import aliasing, ir
-from porosx.decompositions import Size, TensorKind, candidates, record, size_bounds
+from porosx import ir
+from porosx.ir import aliasing
+from porosx.passes.decompositions import Size, TensorKind, candidates, record, size_bounds
 from porosx.passes.editing import same_sizes
+from porosx.passes.manager import PassContext
 from porosx.passes.mark_ranges import mark_ranges
-from porosx.pipeline import PassContext
+from porosx.utils.compat import is_contiguous_or_false, size_oblivious
 
 MAX_DEPTH = 8
 MAX_NODES = 400
@@ -37,7 +37,7 @@ def decompose(graph: fx.GraphModule, context: PassContext) -> None:
     groups = aliasing.alias_groups(graph)
     written = {groups[one] for node in ir.calls(graph) for one in aliasing.written(node)}
     rewriter = _Rewriter(graph, context)
-    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with size_oblivious():
         for node in declined:
             if groups[node] not in written:  # A view of memory that is written must stay a view.
                 rewriter.replace(node)

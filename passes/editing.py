@@ -10,10 +10,10 @@ import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
 from porosx import ir
-from porosx.pipeline import PassContext
+from porosx.passes.manager import PassContext
+from porosx.utils.compat import tree_leaves
 
 aten = torch.ops.aten
 

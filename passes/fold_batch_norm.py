@@ -11,8 +11,8 @@ from torch import fx
 from porosx import ir
 from porosx.passes.editing import aten, drop_constants, replace, source
 from porosx.passes.layers import Layer
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 
 def fold_batch_norm(graph: fx.GraphModule, context: PassContext) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_map_only
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
 from porosx.passes.editing import (
     CONVOLUTIONS,
     MATRIX_PRODUCTS,
@@ -22,8 +22,9 @@ from porosx.passes.editing import (
     static,
     symbols,
 )
+from porosx.passes.manager import PassContext, plain_arithmetic
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext, plain_arithmetic
+from porosx.utils.compat import tree_map_only
 
 MAX_GROWTH = 1 << 22
 """How many more elements than its arguments a folded result may have."""

@@ -13,8 +13,8 @@ from torch import fx
 from porosx import ir
 from porosx.passes.editing import drop_constants, names, replace
 from porosx.passes.layers import Layer
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 _ARITHMETIC = names("mul div add sub rsub")
 

@@ -15,8 +15,8 @@ from torch import fx
 
 from porosx import ir
 from porosx.passes.editing import aten, is_lowered_in_fp16, replace, source
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 _PRODUCTS = (aten.matmul.default, aten.bmm.default)
 

@@ -19,8 +19,8 @@ from porosx.passes.editing import (
     peaks,
     set_arguments,
 )
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 
 @dataclass(frozen=True)

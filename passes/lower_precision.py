@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_map_only
 
-from porosx import aliasing, ir
-from porosx.fakes import Form
+from porosx import ir
+from porosx.ir import aliasing
+from porosx.ir.fakes import Form
 from porosx.passes import overflow
 from porosx.passes import precision_rules as rules
 from porosx.passes.editing import aten, drop_constants, peaks, source
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
+from porosx.utils.compat import tree_map_only
 
 HEADROOM = 4
 """A value within this factor of the largest number of the low type counts as overflowing it."""

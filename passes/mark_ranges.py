@@ -9,12 +9,12 @@ from collections.abc import Callable
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from porosx import ir
+from porosx.calls.signature import Range, ShapeRange
 from porosx.passes.editing import names, new_symbols
-from porosx.pipeline import PassContext
-from porosx.signature import Range, ShapeRange
+from porosx.passes.manager import PassContext
+from porosx.utils.compat import ValueRanges, bound_sympy
 
 MAX_ENUMERATED = 4096
 """A size that is not monotone in a symbol is tried at each of its values, if they are this few."""

@@ -5,17 +5,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from porosx import aliasing, ir
-from porosx.passes.editing import aten, names
-
-_LAYOUT_READERS = names("""as_strided as_strided_copy as_strided_scatter _reshape_alias view_as_complex set
-    resize resize_as sym_stride stride sym_storage_offset storage_offset is_contiguous sym_is_contiguous
-    is_set_to""")
-
-
-def reads_layout(node: fx.Node) -> bool:
-    """Whether an op's result depends on how its argument lies in memory."""
-    return node.target is aten.view.dtype or ir.op_name(node) in _LAYOUT_READERS
+from porosx.ir import aliasing
+from porosx.ir.aliasing import reads_layout
 
 
 class Memory:

@@ -14,8 +14,8 @@ from torch import fx
 from porosx import ir
 from porosx.passes.editing import ACTIVATIONS, aten, is_lowered_in_fp16, repeat_on, replace, source
 from porosx.passes.layers import Layer, joined_bias
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 MAX_EXTRA_WORK = 2
 """How many times the arithmetic may grow as small kernels are padded with zeros."""

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
 from porosx.passes.editing import add_like, aten, same_sizes, sizes
+from porosx.utils.compat import enable_python_dispatcher
 
 _COPIES = (aten.copy_.default, aten.fill_.Tensor)
 _FILLS = (aten.fill_.Scalar, aten.zero_.default)
@@ -42,7 +44,7 @@ def is_computable(graph: fx.GraphModule, node: fx.Node) -> bool:
     if op is None or not isinstance(node.meta["val"], torch.Tensor) or aliasing.aliased(node) != destinations:
         return False
     try:
-        with ir.fake_mode(graph), torch._dispatch.python.enable_python_dispatcher():
+        with ir.fake_mode(graph), enable_python_dispatcher():
             result = op(*ir.value(node.args), **ir.value(_without_out(node)))
     except (RuntimeError, TypeError, ValueError):
         return False

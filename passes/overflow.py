@@ -7,20 +7,22 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
 from porosx.passes.editing import magnitude, numbers
+from porosx.passes.manager import plain_arithmetic
 from porosx.passes.precision_rules import ATTENTION
-from porosx.pipeline import plain_arithmetic
+from porosx.process import preserved_generators
+from porosx.utils.compat import tree_leaves
 
 
 def measure(graph: fx.GraphModule, samples: Sequence[Sequence[torch.Tensor]]) -> dict[fx.Node, float]:
     """The largest finite magnitude that each input and op reaches. Samples, state and RNG stay intact."""
     peaks: dict[fx.Node, float] = {}
-    devices = {t.device for node in graph.graph.nodes for t in ir.tensors(node) if t.device.type == "cuda"}
+    devices = {t.device for node in graph.graph.nodes for t in ir.tensors(node)}
     for sample in samples:
-        with torch.random.fork_rng(list(devices), device_type="cuda"), plain_arithmetic():
+        with preserved_generators(devices), plain_arithmetic():
             found = _run(graph, sample)
             for (node, _), number in zip(found, numbers([scalar for _, scalar in found]), strict=True):
                 peaks[node] = max(peaks.get(node, 0.0), number)

@@ -12,8 +12,8 @@ from torch import fx
 from porosx import ir
 from porosx.passes.editing import ACTIVATIONS, is_lowered_in_fp16, repeat_on, replace
 from porosx.passes.layers import Layer
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 MULTIPLE = 8
 

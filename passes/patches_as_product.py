@@ -7,8 +7,8 @@ from torch import fx
 from porosx import ir
 from porosx.passes.editing import aten, is_lowered_in_fp16, replace, sizes, static
 from porosx.passes.layers import Layer
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 MAX_CHANNELS = 4
 """With more, the convolution itself keeps the tensor cores busy."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import fx
 
-from porosx import aliasing
-from porosx.pipeline import PassContext
+from porosx.ir import aliasing
+from porosx.passes.manager import PassContext
 
 
 def remove_dead_code(graph: fx.GraphModule, context: PassContext) -> None:

@@ -9,8 +9,8 @@ from torch import fx
 
 from porosx import ir
 from porosx.passes.editing import new_symbols, replace
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 
 def remove_duplicates(graph: fx.GraphModule, context: PassContext) -> None:

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
+from porosx.ir.aliasing import reads_layout
 from porosx.passes import out_of_place
 from porosx.passes.editing import PERMUTES, RESHAPES, add_like, aten, same_layout, source
-from porosx.passes.memory import reads_layout
+from porosx.passes.manager import PassContext
 from porosx.passes.views import View, parent_of
-from porosx.pipeline import PassContext
 
 _WRITE_NOTHING = aliasing.DROPOUTS | {"aten::detach", "aten::requires_grad"}
 

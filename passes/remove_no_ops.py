@@ -10,7 +10,8 @@ import sys
 import torch
 from torch import fx
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
 from porosx.passes.editing import (
     PERMUTES,
     RESHAPES,
@@ -22,8 +23,8 @@ from porosx.passes.editing import (
     same_sizes,
     source,
 )
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 STRIDE_FREE = {
     aten.view.default: aten.reshape.default,

@@ -14,8 +14,8 @@ from torch import fx
 from porosx import ir
 from porosx.passes.editing import aten, compute_dtype, replace, sizes, static
 from porosx.passes.layers import Layer
+from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
-from porosx.pipeline import PassContext
 
 CHANNELS = 4
 MIN_WORK = 512

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from porosx import ir
 from porosx.errors import summary
-from porosx.fakes import fake_of
+from porosx.ir.fakes import fake_of
 from porosx.passes.editing import replace
-from porosx.pipeline import PassContext, Registration
+from porosx.passes.manager import PassContext
+from porosx.utils.compat import enable_python_dispatcher, tree_leaves, tree_map_only
+
+
+@dataclass(frozen=True)
+class Registration:
+    """A user's pass, and the pass that it runs next to."""
+
+    function: Callable[..., Any]
+    name: str
+    before: str | None
+    after: str | None
 
 
 class UserPass:
@@ -105,7 +117,7 @@ def _refresh(
     if not isinstance(node.target, ir.OpOverload) and not is_arithmetic:
         _inline(graph, holder, node)
         return
-    with ir.fake_mode(graph), torch._dispatch.python.enable_python_dispatcher():
+    with ir.fake_mode(graph), enable_python_dispatcher():
         # Detached, since an op such as `unsqueeze_` changes the fake value that it is given.
         args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, ir.value((node.args, node.kwargs)))
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]

@@ -9,7 +9,8 @@ from typing import Any, cast
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
 from porosx.passes.editing import (
     PERMUTES,
     RESHAPES,

@@ -6,19 +6,21 @@ import os
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
+from porosx.calls.inputs import Input
 from porosx.compare import Comparison, compare
-from porosx.compiler import compile, explain
 from porosx.engines.tensorrt.registry import register_converter, unregister_converter
 from porosx.errors import PorosError, PorosWarning
-from porosx.inputs import Input
+from porosx.frontends import old_paths
+from porosx.frontends.compiler import compile, explain
+from porosx.frontends.model import Model
+from porosx.frontends.module import PorosModule
+from porosx.frontends.saving import load, save
 from porosx.options import PorosOptions
-from porosx.pipeline import register_pass, unregister_pass
+from porosx.passes import register_pass, unregister_pass
 from porosx.report.report import Report
-from porosx.runtime.module import PorosModule
-from porosx.storage import load, save
-from porosx.wrapper import Model
+from porosx.utils import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Comparison",
     "Input",
@@ -38,3 +40,5 @@ __all__ = [
     "unregister_converter",
     "unregister_pass",
 ]
+
+old_paths.install()

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from porosx.errors import OptionError
+from porosx.utils.compat import OpOverload, OpOverloadPacket
 
 ENGINES = ("auto", "tensorrt", "onnxruntime", "openvino", "inductor", "triton")
 
@@ -82,9 +83,9 @@ def _ops(value: Any) -> list[Any]:
 
 def parse_op(op: Any) -> tuple[str, str | None]:
     """An entry of `unsupport_op_list` as its name and, if it singles one out, its overload."""
-    if isinstance(op, torch._ops.OpOverload):
+    if isinstance(op, OpOverload):
         return op._schema.name, op._schema.overload_name
-    if isinstance(op, torch._ops.OpOverloadPacket):
+    if isinstance(op, OpOverloadPacket):
         return op._qualified_op_name, None
     pattern = r"\s*(?:torch\.ops\.)?(?:(\w+)(?:::|\.))?(\w+)(?:\.(\w+))?\s*(\(.*)?"
     match = re.fullmatch(pattern, op, re.DOTALL) if isinstance(op, str) else None

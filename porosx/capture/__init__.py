@@ -1,9 +1,9 @@
 """From a model to straight-line graphs of ATen ops."""
 
 from porosx.capture.files import file_kind
-from porosx.capture.result import Capture, Region, Shell, ShellOp, Trace
 from porosx.capture.routes import captures
 from porosx.capture.source import Source, model_device
+from porosx.ir.captured import Capture, Region, Shell, ShellOp, Trace
 
 __all__ = [
     "Capture",

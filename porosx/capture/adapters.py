@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch.fx.passes.split_module import split_module
-from torch.utils import _pytree as pytree
 
 from porosx.capture.copying import outer_modules
+from porosx.utils.compat import HigherOrderOperator, pytree
 
 
 class FunctionModule(nn.Module):
@@ -65,9 +65,7 @@ def split_at_control_flow(module: fx.GraphModule) -> None:
     parts: dict[Any, int] = {}
     number = 0
     for node in module.graph.nodes:
-        is_control = (
-            isinstance(node.target, torch._ops.HigherOrderOperator) and "wrap" not in node.target.name()
-        )
+        is_control = isinstance(node.target, HigherOrderOperator) and "wrap" not in node.target.name()
         follows_control = node.target is operator.getitem and parts.get(node.args[0], 0) % 2
         parts[node] = parts[node.args[0]] if follows_control else number + is_control
         number += 2 * is_control

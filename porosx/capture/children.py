@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from porosx import ir
+from porosx.calls.signature import Call, Examples, Signature
+from porosx.calls.structure import walk
 from porosx.capture.adapters import parameters_of, split_at_control_flow
 from porosx.capture.effects import Effects, describe, find_effects, lasting_changes
 from porosx.capture.exporting import capture_export
@@ -27,15 +28,14 @@ from porosx.capture.python_shell import (
     make_divertible,
     run_diverted,
 )
-from porosx.capture.result import Capture, ShellOp
 from porosx.capture.scripting import capture_scripted, script
 from porosx.capture.source import Source
 from porosx.capture.torchscript import capture_script
 from porosx.capture.tracing import storage_id
 from porosx.errors import CaptureError, summary
+from porosx.ir.captured import Capture, ShellOp
 from porosx.options import PorosOptions
-from porosx.signature import Call, Examples, Signature
-from porosx.structure import walk
+from porosx.utils.compat import TorchDispatchMode, disable_current_modes
 
 _SIGNATURES_FOR_ONE_CHILD = 8
 
@@ -154,7 +154,7 @@ class _Search:
 
         def skip(child: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             watcher.before = starts[child] + len(self.captured[child].regions)
-            with torch.utils._python_dispatch._disable_current_modes():
+            with disable_current_modes():
                 return plain(*args, **kwargs)
 
         for call in self.calls:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from porosx.calls.signature import Call
+from porosx.calls.structure import Structure, flatten, flatten_result
 from porosx.capture.objects import reachable, slots
 from porosx.capture.source import Source
 from porosx.capture.state import same
-from porosx.signature import Call
-from porosx.structure import Structure, flatten, flatten_result
 
 # Kernels may sum in another order each time, so two runs agree only this closely.
 _REPEATABILITY = {torch.float16: 1e-2, torch.bfloat16: 5e-2}

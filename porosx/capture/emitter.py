@@ -6,7 +6,6 @@ Source is what a TorchScript file holds, so what compiles here is what loads els
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,51 +15,10 @@ from torch import fx
 
 from porosx import ir
 from porosx.errors import CaptureError
+from porosx.ir.arithmetic import ARITHMETIC, number_type
 
 aten = torch.ops.aten
 
-ARITHMETIC: dict[Any, str] = {
-    operator.getitem: "{}[{}]",
-    operator.add: "{} + {}",
-    operator.sub: "{} - {}",
-    operator.mul: "{} * {}",
-    operator.truediv: "{} / {}",
-    operator.floordiv: "{} // {}",
-    operator.mod: "{} % {}",
-    operator.pow: "({}) ** {}",
-    operator.lshift: "{} << {}",
-    operator.rshift: "{} >> {}",
-    operator.and_: "{} & {}",
-    operator.or_: "{} | {}",
-    operator.xor: "{} ^ {}",
-    operator.eq: "{} == {}",
-    operator.ne: "{} != {}",
-    operator.lt: "{} < {}",
-    operator.le: "{} <= {}",
-    operator.gt: "{} > {}",
-    operator.ge: "{} >= {}",
-    operator.neg: "-({})",
-    operator.pos: "{}",
-    operator.abs: "abs({})",
-    operator.not_: "not {}",
-    round: "round({})",
-    math.floor: "math.floor({})",
-    math.ceil: "math.ceil({})",
-    math.trunc: "int({})",
-    torch.sym_int: "int({})",
-    torch.sym_float: "float({})",
-    torch.sym_not: "not {}",
-    torch.sym_max: "max({}, {})",
-    torch.sym_min: "min({}, {})",
-    torch.sym_sum: "sum({})",
-    torch.sym_ite: "{1} if {0} else {2}",
-    **{
-        getattr(torch, f"_sym_{name}"): f"math.{name}({{}})"
-        for name in ("sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
-    },
-    torch._sym_log2: "math.log(float({}), 2.0)",  # type: ignore[attr-defined]
-}
-"""Everything that a graph may call besides operators, and its source."""
 
 SCOPE = {"torch": torch, "math": math, "Tensor": torch.Tensor, "RuntimeError": RuntimeError}
 """The names that emitted source uses."""
@@ -71,7 +29,6 @@ _RENAMED = {
     aten.sym_stride.int: "aten.stride",
     aten.sym_storage_offset.default: "aten.storage_offset",
 }
-_NUMBERS = {bool: (bool, torch.SymBool), int: (int, torch.SymInt), float: (float, torch.SymFloat)}
 
 
 @dataclass
@@ -159,12 +116,6 @@ def literal(value: Any) -> str:
     if value is None or isinstance(value, int | float | str):
         return repr(value)
     raise CaptureError(f"TorchScript cannot hold a {type(value).__name__}")
-
-
-def number_type(arg: Any) -> type | None:
-    """`bool`, `int` or `float`, if a node or constant is such a number."""
-    value = arg.meta.get("val") if isinstance(arg, fx.Node) else arg
-    return next((number for number, kinds in _NUMBERS.items() if isinstance(value, kinds)), None)
 
 
 def _cast(declared: str, given: Any, source: str) -> str:

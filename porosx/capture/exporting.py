@@ -13,22 +13,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
-from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from porosx import ir
+from porosx.calls.signature import Call, Examples, Signature
+from porosx.calls.structure import flatten_result, walk
 from porosx.capture.adapters import parameters_of
 from porosx.capture.attention import traceable_transformers
 from porosx.capture.effects import Effects, find_effects
 from porosx.capture.location import raised_at
 from porosx.capture.recording import Recording
-from porosx.capture.result import Capture, Region, Trace
 from porosx.capture.source import Source
 from porosx.capture.tracing import Tracer, storage_id, trace
 from porosx.errors import CaptureError, summary
-from porosx.signature import Call, Examples, Signature
-from porosx.structure import flatten_result, walk
+from porosx.ir.captured import Capture, Region, Trace
+from porosx.utils.compat import DataDependentOutputException, FakeTensor, size_oblivious
 
 _TRACES_FOR_ONE_RANGE = 4
 
@@ -64,7 +63,7 @@ def capture_export(
 
     def trace_once(examples: Examples) -> tuple[Trace, list[str]]:
         try:
-            with source.preserved(module), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            with source.preserved(module), size_oblivious():
                 return trace(forward, examples, state, flatten_result)
         except Exception as error:
             raise CaptureError(_explain(error)) from error

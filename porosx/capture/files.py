@@ -13,8 +13,8 @@ from typing import BinaryIO, Literal
 
 import torch
 
-from porosx.capture.quiet import quiet
 from porosx.errors import FileError, summary
+from porosx.process import quiet
 
 FileKind = Literal["torchscript", "exported", "onnx"]
 Path = str | os.PathLike[str]

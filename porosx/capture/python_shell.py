@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from porosx.capture.result import Capture, ShellOp
+from porosx.calls.signature import Call
 from porosx.capture.torchscript.program import Program
-from porosx.signature import Call
+from porosx.ir.captured import Capture, ShellOp
+from porosx.utils.compat import is_any_autocast_enabled
 
 Diversion = Callable[..., Any]
 # A context variable, so that bindings and threads can share one module, and with it all its state.
@@ -59,7 +60,7 @@ def in_plain_inference(call: Call) -> bool:
     """Whether the parent wants no gradients, autocast or `vmap` from a call. A region knows none of them."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.flatten()[0]):
         return False
-    return not (torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active())
+    return not (is_any_autocast_enabled() or torch._C._are_functorch_transforms_active())
 
 
 class Attributes:

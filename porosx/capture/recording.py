@@ -13,13 +13,20 @@ from torch.amp import autocast_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from porosx import ir
 from porosx.capture.location import Locator
-from porosx.capture.stand_ins import spelling
 from porosx.capture.tracing import Tracer, storage_id
 from porosx.errors import CaptureError
+from porosx.ir.shape_functions import spelling
+from porosx.utils.compat import (
+    DisableAutocast,
+    FakeTensor,
+    HigherOrderOperator,
+    is_any_autocast_enabled,
+    set_grad_enabled,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -35,7 +42,7 @@ _SAMPLERS = (torch.grid_sampler, aten.grid_sampler, aten.grid_sampler.default)
 _LAYERS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.batch_norm, F.layer_norm, F.group_norm, F.gelu}
 _READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 # These leave no node: gradients are never needed, and casts take the place of autocast.
-_SWITCHES = {torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast}
+_SWITCHES = {set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast}
 _NOISE = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "profiler::")
 
 
@@ -82,7 +89,7 @@ class Recording(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _SWITCHES:
             return None
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if isinstance(func, HigherOrderOperator):
             return self._inline(func, args, kwargs)
         if func is aten._assert_scalar.default:
             return torch._check(args[0])
@@ -100,7 +107,7 @@ class Recording(TorchFunctionMode):
 
     def _is_constant(self, tensor: Tensor) -> bool:
         with self._tracer.suspended():
-            is_fake = isinstance(tensor, torch._subclasses.FakeTensor)
+            is_fake = isinstance(tensor, FakeTensor)
             return not is_fake and storage_id(tensor) not in self._state
 
     def _call(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -119,7 +126,7 @@ class Recording(TorchFunctionMode):
             return self._tracer.repeats.call(func, args, kwargs, lambda: func(*args, **kwargs), views=False)
         return func(*args, **kwargs)
 
-    def _inline(self, op: torch._ops.HigherOrderOperator, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    def _inline(self, op: HigherOrderOperator, args: Any, kwargs: Mapping[str, Any]) -> Any:
         with self:
             if op.name() == "wrap_with_set_grad_enabled":
                 return args[1](*args[2:], **kwargs)
@@ -139,7 +146,7 @@ class Recording(TorchFunctionMode):
         place = self._locator.here() if ops else ("", "")
         for node in ops:
             node.meta["origin"] = ir.Origin(spelling(node), *place)
-            if torch._C._is_any_autocast_enabled():
+            if is_any_autocast_enabled():
                 self._cast_arguments(node)
 
     def _cast_arguments(self, node: fx.Node) -> None:
@@ -158,7 +165,7 @@ class Recording(TorchFunctionMode):
             added.meta.update(val=tensor.to(dtype), origin=node.meta["origin"])
             return added
 
-        with self._tracer.suspended(), self._tracer.mode, torch._C._DisableAutocast():
+        with self._tracer.suspended(), self._tracer.mode, DisableAutocast():
             if _is_autocast(node, results[0]):
                 with self._graph.inserting_before(node):
                     node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), cast)

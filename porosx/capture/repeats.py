@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 
 from porosx import ir
-from porosx.aliasing import storage
-from porosx.fakes import Form
+from porosx.ir.aliasing import storage
+from porosx.ir.fakes import Form
+from porosx.utils.compat import DisableTorchFunction, FakeTensor, FakeTensorMode, is_any_autocast_enabled
 
 _PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -56,7 +56,7 @@ class Repeats:
         if key is None:
             return run()
         operands = [self._recorder.tensor_tracker[tensor].proxy.node for tensor in tensors]
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             memory = [storage(tensor) for tensor in tensors]
             key = key, tuple(map(memory.index, memory)), tuple(map(operands.index, operands))
             if key in self._outcomes:
@@ -68,7 +68,7 @@ class Repeats:
             return result
         if self._recorder.tensor_tracker[result].proxy.node is not node:
             return result
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             intact = forms == [Form.of(t) for t in tensors] and memory == [storage(t) for t in tensors]
             viewed = memory.index(storage(result)) if storage(result) in memory else None
         same = [index for index, tensor in enumerate(tensors) if tensor is result]
@@ -130,7 +130,7 @@ class Repeats:
                 return form
             raise _Unusual
 
-        if torch._C._is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             return None
         try:
             described = describe((args, *kwargs.items()))

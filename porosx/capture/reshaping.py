@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from porosx.structure import LEAF, Structure, flatten, unflatten
+from porosx.calls.structure import LEAF, Structure, flatten, unflatten
 
 
 class Reshaping(NamedTuple):

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from porosx.calls.signature import Examples
 from porosx.capture.children import capture_children
 from porosx.capture.effects import find_effects
 from porosx.capture.exporting import capture_export
-from porosx.capture.quiet import quiet
-from porosx.capture.result import Capture
 from porosx.capture.scripting import capture_scripted, script
 from porosx.capture.source import Source
 from porosx.capture.torchscript import capture_script
 from porosx.errors import CaptureError, InputError, summary
+from porosx.ir.captured import Capture
 from porosx.options import PorosOptions
-from porosx.signature import Examples
+from porosx.process import quiet
 
 _ADVICE = {
     0: "Leave preprocess_mode at None to try torch.export and the model's children as well.",

@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.jit import _recursive
 
 from porosx import ir
+from porosx.calls.signature import Call, Examples
+from porosx.calls.structure import flatten, unflatten
 from porosx.capture.effects import Effects, agree
 from porosx.capture.reshaping import Reshaping
-from porosx.capture.result import Capture, Region, Shell, ShellOp, Trace
 from porosx.capture.source import Source
 from porosx.capture.torchscript import capture_script
 from porosx.errors import CaptureError, summary
+from porosx.ir.captured import Capture, Region, Shell, ShellOp, Trace
 from porosx.options import PorosOptions
-from porosx.signature import Call, Examples
-from porosx.structure import flatten, unflatten
+from porosx.utils.compat import jit_recursive
 
 _SUCCESSIVE_CALLS = 3
 
@@ -56,13 +56,16 @@ def script(module: nn.Module) -> torch.jit.ScriptModule:
     ):
         raise CaptureError("a forward method has been replaced on an instance")
     # A failure leaves half-compiled types in torch's cache, which would spoil the user's own scripting.
-    cache, _recursive.concrete_type_store = _recursive.concrete_type_store, _recursive.ConcreteTypeStore()
+    cache, jit_recursive.concrete_type_store = (
+        jit_recursive.concrete_type_store,
+        jit_recursive.ConcreteTypeStore(),
+    )
     try:
         scripted = torch.jit.script(module)
     except Exception as error:
         raise CaptureError(summary(error).rstrip(": ")) from error
     finally:
-        _recursive.concrete_type_store = cache
+        jit_recursive.concrete_type_store = cache
     if not scripted._c._has_method("forward"):
         raise CaptureError("TorchScript leaves its forward in Python, or has several of them")
     return scripted

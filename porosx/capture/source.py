@@ -16,11 +16,11 @@ from porosx.capture import files
 from porosx.capture.adapters import FunctionModule, ProgramModule, parameters_of
 from porosx.capture.copying import Move, private_copy, retarget_script
 from porosx.capture.objects import reachable, slots
-from porosx.capture.quiet import quiet
 from porosx.capture.state import Snapshot, is_dense, storage_key
 from porosx.capture.torchscript import module_of
 from porosx.capture.training import leave_training_mode
 from porosx.errors import CaptureError, FileError, PorosError, summary, warn
+from porosx.process import preserved_generators, quiet
 
 
 class Source:
@@ -41,7 +41,7 @@ class Source:
         if device is not None and device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         name = _name(model)
-        with quiet(), torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with quiet(), torch.inference_mode(False), torch.no_grad(), preserved_generators():
             try:
                 module = (
                     _load(model, device) if isinstance(model, str | os.PathLike) else _copy(model, device)

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from porosx import ir
-from porosx.capture.guards import Point, Sizes, evaluate
-from porosx.capture.quiet import quiet
+from porosx.calls.signature import Call, Examples, Signature
+from porosx.calls.structure import Structure, flatten
 from porosx.capture.repeats import Repeats
-from porosx.capture.result import Trace
-from porosx.capture.stand_ins import stand_in, traceable
 from porosx.errors import CaptureError
-from porosx.fakes import Form, Mode, fake_of, undispatched
-from porosx.signature import Call, Examples, Signature
-from porosx.structure import Structure, flatten
+from porosx.ir.captured import Trace
+from porosx.ir.evaluator import Fakes
+from porosx.ir.fakes import fake_of
+from porosx.ir.shape_functions import shape_function
+from porosx.ir.symbols import Point, evaluate
+from porosx.process import quiet
+from porosx.utils.compat import tree_leaves, tree_map_only
 
 Flatten = Callable[[Any], tuple[list[Any], Structure]]
 
@@ -48,66 +46,6 @@ def _parameters(op: ir.OpOverload) -> tuple[tuple[str, ...], tuple[str, ...]]:
     parameters = op._schema.arguments
     written = (p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write)
     return tuple(p.name for p in parameters), tuple(written)
-
-
-class Fakes:
-    """Fake tensors of one mode, and ops on them."""
-
-    def __init__(self, sizes: Sizes | None = None) -> None:
-        self.sizes = sizes or Sizes()
-        self.mode = Mode(shape_env=self.sizes.env, allow_fallback_kernels=False)
-        self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        with self.mode:
-            return torch.empty(shape, dtype=dtype, device=device)
-
-    def inputs(self, signature: Signature, hints: Mapping[str, int]) -> list[torch.Tensor]:
-        """A dense tensor for each of the signature's, with a symbol for each dimension that varies."""
-        symbols: dict[int | str, Any] = {
-            name: self.sizes.new(name, span, hints[name]) if span.min < span.max else span.min
-            for name, span in signature.symbols.items()
-        }
-        return [
-            self.empty([symbols.get(d, d) for d in t.shape], t.dtype, t.device) for t in signature.tensors
-        ]
-
-    def constant(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The fake that stands for one of the model's own tensors."""
-        if isinstance(tensor, FakeTensor):
-            return tensor
-        if id(tensor) not in self._constants:
-            with undispatched():
-                is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and Form.of(tensor.detach())
-            with undispatched() if is_plain else self.suspended():
-                fake = fake_of(self.mode, tensor.detach())
-                self._constants[id(tensor)] = tensor, fake
-                self._lifted(tensor, fake)
-        return self._constants[id(tensor)][1]
-
-    def call(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), self._lift)  # type: ignore[misc]
-        return self._run(traceable(op, args), args, kwargs)
-
-    def mark(self, origin: ir.Origin | None) -> None:
-        """Attribute the ops run since the last mark. Only a `Tracer` keeps them."""
-
-    @staticmethod
-    @contextlib.contextmanager
-    def suspended() -> Iterator[None]:
-        """Inside, ops run on real tensors and are not recorded."""
-        with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
-            yield
-
-    def _lift(self, arg: Any) -> Any:
-        return self.constant(arg) if isinstance(arg, torch.Tensor) else arg
-
-    def _lifted(self, tensor: torch.Tensor, fake: torch.Tensor) -> None:
-        """Called once for each new constant, while ops are suspended."""
-
-    def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        with self.mode, enable_python_dispatcher():
-            return (stand_in(op, args) or op)(*args, **kwargs)
 
 
 class Tracer(Fakes):
@@ -161,7 +99,7 @@ class Tracer(Fakes):
         return self.repeats.call(op, args, kwargs, lambda: self._trace(op, args, kwargs), views=True)
 
     def _trace(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if stand_in(op, args) is None:
+        if shape_function(op, args) is None:
             return op(*args, **kwargs)
         proxies = tree_map_only((torch.Tensor, *ir.SYMBOLIC), self._proxy, (tuple(args), dict(kwargs)))
         proxy = self._recorder.create_proxy("call_function", op, *proxies, name=op.overloadpacket.__name__)

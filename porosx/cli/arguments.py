@@ -6,13 +6,13 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import porosx
 from porosx.cli import commands, doctor
 from porosx.cli.shapes import parse_input
 from porosx.compare.config import parse_device
 from porosx.compare.run import PEERS
 from porosx.errors import PorosError
 from porosx.options import ENGINES, FIELDS, PorosOptions
+from porosx.utils import VERSION
 
 _MODEL = "a .pt, .pt2 or .onnx file, or torchvision:NAME (random weights) or torchvision:NAME:DEFAULT"
 _INPUT = (
@@ -79,7 +79,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     root = _Parser(prog="porosx", description="Compile a PyTorch or ONNX model for fast inference.")
-    root.add_argument("--version", action="version", version=f"porosx {porosx.__version__}")
+    root.add_argument("--version", action="version", version=f"porosx {VERSION}")
     subcommands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, run: Callable[..., Any], text: str) -> argparse.ArgumentParser:

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from rich.console import Console
 
-import porosx
 from porosx.cli.models import resolve
+from porosx.compare.run import compare as compare_variants
+from porosx.engines.selection import allows_gpu
 from porosx.errors import FileError
+from porosx.frontends import compiler, saving
 from porosx.options import FIELDS, PorosOptions
 from porosx.report.report import Report
 from porosx.report.wording import printable
@@ -22,10 +24,10 @@ def compile_model(arguments: Namespace) -> None:
     options = _options(arguments)
     _check_output(arguments.model, arguments.output)
     model, inputs = resolve(arguments.model, arguments.input)
-    compiled = porosx.compile(_placed(model, options), inputs, options)
+    compiled = compiler.compile(_placed(model, options), inputs, options)
     _publish(compiled.report, arguments)
     if arguments.output:
-        porosx.save(compiled, arguments.output)
+        saving.save(compiled, arguments.output)
         print(f"Saved to {printable(arguments.output)}")
     else:
         print("Nothing was saved; add --output FILE to keep the result")
@@ -34,7 +36,7 @@ def compile_model(arguments: Namespace) -> None:
 def explain_model(arguments: Namespace) -> None:
     options = _options(arguments)
     model, inputs = resolve(arguments.model, arguments.input)
-    _publish(porosx.explain(_placed(model, options), inputs, options), arguments)
+    _publish(compiler.explain(_placed(model, options), inputs, options), arguments)
 
 
 def compare_model(arguments: Namespace) -> None:
@@ -43,7 +45,7 @@ def compare_model(arguments: Namespace) -> None:
     timing = {name: value for name in ("runs", "seconds") if (value := getattr(arguments, name)) is not None}
     places = {"config": arguments.config, "output": arguments.output}
     model = model if arguments.config else _placed(model, options)
-    _show(porosx.compare(model, inputs, options, peers=arguments.peer, **places, **timing))
+    _show(compare_variants(model, inputs, options, peers=arguments.peer, **places, **timing))
     if arguments.output:
         print(f"Saved to {printable(str(Path(arguments.output, 'summary.xlsx')))}, with .csv, .json and .md")
 
@@ -56,7 +58,7 @@ def _options(arguments: Namespace) -> PorosOptions:
 
 def _placed(model: Any, options: PorosOptions) -> Any:
     """A model that was made here goes where one from a file would: to the GPU, if there is one."""
-    on_gpu = options.device != "CPU" and options.engine not in ("onnxruntime", "openvino")
+    on_gpu = options.device != "CPU" and allows_gpu(options)
     if (
         isinstance(model, torch.nn.Module)
         and on_gpu

@@ -9,11 +9,13 @@ from argparse import Namespace
 
 import torch
 
-import porosx
-from porosx.engines import COMPILED_AT_LOAD, default_engine, make_engine
+from porosx.engines import default_engine, engine_classes, make_engine
 from porosx.engines.tensorrt import library
 from porosx.errors import EngineError, summary
+from porosx.frontends import compiler
 from porosx.options import PorosOptions, default_cache_dir
+from porosx.process import preserved_generators
+from porosx.utils import VERSION
 
 _PACKAGES = (
     "onnx",
@@ -31,18 +33,22 @@ def run(arguments: Namespace) -> int:
     """Fails only if no engine works."""
     cpu = torch.device("cpu")
     gpu = torch.device("cuda", 0) if torch.cuda.is_available() else None
-    versions = {"porosx": porosx.__version__, "Python": platform.python_version(), "torch": torch.__version__}
+    versions = {"porosx": VERSION, "Python": platform.python_version(), "torch": torch.__version__}
     _section("Versions", versions | {name: _installed(name) for name in _PACKAGES})
     _section("Devices", _devices())
     problems = {
-        "tensorrt": _trial("tensorrt", gpu) if gpu else _without_gpu(),
-        "onnxruntime": _trial("onnxruntime", cpu),
-        "openvino": _trial("openvino", cpu),
+        engine.name: _trial(engine.name, cpu)
+        if "cpu" in engine.devices
+        else _trial(engine.name, gpu)
+        if gpu
+        else _without_gpu()
+        for engine in engine_classes()
+        if not engine.compiles_at_load
     }
     engines = {
         name: f"does not work: {problem}" if problem else "works" for name, problem in problems.items()
     }
-    engines |= {name: _availability(name, gpu or cpu) for name in COMPILED_AT_LOAD}
+    engines |= {e.name: _availability(e.name, gpu or cpu) for e in engine_classes() if e.compiles_at_load}
     _section("Engines", engines)
     _section("Defaults", {"engine": default_engine(gpu or cpu), "cache": default_cache_dir()})
     return int(all(problems.values()))
@@ -85,10 +91,10 @@ def _trial(name: str, device: torch.device) -> str | None:
     if reason := make_engine(name, options, device).unavailable():
         return reason
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        with warnings.catch_warnings(), preserved_generators():
             warnings.simplefilter("ignore")
             model, example = torch.nn.Conv2d(3, 8, 3).eval().to(device), torch.randn(1, 3, 8, 8).to(device)
-            porosx.compile(model, example, options)(example)
+            compiler.compile(model, example, options)(example)
     except Exception as error:
         return summary(error)
     return None

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from porosx.calls.inputs import Input
 from porosx.capture import files
 from porosx.cli.shapes import NamedInput
 from porosx.compare.exported import with_declared_types
 from porosx.errors import FileError, InputError, summary, warn
-from porosx.inputs import Input
+from porosx.process import preserved_generators
 
 _TORCHVISION = "torchvision:"
 
@@ -66,7 +67,7 @@ def _torchvision(text: str) -> torch.nn.Module:
             ) from None
     warn(f"{name} has random weights; torchvision:{name}:DEFAULT downloads trained ones")
     takes_backbone = "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters
-    with torch.random.fork_rng(devices=[]):
+    with preserved_generators():
         torch.manual_seed(0)
         return models.get_model(
             name, weights=None, **({"weights_backbone": None} if takes_backbone else {})

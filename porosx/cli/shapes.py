@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from porosx.inputs import Input
+from porosx.calls.inputs import Input
 
 _SHORT_TYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 

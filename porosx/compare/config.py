@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 import torch
 import yaml
 
+from porosx.calls.inputs import Input
 from porosx.errors import FileError, InputError
-from porosx.inputs import Input
 
 _SHAPE_KEYS = ("min_shape", "max_shape", "use_shape")
 Shape = tuple[int, ...]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from porosx.calls.inputs import Input
 from porosx.capture import files
-from porosx.inputs import Input
 
 
 def with_declared_types(model: Any, specs: dict[str, Input] | tuple[Input, ...]) -> Any:

@@ -11,17 +11,20 @@ from typing import Any
 import onnx_ir
 import torch
 
+from porosx.calls.inputs import Input
+from porosx.calls.signature import Call
+from porosx.capture.onnx import examples
+from porosx.capture.onnx.source import OnnxSource
 from porosx.compare.config import Config
-from porosx.compare.subject import Built, Setting, Variant, settings, to_half
-from porosx.devices import choose_device
-from porosx.engines import make_engine, onnx_plan
-from porosx.engines.onnxruntime import OnnxRuntimeExecutable
+from porosx.compare.subject import BuiltVariant, Setting, Variant, settings, to_half
+from porosx.engines import engine_class, make_engine
+from porosx.engines.onnx import plans
+from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
+from porosx.engines.selection import choose_device
 from porosx.errors import EngineError, InputError
-from porosx.inputs import Input
-from porosx.onnx_model import compile_onnx, examples, precision
-from porosx.onnx_model.source import OnnxSource
+from porosx.frontends.compiler import compile_onnx
+from porosx.lowering.onnx import precision
 from porosx.options import PorosOptions
-from porosx.signature import Call
 
 
 class OnnxSubject:
@@ -35,7 +38,7 @@ class OnnxSubject:
             source, _configured(source, config) if config and inputs is None else inputs
         )
         self.device = choose_device(options, None, inputs)
-        self._original = OnnxRuntimeExecutable(onnx_plan.serialise(source.editable()))
+        self._original = OnnxRuntimeExecutable(plans.serialise(source.editable()))
         groups = examples.gather(
             source, self._spelt, lambda call: self._original.run(call.args), options.is_dynamic
         )
@@ -45,7 +48,7 @@ class OnnxSubject:
 
     def variants(self, folder: Path) -> Iterator[Variant]:
         note = "on the CPU" if self.device.type != "cpu" else ""
-        original = Built(
+        original = BuiltVariant(
             lambda *inputs: self._original.run(inputs), file_bytes=self._source.file_bytes, note=note
         )
         yield Variant("original (onnxruntime)", lambda: original)
@@ -56,8 +59,8 @@ class OnnxSubject:
         tensors = [result] if isinstance(result, torch.Tensor) else result
         return [(port.name, tensor) for port, tensor in zip(self._source.outputs, tensors, strict=True)]
 
-    def _build(self, setting: Setting, folder: Path) -> Built:
-        device = self.device if setting.engine == "tensorrt" else examples.CPU
+    def _build(self, setting: Setting, folder: Path) -> BuiltVariant:
+        device = self.device if self.device.type in engine_class(setting.engine).devices else examples.CPU
         place = {"device": "GPU", "device_id": device.index} if device.type == "cuda" else {"device": "CPU"}
         options = setting.applied_to(self._options).replace(require_full_compilation=True, **place)
         engine = make_engine(setting.engine, options, device)
@@ -74,7 +77,9 @@ class OnnxSubject:
         files = _keep(module._compiled.programs[-1].parts[0].plan, folder / f"{setting.stem}{engine.suffix}")
         note = "on the CPU" if device != self.device else ""
         size = sum(file.stat().st_size for file in files)
-        return Built(module, lambda call: Call(tuple(map(convert, call.args)), {}), files[0], size, note)
+        return BuiltVariant(
+            module, lambda call: Call(tuple(map(convert, call.args)), {}), files[0], size, note
+        )
 
     def _source_for(self, setting: Setting) -> OnnxSource:
         model = self._source.editable()
@@ -105,7 +110,7 @@ def _configured(source: OnnxSource, config: Config) -> tuple[Input, ...]:
 
 def _keep(plan: bytes, file: Path) -> list[Path]:
     """Write a plan as its runtime's own file. A model with external data gets a folder."""
-    if not onnx_plan.is_archive(plan):
+    if not plans.is_archive(plan):
         file.write_bytes(plan)
         return [file]
-    return sorted(onnx_plan.unpack(plan, file.with_suffix("")).parent.iterdir())
+    return sorted(plans.unpack(plan, file.with_suffix("")).parent.iterdir())

@@ -15,16 +15,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from porosx.calls.inputs import generate
+from porosx.calls.signature import Call, dtype_name
 from porosx.capture.files import file_kind
 from porosx.compare.result import Comparison, Row, Sample
 from porosx.compare.subject import Subject, Variant
 from porosx.compare.timing import Timer, interleave
 from porosx.errors import FileError, OptionError, PorosError, PorosWarning, summary
-from porosx.inputs import generate
 from porosx.options import PorosOptions, checked_options
+from porosx.process import preserved_generators
 from porosx.report import wording
 from porosx.report.progress import Progress
-from porosx.signature import Call, dtype_name
 
 if TYPE_CHECKING:
     from porosx.compare.config import Config
@@ -56,7 +57,7 @@ def compare(
     peers = [peers] if isinstance(peers, str) else list(peers)
     _check_arguments(peers, runs, seconds)
     options = checked_options(options)
-    with Progress() as progress, torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with Progress() as progress, torch.no_grad(), preserved_generators():
         progress.stage("opening the model")
         subject = _subject(model, inputs, options, config, peers)
         calls = _random_calls(subject)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from porosx.calls.signature import Call, Examples
 from porosx.options import PorosOptions
-from porosx.signature import Call, Examples
 
 
 class Setting(NamedTuple):
@@ -33,7 +33,7 @@ class Setting(NamedTuple):
 
 
 @dataclass
-class Built:
+class BuiltVariant:
     """A variant that is ready to run."""
 
     function: Callable[..., Any]
@@ -46,7 +46,7 @@ class Built:
 
 class Variant(NamedTuple):
     name: str
-    build: Callable[[], Built]
+    build: Callable[[], BuiltVariant]
 
 
 class Subject(Protocol):

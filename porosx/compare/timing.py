@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from porosx.signature import Call
+from porosx.calls.signature import Call
 
 _ROUNDS = 10
 _FEWEST_RUNS = 5

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import nn
 
-import porosx
-from porosx.binding import Binder
+from porosx.calls.binding import Binder
+from porosx.calls.inputs import gather_examples
+from porosx.calls.signature import Call
+from porosx.calls.structure import Structure, flatten, map_tensors, walk
 from porosx.capture import Source, model_device
-from porosx.capture.quiet import quiet
 from porosx.compare.config import Config
 from porosx.compare.exported import with_declared_types
-from porosx.compare.subject import Built, Setting, Variant, settings, to_half
-from porosx.devices import choose_device, examples_device
-from porosx.errors import EngineError, InputError
-from porosx.inputs import gather_examples
+from porosx.compare.subject import BuiltVariant, Setting, Variant, settings, to_half
+from porosx.engines.selection import choose_device, examples_device
+from porosx.errors import EngineError, InputError, PorosError
+from porosx.frontends import compiler, saving
 from porosx.options import PorosOptions
+from porosx.process import quiet
 from porosx.report import wording
-from porosx.signature import Call
-from porosx.structure import Structure, flatten, map_tensors, walk
 
 
 class TorchSubject:
@@ -58,7 +58,7 @@ class TorchSubject:
     def variants(self, folder: Path) -> Iterator[Variant]:
         weights = self._source.module.state_dict().values()
         size = sum(tensor.nbytes for tensor in weights if isinstance(tensor, torch.Tensor))
-        yield Variant("original (eager)", lambda: Built(self._private_copy(), file_bytes=size or None))
+        yield Variant("original (eager)", lambda: BuiltVariant(self._private_copy(), file_bytes=size or None))
         chosen = list(settings(self.device))
         if self.device.type == "cpu":
             chosen = [Setting("onnxruntime"), Setting("onnxruntime", fp16=True), *chosen]
@@ -83,7 +83,7 @@ class TorchSubject:
         """Running a model may change its state, and every variant must start from the same."""
         return Source.open(self._source.module).module
 
-    def _build(self, setting: Setting, folder: Path) -> Built:
+    def _build(self, setting: Setting, folder: Path) -> BuiltVariant:
         model, inputs, options = self._source.module, self._inputs, setting.applied_to(self._options)
         adapt: Callable[[Call], Call] = Call.clone
         if setting.fp16_io:
@@ -94,9 +94,9 @@ class TorchSubject:
                 with quiet():  # Only the casts are traced, so that they join the script in one graph.
                     model = torch.jit.trace(model, adapt(self.examples.calls[-1]).args, check_trace=False)
             options.is_dynamic = bool(self.examples.signature.symbols)
-        module = porosx.compile(model, inputs, options)
+        module = compiler.compile(model, inputs, options)
         if not module.report.coverage and options.unconst_ops_thres == -1:  # The model may just be tiny.
-            module = porosx.compile(model, inputs, options.replace(unconst_ops_thres=0))
+            module = compiler.compile(model, inputs, options.replace(unconst_ops_thres=0))
         report = module.report
         reasons = "; ".join(dict.fromkeys(one.reason for one in report.segments if one.reason))
         if not report.coverage:
@@ -104,10 +104,10 @@ class TorchSubject:
         notes = [f"{wording.share(report.coverage, 1)} of the ops run in it: {reasons}"] if reasons else []
         file = folder / f"{setting.stem}.pt"
         try:
-            porosx.save(module, file)
-        except porosx.PorosError as error:
-            return Built(module, adapt, note="; ".join([*notes, f"it cannot be saved: {error}"]))
-        return Built(module, adapt, file, file.stat().st_size, "; ".join(notes))
+            saving.save(module, file)
+        except PorosError as error:
+            return BuiltVariant(module, adapt, note="; ".join([*notes, f"it cannot be saved: {error}"]))
+        return BuiltVariant(module, adapt, file, file.stat().st_size, "; ".join(notes))
 
     def _flat_model(self, model: nn.Module, half_io: bool = False) -> nn.Module:
         return _FlatModel(model, self.examples.signature.structure, self._types if half_io else None)
@@ -116,13 +116,13 @@ class TorchSubject:
     def _types(self) -> list[torch.dtype]:
         return [spec.dtype for spec in self.examples.signature.tensors]
 
-    def _torch_compile(self) -> Built:
-        built = Built(torch.compile(self._private_copy(), dynamic=False))
+    def _torch_compile(self) -> BuiltVariant:
+        built = BuiltVariant(torch.compile(self._private_copy(), dynamic=False))
         with quiet():
             self.examples.calls[-1].clone().run(built.function)
         return built
 
-    def _torch_tensorrt(self, fp16: bool) -> Built:
+    def _torch_tensorrt(self, fp16: bool) -> BuiltVariant:
         if self.device.type != "cuda":
             raise EngineError("Torch-TensorRT needs a GPU")
         adapt = functools.partial(_flat, convert=to_half if fp16 else torch.clone)
@@ -134,7 +134,7 @@ class TorchSubject:
                 raise EngineError(f'{error}; run: pip install "porosx[bench]"') from None
             program = torch.export.export(model.half() if fp16 else model, inputs)
             settings = {"use_explicit_typing": True, "use_python_runtime": True, "min_block_size": 1}
-            return Built(torch_tensorrt.dynamo.compile(program, inputs, **settings), adapt)
+            return BuiltVariant(torch_tensorrt.dynamo.compile(program, inputs, **settings), adapt)
 
 
 class _FlatModel(nn.Module):

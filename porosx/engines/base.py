@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
@@ -10,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import fx
 
+from porosx.calls.signature import ShapeRange
 from porosx.options import PorosOptions
 
 Session = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
@@ -18,10 +18,6 @@ Session = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 It takes tensors of any strides, writes to none, and returns new contiguous tensors that the caller owns.
 A shape outside the built range raises `OutOfProfileError`.
 """
-
-
-gpu_setup = threading.RLock()
-"""Held to record a CUDA graph, and for whatever a recording or TensorRT cannot bear in another thread."""
 
 
 class Executable(ABC):
@@ -48,6 +44,14 @@ class Engine(ABC):
     name: ClassVar[str]
     suffix: ClassVar[str]
     """Of a plan written to a file of its own."""
+    devices: ClassVar[tuple[str, ...]]
+    """The types of device that it runs on."""
+    speed_passes: ClassVar[bool] = False
+    """Whether it gains from the passes that only rearrange arithmetic for tensor cores."""
+    compiles_at_load: ClassVar[bool] = False
+    """Whether its plan is only a graph, and so of no use to another program."""
+    reads_onnx: ClassVar[bool] = False
+    """Whether it has `build_onnx`."""
     care = ""
     """What an engine from `more_exact` does differently."""
 
@@ -77,6 +81,26 @@ class Engine(ABC):
         Sizes are computed inside the graph, from `aten.sym_size` of its own tensors. `ir.shape_range` of each
         placeholder gives the range to build for. A placeholder may serve for its size alone.
         """
+
+    def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
+        """The plan for an ONNX model. `ranges` has its dynamic inputs by name. Raises `EngineError`."""
+        raise NotImplementedError
+
+    def parse_onnx(self, model: Callable[[], bytes]) -> str | None:
+        """Raise the `EngineError` that shows without a build. Returns what could not be checked here."""
+        return None
+
+    def forces_tf32(self) -> str | None:
+        """The name of the library, if it computes float32 products in TF32 whatever the options say."""
+        return None
+
+    def recompiles(self, nodes: Sequence[fx.Node]) -> bool:
+        """Whether a segment of these ops would compile again while it serves."""
+        return False
+
+    def fingerprint(self) -> str:
+        """A digest of the user's code that takes part in a build, for the engine cache."""
+        return ""
 
     def more_exact(self, segment: fx.GraphModule) -> Iterator[Engine]:
         """Slower ways to build a segment whose rounding error was too large, the fastest first."""

@@ -9,12 +9,12 @@ import torch
 from torch import fx
 
 from porosx.errors import EngineError, summary
-from porosx.storage import graphs
+from porosx.ir import serialization
 
 
 def pack(segment: fx.GraphModule) -> bytes:
-    table, file = graphs.TensorTable(), io.BytesIO()
-    nodes = json.dumps(graphs.encode(segment, table))
+    table, file = serialization.TensorTable(), io.BytesIO()
+    nodes = json.dumps(serialization.encode(segment, table))
     tensors = [tensor.to("cpu", copy=True) for tensor in table.tensors]
     torch.save([nodes, tensors], file)
     return file.getvalue()
@@ -28,6 +28,6 @@ def unpack(plan: bytes, device: torch.device) -> fx.GraphModule:
         torch.cuda.empty_cache()
     try:
         nodes, tensors = torch.load(io.BytesIO(plan), weights_only=True)
-        return graphs.decode(json.loads(nodes), tensors, place)
+        return serialization.decode(json.loads(nodes), tensors, place)
     except (RuntimeError, ValueError, KeyError) as error:
         raise EngineError(f"the plan's graph cannot be read: {summary(error)}") from error

@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C._dynamo.eval_frame import reset_code
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from porosx import aliasing, ir
-from porosx.capture.quiet import quiet
+from porosx import ir
+from porosx.cuda.driver import gpu_setup
 from porosx.engines import graph_plan
-from porosx.engines.base import Engine, Executable, Session, gpu_setup
+from porosx.engines.base import Engine, Executable, Session
+from porosx.ir import aliasing
+from porosx.process import quiet
+from porosx.utils.compat import FloorDiv
 
 _MAX_SHAPES_REMEMBERED = 4096
 
@@ -27,6 +29,8 @@ _MAX_SHAPES_REMEMBERED = 4096
 class InductorEngine(Engine):
     name = "inductor"
     suffix = ".graph"
+    devices = ("cuda", "cpu")
+    compiles_at_load = True
 
     def unavailable(self) -> str | None:
         if self.device.type == "cuda":
@@ -44,14 +48,19 @@ class InductorEngine(Engine):
             return f"its result is not on {self.device}"
         return "its size depends on data" if has_free_unbacked_symbols(ir.tensors(node)) else None
 
+    def recompiles(self, nodes: Sequence[fx.Node]) -> bool:
+        """Where a dynamic size is divided, as by a stride, it compiles for each remainder."""
+        sizes = (size for node in nodes for tensor in ir.tensors(node) for size in tensor.shape)
+        return any(isinstance(size, torch.SymInt) and size.node.expr.has(FloorDiv) for size in sizes)
+
     def build(self, segment: fx.GraphModule) -> bytes:
         return graph_plan.pack(segment)
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
-        return _Compiled(graph_plan.unpack(plan, self.device))
+        return InductorExecutable(graph_plan.unpack(plan, self.device))
 
 
-class _Compiled(Executable):
+class InductorExecutable(Executable):
     capturable = True
 
     def __init__(self, graph: fx.GraphModule) -> None:
@@ -69,6 +78,7 @@ class _Compiled(Executable):
         self._function = torch.compile(graph, fullgraph=True)
         self._seen: set[tuple[torch.Size, ...]] = set()
         # Dynamo keeps what it compiled, and so the weights, for as long as anything holds the code.
+        reset_code = torch._C._dynamo.eval_frame.reset_code
         weakref.finalize(self, reset_code, graph.forward.__code__).atexit = False
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:

@@ -7,13 +7,11 @@ import json
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby, pairwise
 
-import torch
 from torch import fx
-from torch.utils._sympy.functions import FloorDiv
 
 from porosx import ir
-from porosx.engines import make_engine
-from porosx.engines.stopwatch import measure
+from porosx.cuda.timing import measure
+from porosx.engines import engine_classes
 from porosx.lowering.build import Builder, Built, Samples, prepare
 from porosx.lowering.cache import Entry, key_of
 from porosx.partition import Group, Partitioner, Piece
@@ -23,12 +21,10 @@ from porosx.report.records import TORCH, Check
 
 MAX_PARTS = 4
 _LEAST_SHARE = 0.1  # Of the arithmetic, on each side of a cut.
-_RIVALS = {"cuda": ("tensorrt", "triton", "inductor"), "cpu": ("onnxruntime", "openvino", "inductor")}
 _WORTH = 0.97  # A plan must beat the one in hand by more than the noise of timing.
 
 _CLOSE = 1.15  # An engine that is further behind on the whole is not tried on the parts.
 _SECONDS = 2  # Of timing, long enough to find quiet moments on a GPU that others use too.
-_INDUCTOR_STALLS = "inductor was not tried, since with these dynamic sizes it compiles again while serving"
 
 Plan = list[tuple[int, int, str]]
 """Runs of a segment's nodes, as start, end and engine."""
@@ -52,19 +48,15 @@ def narrow_points(partitioner: Partitioner, nodes: Sequence[fx.Node], parts: int
     return sorted(set(nearest) - {0})
 
 
-def _has_divided_sizes(nodes: Sequence[fx.Node]) -> bool:
-    """Whether a dynamic size is divided, as by a stride. Inductor then compiles for each remainder."""
-    sizes = (size for node in nodes for tensor in ir.tensors(node) for size in tensor.shape)
-    return any(isinstance(size, torch.SymInt) and size.node.expr.has(FloorDiv) for size in sizes)
-
-
-class Tuner:
+class Autotuner:
     def __init__(
         self, partitioner: Partitioner, builder: Builder, samples: Samples, stage: Callable[[str], None]
     ) -> None:
         self.partitioner, self.first, self.samples, self.stage = partitioner, builder, samples, stage
         self.device = device = builder.engine.device
-        rivals = (make_engine(name, builder.engine.options, device) for name in _RIVALS[device.type])
+        rivals = (
+            cls(builder.engine.options, device) for cls in engine_classes() if device.type in cls.devices
+        )
         usable = [engine for engine in rivals if engine.unavailable() is None]
         self.builders = {e.name: Builder(e, builder.verifier, builder.cache) for e in usable}
         self.builders[builder.engine.name] = builder
@@ -80,7 +72,7 @@ class Tuner:
         for group in groups:
             held = [next(pending)] if group.lowered else []
             if group.lowered or self._only_declined(group):
-                held = _Segment(self, group.nodes, held[0][1] if held else None).fastest() or held
+                held = _SegmentSearch(self, group.nodes, held[0][1] if held else None).fastest() or held
             tuned_groups += [Group(piece.nodes, True) for piece, _ in held] or [group]
             tuned_engines += held
         return tuned_groups, tuned_engines
@@ -95,10 +87,10 @@ class Tuner:
         return not any(why_not(n, supports, whole.sizes, whole.memory) for n in nodes if not ir.is_getitem(n))
 
 
-class _Segment:
+class _SegmentSearch:
     """The search over one group. `held` is the engine that it has, or None where it runs in PyTorch."""
 
-    def __init__(self, tuner: Tuner, nodes: list[fx.Node], held: Built | None) -> None:
+    def __init__(self, tuner: Autotuner, nodes: list[fx.Node], held: Built | None) -> None:
         self._tuner, self._nodes = tuner, nodes
         self._default: Plan = [(0, len(nodes), held.engine.name if held else TORCH)]
         self._built: dict[tuple[int, int, str], Built | None] = {self._default[0]: held}
@@ -126,10 +118,12 @@ class _Segment:
         tuner, count = self._tuner, len(self._nodes)
         if not any(tuner.can_take(name, self._nodes) for name in tuner.builders):
             return self._default
-        wholes = [[(0, count, name)] for name in tuner.builders]
-        if _has_divided_sizes(self._nodes) and (slow := [(0, count, "inductor")]) in wholes:
-            wholes.remove(slow)
-            notes.append(f"autotune, {self._label(0, count)}: {_INDUCTOR_STALLS}")
+        stalling = [
+            name for name, builder in tuner.builders.items() if builder.engine.recompiles(self._nodes)
+        ]
+        wholes = [[(0, count, name)] for name in tuner.builders if name not in stalling]
+        why = "was not tried, since with these dynamic sizes it compiles again while serving"
+        notes += [f"autotune, {self._label(0, count)}: {name} {why}" for name in stalling]
         times = self._time([self._default, *(plan for plan in wholes if plan != self._default)])
         close = [plan[0][2] for seconds, plan in times if seconds <= _CLOSE * min(times)[0]]
         # For dynamic shapes, compiling each part again takes Inductor minutes.

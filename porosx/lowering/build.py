@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import fx
@@ -29,13 +29,6 @@ def may_be_rounding(check: Check) -> bool:
     return bool(check.error and check.bound and check.error < _NEAR * check.bound)
 
 
-def _suggests_truncation(graph: fx.GraphModule, engine: Engine, check: Check) -> bool:
-    """Whether a float32 engine loses over twice what rounding to TF32 does, as cutting bits off would."""
-    large = (check.error or 0.0) > max(FLOORS["tf32"], 2 * (check.bound or 0.0) / MARGIN)
-    dtypes = {tensor.dtype for node in ir.calls(graph) for tensor in ir.tensors(node)}
-    return large and not engine.care and engine.options.tolerance is None and dtypes.isdisjoint(reference.LOW)
-
-
 @dataclass
 class Built:
     engine: Engine
@@ -47,63 +40,120 @@ class Built:
     key: str = ""
 
 
+class Buildable(Protocol):
+    """What an engine is built from: part of a graph, or an ONNX model."""
+
+    reference_name: ClassVar[str] = "PyTorch"
+
+    def key(self, engine: Engine) -> str: ...
+
+    def build(self, engine: Engine) -> bytes: ...
+
+    def check(self, engine: Engine, session: Session, cached: Check | None) -> Check:
+        """`cached` is the check that the cache holds, if the plan came from there."""
+        ...
+
+    def more_exact(self, engine: Engine) -> Iterable[Engine]:
+        return ()
+
+    def suggests_truncation(self, engine: Engine, check: Check) -> bool:
+        """Whether a float32 engine loses over twice what rounding to TF32 does, as cutting bits off would."""
+        return False
+
+
+@dataclass
+class GraphSegment(Buildable):
+    graph: fx.GraphModule
+    samples: Callable[[], Samples]
+    verifier: Verifier | None
+
+    def key(self, engine: Engine) -> str:
+        return key_of(self.graph, engine)
+
+    def build(self, engine: Engine) -> bytes:
+        return engine.build(self.graph)
+
+    def check(self, engine: Engine, session: Session, cached: Check | None) -> Check:
+        if self.verifier and (cached is None or cached.verdict == "unchecked"):
+            return self.verifier.segment(self.graph, session, self.samples())
+        if cached is None and (found := self.samples()):
+            session(found[-1])
+        return cached or Check()
+
+    def more_exact(self, engine: Engine) -> Iterable[Engine]:
+        return engine.more_exact(self.graph)
+
+    def suggests_truncation(self, engine: Engine, check: Check) -> bool:
+        large = (check.error or 0.0) > max(FLOORS["tf32"], 2 * (check.bound or 0.0) / MARGIN)
+        dtypes = {tensor.dtype for node in ir.calls(self.graph) for tensor in ir.tensors(node)}
+        return (
+            large
+            and not engine.care
+            and engine.options.tolerance is None
+            and dtypes.isdisjoint(reference.LOW)
+        )
+
+
 @dataclass
 class Builder:
+    """One engine, set up to build the pieces of a graph."""
+
     engine: Engine
     verifier: Verifier | None
     cache: EngineCache | None
 
     def build(self, piece: Piece, samples: Callable[[], Samples], *, keep: bool = True) -> Built | str:
-        """The engine for a piece, or why there is none. Only a piece to `keep` enters the cache."""
-        start = time.perf_counter()
-        cache = self.cache if keep else None
-        key = key_of(piece.graph, self.engine) if cache else ""
-        entry = cache.get(key) if cache else None
-        built = self._attempt(piece, samples, entry) if entry else None
-        if not isinstance(built, Built):
-            built = self._attempt(piece, samples, None)
-        if isinstance(built, Built):
-            if cache and not (built.cached and entry and entry.check == built.check):
-                cache.put(key, Entry(built.plan, built.executable.kernel_cache(), built.check))
-            built.key, built.seconds = key, time.perf_counter() - start
-        return built
+        """Only a piece to `keep` enters the cache."""
+        segment = GraphSegment(piece.graph, samples, self.verifier)
+        return build_segment(segment, self.engine, self.cache if keep else None)
 
-    def _attempt(self, piece: Piece, samples: Callable[[], Samples], entry: Entry | None) -> Built | str:
-        passable: Built | None = None
-        for engine in [self.engine, *self.engine.more_exact(piece.graph)]:
-            built = self._attempt_with(engine, piece, samples, entry)
-            if isinstance(built, str):
-                return passable or built
-            check = built.check
-            if check.verdict != "mismatch":
-                check.detail = check.detail or engine.care
-                if entry or passable or not _suggests_truncation(piece.graph, engine, check):
-                    return min(passable or built, built, key=lambda one: one.check.error or 0.0)
-                passable = built
-            elif entry or passable or not may_be_rounding(check):
-                break
-        return passable or f"its {self.engine.name} engine does not match PyTorch: {check.detail}"
 
-    def _attempt_with(
-        self, engine: Engine, piece: Piece, samples: Callable[[], Samples], entry: Entry | None
-    ) -> Built | str:
-        stage = "build"
-        try:
-            plan = entry.plan if entry else engine.build(piece.graph)
-            stage = "load"
-            executable = engine.load(plan, entry.kernels if entry else None)
-            session = _on_poisoned_memory(executable, engine.device)
-            stage = "run"
-            check = entry.check if entry else Check()
-            if self.verifier and check.verdict == "unchecked":
-                check = self.verifier.segment(piece.graph, session, samples())
-            elif entry is None and (found := samples()):
-                session(found[-1])
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:  # An engine is foreign code, and so is a user's converter.
-            return f"{engine.name} failed to {stage} it: {summary(error)}"
-        return Built(engine, plan, executable, check, cached=entry is not None)
+def build_segment(segment: Buildable, engine: Engine, cache: EngineCache | None) -> Built | str:
+    """The loaded and checked engine, or why there is none."""
+    start = time.perf_counter()
+    key = segment.key(engine) if cache else ""
+    entry = cache.get(key) if cache else None
+    built = _attempt(segment, engine, entry) if entry else None
+    if not isinstance(built, Built):
+        built = _attempt(segment, engine, None)
+    if isinstance(built, Built):
+        if cache and not (built.cached and entry and entry.check == built.check):
+            cache.put(key, Entry(built.plan, built.executable.kernel_cache(), built.check))
+        built.key, built.seconds = key, time.perf_counter() - start
+    return built
+
+
+def _attempt(segment: Buildable, first: Engine, entry: Entry | None) -> Built | str:
+    passable: Built | None = None
+    for engine in [first, *segment.more_exact(first)]:
+        built = _attempt_with(segment, engine, entry)
+        if isinstance(built, str):
+            return passable or built
+        check = built.check
+        if check.verdict != "mismatch":
+            check.detail = check.detail or engine.care
+            if entry or passable or not segment.suggests_truncation(engine, check):
+                return min(passable or built, built, key=lambda one: one.check.error or 0.0)
+            passable = built
+        elif entry or passable or not may_be_rounding(check):
+            break
+    return passable or f"its {first.name} engine does not match {segment.reference_name}: {check.detail}"
+
+
+def _attempt_with(segment: Buildable, engine: Engine, entry: Entry | None) -> Built | str:
+    stage = "build"
+    try:
+        plan = entry.plan if entry else segment.build(engine)
+        stage = "load"
+        executable = engine.load(plan, entry.kernels if entry else None)
+        session = _on_poisoned_memory(executable, engine.device)
+        stage = "run"
+        check = segment.check(engine, session, entry.check if entry else None)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # An engine is foreign code, and so is a user's converter.
+        return f"{engine.name} failed to {stage} it: {summary(error)}"
+    return Built(engine, plan, executable, check, cached=entry is not None)
 
 
 def _on_poisoned_memory(executable: Executable, device: torch.device) -> Session:

@@ -17,11 +17,12 @@ import torch
 import xxhash
 from torch import fx
 
-from porosx import aliasing, atomic, ir
+from porosx import ir
 from porosx.engines import Engine
-from porosx.engines.tensorrt import registry
 from porosx.errors import OptionError, warn
+from porosx.ir import aliasing
 from porosx.report.records import Check
+from porosx.utils import atomic
 
 DEFAULT_LIMIT = 8 << 30
 _SUFFIX = ".engine"
@@ -44,7 +45,7 @@ class Entry:
 def key_for(engine: Engine, contents: Iterable[str | torch.Tensor]) -> str:
     """A key for some contents, and for all the software and hardware that would build them."""
     options = [getattr(engine.options, name) for name in _BUILD_OPTIONS]
-    versions = (_source_digest(), torch.__version__, engine.name, engine.version(), registry.fingerprint())
+    versions = (_source_digest(), torch.__version__, engine.name, engine.version(), engine.fingerprint())
     digest = xxhash.xxh3_128(repr((versions, options, engine.care)).encode())
     for item in contents:
         if isinstance(item, str):

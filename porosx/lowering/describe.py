@@ -8,11 +8,11 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.calls.signature import ShapeRange, Signature, dtype_name
 from porosx.partition import Group, Partitioner
 from porosx.partition.extract import boundary
 from porosx.report.flops import flops
-from porosx.report.records import TORCH, Op, Segment, Value
-from porosx.signature import ShapeRange, Signature, dtype_name
+from porosx.report.records import TORCH, Op, Segment, TensorInfo
 
 
 def describe(
@@ -58,10 +58,10 @@ def _is_tensor(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
 
-def _value(node: fx.Node) -> Value:
+def _value(node: fx.Node) -> TensorInfo:
     tensor, shapes = node.meta["val"], ir.shape_range(node)
     unbounded = [str(size) if isinstance(size, int) else "?" for size in tensor.shape]
-    return Value(
+    return TensorInfo(
         node.meta.get("label", node.name), dtype_name(tensor.dtype), _sizes(shapes) if shapes else unbounded
     )
 
@@ -73,9 +73,9 @@ def _sizes(shapes: ShapeRange) -> list[str]:
     ]
 
 
-def describe_inputs(signatures: Sequence[Signature]) -> list[Value]:
+def describe_inputs(signatures: Sequence[Signature]) -> list[TensorInfo]:
     return [
-        Value(spec.name, dtype_name(spec.dtype), _sizes(signature.shape_range(spec)))
+        TensorInfo(spec.name, dtype_name(spec.dtype), _sizes(signature.shape_range(spec)))
         for signature in signatures
         for spec in signature.tensors
     ]

@@ -13,10 +13,10 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.capture.result import Trace
 from porosx.engines import Engine
 from porosx.errors import PassError, PorosError
-from porosx.lowering.autotune import Tuner
+from porosx.ir.captured import Trace
+from porosx.lowering.autotune import Autotuner
 from porosx.lowering.build import Builder, Built, Samples, may_be_rounding
 from porosx.lowering.cache import EngineCache, Entry, key_of
 from porosx.lowering.describe import describe
@@ -25,9 +25,9 @@ from porosx.options import PorosOptions
 from porosx.partition import Fallback, Group, Partitioner, Piece, assemble, mark_unsupported
 from porosx.passes import default_passes
 from porosx.passes.lower_precision import lower_precision
+from porosx.passes.manager import Pass, PassContext, run_passes
 from porosx.passes.mark_ranges import mark_ranges
 from porosx.passes.user_pass import UserPass
-from porosx.pipeline import Pass, PassContext, run_passes
 from porosx.report.records import TORCH, Check, PassRecord, Segment
 from porosx.runtime.analysis import stride_dependent_inputs
 from porosx.runtime.program import Part, Program, with_constants_on
@@ -127,7 +127,9 @@ class Lowerer:
         engine = self.engine
         if isinstance(engine, str):
             return PassContext(self.options, self.device, TORCH, lambda node: engine, samples)
-        return PassContext(self.options, self.device, engine.name, engine.supports, samples)
+        return PassContext(
+            self.options, self.device, engine.name, engine.supports, samples, engine.speed_passes
+        )
 
     def _optimise(
         self, trace: Trace, passes: Sequence[Pass], context: PassContext, dump_dir: Path | None
@@ -153,7 +155,7 @@ class Lowerer:
         isolator = Isolator(partitioner, builder, samples, self.stage)
         groups, engines = isolator.run()
         if self.options.autotune:
-            tuner = Tuner(partitioner, builder, samples, self.stage)
+            tuner = Autotuner(partitioner, builder, samples, self.stage)
             groups, engines = tuner.run(groups, engines)
             self.notes += tuner.notes
         return groups, engines, isolator.failures

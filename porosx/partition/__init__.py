@@ -1,6 +1,6 @@
 """Cut a graph into engine segments and PyTorch segments."""
 
-from porosx.partition.assemble import assemble, engine_call
+from porosx.partition.assemble import assemble
 from porosx.partition.extract import Piece, SizeOf, extract
 from porosx.partition.segments import Group, Partitioner
 from porosx.partition.support import Fallback, mark_unsupported
@@ -12,7 +12,6 @@ __all__ = [
     "Piece",
     "SizeOf",
     "assemble",
-    "engine_call",
     "extract",
     "mark_unsupported",
 ]

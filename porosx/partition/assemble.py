@@ -17,11 +17,6 @@ from porosx.partition.sizes import read_size
 aten = torch.ops.aten
 
 
-def engine_call(index: int, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Marks where the `index`-th lowered segment runs. The runtime puts a session in its place."""
-    raise TypeError("an assembled graph runs only through a porosx Program")
-
-
 def assemble(
     partitioner: Partitioner, steps: Sequence[Group | Piece], device: torch.device
 ) -> fx.GraphModule:
@@ -89,7 +84,7 @@ class _Assembler:
                 inputs.append(self._call(placeholder.meta["val"], aten.empty.memory_format, size, **options))
             else:
                 inputs.append(self._copy_of(source))
-        results = self._call(ir.value(list(piece.outputs)), engine_call, index, inputs)
+        results = self._call(ir.value(list(piece.outputs)), ir.engine_call, index, inputs)
         results.meta["segment"] = piece.nodes[0].meta.get("segment")
         for position, node in enumerate(piece.outputs):
             result = self._call(node.meta["val"], operator.getitem, results, position)
@@ -114,7 +109,7 @@ class _Assembler:
             """A caller that writes to an output must not reach the weights."""
             copy: Any = self._copy_of(node)
             is_item = isinstance(copy, fx.Node) and ir.is_getitem(copy)
-            from_engine = is_item and copy.args[0].target is engine_call
+            from_engine = is_item and copy.args[0].target is ir.engine_call
             if groups.get(node) in constant and not from_engine:
                 return self._call(node.meta["val"], aten.clone.default, copy)
             return copy

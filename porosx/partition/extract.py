@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.calls.signature import ShapeRange
 from porosx.partition.segments import Partitioner
 from porosx.partition.sizes import Dimension, read_size, symbolic_dimensions
-from porosx.signature import ShapeRange
 
 
 class SizeOf(NamedTuple):

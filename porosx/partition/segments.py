@@ -10,9 +10,11 @@ from itertools import groupby
 import networkx as nx
 from torch import fx
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
+from porosx.ir.aliasing import PinnedMemory
 from porosx.partition.sizes import Sizes
-from porosx.partition.support import Fallback, Memory, why_not
+from porosx.partition.support import Fallback, why_not
 
 DEFAULT_THRESHOLD = 10
 
@@ -39,7 +41,7 @@ class Partitioner:
     ) -> None:
         self.graph = graph
         self.sizes = Sizes(graph)
-        self.memory = Memory(graph)
+        self.memory = PinnedMemory(graph)
         self._threshold = threshold
         self._ops = list(self._ordered_ops())
         self.dag = self._dependencies()

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
 
 aten = torch.ops.aten
 _SIZE_OF_TENSOR = (aten.sym_size.int, aten.size.int, aten.sym_numel.default)

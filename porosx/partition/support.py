@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
+from porosx.ir.aliasing import PinnedMemory
 from porosx.options import parse_op
 from porosx.partition.sizes import Sizes
-from porosx.passes.memory import reads_layout
 
 _LISTED = "listed in unsupport_op_list"
 _CONVOLUTIONS = {f"aten::conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -47,25 +48,8 @@ def mark_unsupported(graph: fx.GraphModule, op_list: Iterable[Any]) -> None:
             node.meta["keep"] = _LISTED
 
 
-class Memory:
-    """The tensors whose memory matters, because an op writes to it or reads it raw."""
-
-    def __init__(self, graph: fx.GraphModule) -> None:
-        self.groups = aliasing.alias_groups(graph)
-        self.written = {self.groups.get(t) for node in ir.calls(graph) for t in aliasing.written(node)}
-        raw = {self.groups.get(node.all_input_nodes[0]) for node in ir.calls(graph) if reads_layout(node)}
-        self.pinned = (self.written | raw) - {None}
-        self.raw = raw
-
-    def is_pinned_view(self, node: fx.Node) -> bool:
-        """Whether the op's result shares such memory with its input. An engine would return a copy."""
-        results = [node, *(user for user in node.users if ir.is_getitem(user))]
-        shared = {self.groups.get(result) for result in results} & self.pinned
-        return any(self.groups.get(used) in shared for used in node.all_input_nodes)
-
-
 def why_not(
-    node: fx.Node, supports: Callable[[fx.Node], str | None], sizes: Sizes, memory: Memory
+    node: fx.Node, supports: Callable[[fx.Node], str | None], sizes: Sizes, memory: PinnedMemory
 ) -> Fallback | None:
     """The reason that an op cannot join a segment, whatever its neighbours."""
     if keep := node.meta.get("keep"):

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING
 
 from porosx.report import wording
-from porosx.report.records import TORCH, Segment
-
-if TYPE_CHECKING:
-    from porosx.report.report import Report
+from porosx.report.records import TORCH, ReportData, Segment
 
 _ENTRIES = 8
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     lines = [
         f"label={_label([wording.title(report)])}; labelloc=t; fontname=Helvetica;",
         'node [shape=box, style="rounded,filled", fontname=Helvetica, fontsize=10];',

@@ -7,14 +7,10 @@ box, and the drawing keeps its width however many segments there are.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from porosx.report import wording
 from porosx.report.markup import Markup, tag
-from porosx.report.records import TORCH, Segment
-
-if TYPE_CHECKING:
-    from porosx.report.report import Report
+from porosx.report.records import TORCH, ReportData, Segment
 
 _WIDTH, _HEIGHT, _GAP = 232, 44, 22
 _STEP = _HEIGHT + _GAP
@@ -27,7 +23,7 @@ def kind(segment: Segment) -> str:
     return "torch" if segment.engine == TORCH else "engine"
 
 
-def graph(report: Report) -> Markup:
+def graph(report: ReportData) -> Markup:
     segments, total = report.segments, report.flops
     lanes = _lanes(segments)
     width = _WIDTH + _LANE * (max(lanes.values(), default=-2) + 3)

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
-from typing import TYPE_CHECKING
 
 from porosx.report import drawing, wording
 from porosx.report.markup import Content, Markup, tag
-from porosx.report.records import PassRecord, Segment
-
-if TYPE_CHECKING:
-    from porosx.report.report import Report
+from porosx.report.records import PassRecord, ReportData, Segment
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -21,7 +17,7 @@ _HEAD = Markup(
 _PLACES = 4
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     style = resources.files("porosx.report").joinpath("page.css").read_text(encoding="utf-8")
     head = tag("head", _HEAD, tag("title", f"porosx: {report.model}"), tag("style", Markup(style)))
     body = tag(
@@ -38,7 +34,7 @@ def render(report: Report) -> str:
     return "<!DOCTYPE html>\n" + tag("html", head, body, lang="en")
 
 
-def _strips(report: Report) -> Iterator[Markup]:
+def _strips(report: ReportData) -> Iterator[Markup]:
     """The whole partition at a glance: a bar for each measure, cut into segments."""
     measures: dict[str, list[float]] = {
         "Ops": [len(segment.details) for segment in report.segments],
@@ -62,7 +58,7 @@ def _strips(report: Report) -> Iterator[Markup]:
             yield tag("div", tag("span", name), tag("div", parts), class_="strip")
 
 
-def _fallbacks(report: Report) -> Iterator[Markup]:
+def _fallbacks(report: ReportData) -> Iterator[Markup]:
     groups = wording.fallbacks(report)
     if groups:
         yield tag("h2", "Left in PyTorch")
@@ -80,7 +76,7 @@ def _fallbacks(report: Report) -> Iterator[Markup]:
         yield tag("section", tag("h3", wording.tally({name: len(uses)})), _definitions(lines), class_="torch")
 
 
-def _segments(report: Report) -> Iterator[Markup]:
+def _segments(report: ReportData) -> Iterator[Markup]:
     timed = any(segment.milliseconds is not None for segment in report.segments)
     names = ["#", "Engine", "Ops", "FLOPs", "Build", "Error", "Time" if timed else ""]
     yield tag("h2", "Segments")

@@ -22,13 +22,16 @@ class Op:
 
 
 @dataclass
-class Value:
+class TensorInfo:
     """A tensor at a boundary."""
 
     name: str
     dtype: str
     shape: list[str]
     """Each dimension as `224`, as `1..32`, or as `?` where it has no bound."""
+
+
+Value = TensorInfo  # The name that pickles of format 1 hold.
 
 
 @dataclass
@@ -48,8 +51,8 @@ class Segment:
 
     engine: str
     details: list[Op]
-    inputs: list[Value] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
+    inputs: list[TensorInfo] = field(default_factory=list)
+    outputs: list[TensorInfo] = field(default_factory=list)
     after: list[int] = field(default_factory=list)
     """The indices, in `Report.segments`, of the segments whose results it reads."""
     region: str = ""
@@ -95,3 +98,43 @@ class PassRecord:
     @property
     def changed(self) -> bool:
         return bool(self.removed or self.added) or self.nodes_before != self.nodes_after
+
+
+@dataclass(repr=False)
+class ReportData:
+    """How a model was partitioned."""
+
+    model: str
+    device: str
+    engine: str
+    precision: str
+    """`fp32`, `fp16` or `bf16`."""
+    route: str = ""
+    inputs: list[TensorInfo] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    """In execution order."""
+    passes: list[PassRecord] = field(default_factory=list)
+    check: Check = field(default_factory=Check)
+    """Of the whole model."""
+    cuda_graph: str = ""
+    """Whether calls replay as a CUDA graph and, if not, why."""
+    notes: list[str] = field(default_factory=list)
+    compile_seconds: float | None = None
+    """None where nothing was built, as in `explain`."""
+
+    @property
+    def coverage(self) -> float:
+        """The share of non-constant ops that run inside engines."""
+        total = sum(len(segment.details) for segment in self.segments)
+        lowered = sum(len(segment.details) for segment in self.segments if segment.engine != TORCH)
+        return lowered / total if total else 0.0
+
+    @property
+    def error(self) -> float | None:
+        """The whole model's relative error against PyTorch, if it was checked."""
+        return self.check.error
+
+    @property
+    def flops(self) -> int:
+        """An estimate for the optimum shapes, summed over every segment."""
+        return sum(segment.flops for segment in self.segments)

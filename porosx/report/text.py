@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -13,10 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from porosx.report import wording
-from porosx.report.records import TORCH, Segment
-
-if TYPE_CHECKING:
-    from porosx.report.report import Report
+from porosx.report.records import TORCH, ReportData, Segment
 
 WIDTH = 80
 # How much is shown unless everything is asked for: segments or kinds of fallback, and entries of one list.
@@ -24,7 +20,7 @@ _ROWS, _ENTRIES = 30, 8
 _COLUMNS = (("#", 4), ("Engine", 12), ("Ops", 6), ("FLOPs", 7), ("Build", 9), ("Error", 13), ("Time", 12))
 
 
-def render(report: Report, complete: bool = False) -> str:
+def render(report: ReportData, complete: bool = False) -> str:
     """Plain text of 80 columns."""
     file = io.StringIO()
     console = Console(file=file, width=WIDTH, color_system=None, force_jupyter=False, legacy_windows=False)
@@ -32,7 +28,7 @@ def render(report: Report, complete: bool = False) -> str:
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
-def renderable(report: Report, complete: bool = False) -> RenderableType:
+def renderable(report: ReportData, complete: bool = False) -> RenderableType:
     rows, entries = (None, None) if complete else (_ROWS, _ENTRIES)
     return Group(
         _plain(wording.title(report), "bold"),
@@ -43,7 +39,7 @@ def renderable(report: Report, complete: bool = False) -> RenderableType:
     )
 
 
-def _segments(report: Report, rows: int | None, entries: int | None) -> Iterator[RenderableType]:
+def _segments(report: ReportData, rows: int | None, entries: int | None) -> Iterator[RenderableType]:
     if not report.segments:
         return
     timed = any(segment.milliseconds is not None for segment in report.segments)
@@ -71,7 +67,7 @@ def _contents(segment: Segment, entries: int | None) -> list[tuple[str, str]]:
     return [(label, text) for label, text in lines if text]
 
 
-def _fallbacks(report: Report, rows: int | None, entries: int | None) -> Iterator[RenderableType]:
+def _fallbacks(report: ReportData, rows: int | None, entries: int | None) -> Iterator[RenderableType]:
     groups = wording.fallbacks(report)
     if groups:
         yield from _heading(_plain("Left in PyTorch", "bold"))
@@ -88,7 +84,7 @@ def _fallbacks(report: Report, rows: int | None, entries: int | None) -> Iterato
     yield from _left_out(len(groups), rows, "reason")
 
 
-def _passes(report: Report) -> Iterator[RenderableType]:
+def _passes(report: ReportData) -> Iterator[RenderableType]:
     changed = [record for record in report.passes if record.changed]
     if changed:
         yield from _heading(_plain("Passes that changed the graph", "bold"))

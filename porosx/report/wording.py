@@ -6,12 +6,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from porosx.report.records import TORCH, Check, Op, Segment, Value
-
-if TYPE_CHECKING:
-    from porosx.report.report import Report
+from porosx.report.records import TORCH, Check, Op, ReportData, Segment, TensorInfo
 
 
 class Fallback(NamedTuple):
@@ -24,7 +21,7 @@ class Fallback(NamedTuple):
     """Each with the index of its segment."""
 
 
-def fallbacks(report: Report) -> list[Fallback]:
+def fallbacks(report: ReportData) -> list[Fallback]:
     groups: dict[tuple[str, str, str], list[tuple[int, Op]]] = {}
     for index, segment in enumerate(report.segments):
         if segment.engine == TORCH:
@@ -64,11 +61,11 @@ def magnitude(number: float) -> str:
     return f"{number:,.1f} T"
 
 
-def tensor(value: Value) -> str:
+def tensor(value: TensorInfo) -> str:
     return f"{value.dtype}[{', '.join(value.shape)}]"
 
 
-def named_tensor(value: Value) -> str:
+def named_tensor(value: TensorInfo) -> str:
     return f"{value.name}: {tensor(value)}" if value.name else tensor(value)
 
 
@@ -116,11 +113,11 @@ def outcome(check: Check) -> str:
     return ", ".join(parts) + (f"; {check.detail}" if check.detail else "")
 
 
-def title(report: Report) -> str:
+def title(report: ReportData) -> str:
     return f"{report.model}: {report.engine} on {report.device}, {report.precision}"
 
 
-def facts(report: Report, limit: int | None = None) -> list[tuple[str, str]]:
+def facts(report: ReportData, limit: int | None = None) -> list[tuple[str, str]]:
     """The labelled lines that head a report."""
     engines = [segment for segment in report.segments if segment.engine != TORCH]
     lowered = sum(len(segment.details) for segment in engines)

@@ -1,0 +1,1 @@
+"""Serving: guard each call, lease a slot, and replay CUDA graphs."""

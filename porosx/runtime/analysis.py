@@ -8,9 +8,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from porosx import aliasing, ir
-from porosx.partition import engine_call
-from porosx.partition.support import Memory
+from porosx import ir
+from porosx.ir import aliasing, engine_call
+from porosx.ir.aliasing import PinnedMemory
 
 # Ops outside ATen that only launch kernels, on the current stream. `deform_conv2d` takes the default one.
 _KERNELS_ONLY = {"torchvision::roi_align", "torchvision::roi_pool"}
@@ -27,7 +27,7 @@ class Facts(NamedTuple):
 
 
 def written_inputs(graph: fx.GraphModule) -> tuple[int, ...]:
-    memory = Memory(graph)
+    memory = PinnedMemory(graph)
     return tuple(
         i for i, node in enumerate(ir.placeholders(graph)) if memory.groups.get(node) in memory.written
     )
@@ -35,7 +35,7 @@ def written_inputs(graph: fx.GraphModule) -> tuple[int, ...]:
 
 def stride_dependent_inputs(captured: fx.GraphModule) -> tuple[int, ...]:
     """The inputs whose strides could change what a graph computes or writes. Ask before the passes."""
-    memory = Memory(captured)
+    memory = PinnedMemory(captured)
     uncertain = {memory.groups.get(node) for node in ir.calls(captured) if ir.op_name(node) in _VIEW_OR_COPY}
     groups = memory.raw | (memory.written & uncertain)
     return tuple(i for i, node in enumerate(ir.placeholders(captured)) if memory.groups.get(node) in groups)

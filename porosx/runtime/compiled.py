@@ -11,16 +11,15 @@ from typing import Any
 import torch
 
 from porosx import ir
-from porosx.binding import Binder
-from porosx.capture import Source
-from porosx.capture.result import Shell
+from porosx.calls.binding import Binder
+from porosx.calls.signature import Call, Signature
+from porosx.calls.structure import map_tensors
 from porosx.errors import ShapeMissError, warn
+from porosx.ir.captured import ModelCopy, Shell
 from porosx.runtime.dispatch import Dispatcher, Guard, OnMiss
 from porosx.runtime.program import Program, plain_inference
 from porosx.runtime.slots import CpuSlots, GpuSlots, Slots
 from porosx.runtime.stats import Stats
-from porosx.signature import Call, Signature
-from porosx.structure import map_tensors
 
 
 @dataclass
@@ -41,7 +40,7 @@ class Compiled:
     original: Callable[..., Any] | None
     """What a miss runs. Where there is none, a miss is an error."""
     shell: Shell | None = None
-    source: Source | None = None
+    source: ModelCopy | None = None
     """The private copy of the model, for its weights, attributes and other methods."""
     home: torch.device | None = None
     """Where the user's model is, if not on `device`. Arguments are moved from there, and results back."""
@@ -82,7 +81,7 @@ class Compiled:
 
 
 @contextlib.contextmanager
-def preserved(source: Source | None, shell: Any) -> Iterator[None]:
+def preserved(source: ModelCopy | None, shell: Any) -> Iterator[None]:
     """Restore the state of a model and of its shell, and the random generators."""
     snapshot = shell.snapshot() if hasattr(shell, "snapshot") else None
     try:

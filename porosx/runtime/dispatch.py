@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from porosx.binding import Binder
+from porosx.calls.binding import Binder
+from porosx.calls.signature import Call, Signature
+from porosx.calls.structure import Structure, builder, flatten
 from porosx.runtime.program import Program
 from porosx.runtime.slots import Slots
 from porosx.runtime.stats import Stats
-from porosx.signature import Call, Signature
-from porosx.structure import Structure, builder, flatten
 
 OnMiss = Callable[[Call, str], Any]
 _MAX_REMEMBERED = 4096

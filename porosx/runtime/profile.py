@@ -13,12 +13,12 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.partition import engine_call
+from porosx.calls.signature import Call
+from porosx.ir import engine_call
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, serve
 from porosx.runtime.program import Program
 from porosx.runtime.stats import Stats
-from porosx.signature import Call
 
 _WARM_UP, _RUNS = 3, 15
 

@@ -13,14 +13,15 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines import Executable, Session, branches
+from porosx.calls.signature import Signature
+from porosx.calls.structure import Structure
+from porosx.cuda import branches
+from porosx.engines import Executable, Session
 from porosx.errors import OutOfProfileError
-from porosx.partition import engine_call
+from porosx.ir import engine_call
 from porosx.runtime import analysis
 from porosx.runtime.replay import Replayer
 from porosx.runtime.slots import Run, Workspace
-from porosx.signature import Signature
-from porosx.structure import Structure
 
 
 @dataclass(eq=False)

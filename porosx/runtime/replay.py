@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from porosx.engines import cuda
-from porosx.engines.base import gpu_setup
-from porosx.engines.cuda_copies import Copies, is_plain, load_kernels, with_kernels_only
+from porosx.cuda import driver
+from porosx.cuda.copies import Copies, is_plain, load_kernels, with_kernels_only
+from porosx.cuda.driver import gpu_setup
 from porosx.errors import EngineError, summary
 from porosx.runtime.slots import NOT_WARM, Run, Workspace
+from porosx.utils.compat import empty_strided_cuda
 
 MAX_GRAPHS = 8
 """For each slot and program; the one used longest ago goes first."""
@@ -22,7 +23,7 @@ _RECURS, _RECURS_WHEN_FULL = 2, 16
 _IDLE = 16 * MAX_GRAPHS  # calls
 
 
-class _Recording:
+class _CapturedCall:
     """A graph, the sessions that it was recorded from, and the buffers that it reads and writes."""
 
     def __init__(self, run: Run, inputs: Sequence[torch.Tensor], written: Sequence[int]) -> None:
@@ -64,7 +65,7 @@ class _Recording:
 
         load_kernels(workspace.stream.device.index)
         with torch.cuda.stream(workspace.stream), gpu_setup:
-            self._graph = with_kernels_only(cuda.Graph(record, workspace.pool)).instantiate()
+            self._graph = with_kernels_only(driver.Graph(record, workspace.pool)).instantiate()
         self._layouts = [(tuple(one.shape), one.stride(), one.dtype) for one in self._outputs]
 
     def replay(self, inputs: Sequence[torch.Tensor], stream: int) -> list[Any]:
@@ -75,7 +76,7 @@ class _Recording:
             tensor = inputs[index]
             sources.append((tensor if is_plain(tensor) else self._inputs[index].copy_(tensor)).data_ptr())
         self._copy_in.aim(graph, sources)
-        copies = list(starmap(cuda.empty_strided, self._layouts))
+        copies = list(starmap(empty_strided_cuda, self._layouts))
         self._copy_out.aim(graph, list(map(torch.Tensor.data_ptr, copies)))
         graph.launch(stream)
         if not self._written and len(copies) == len(graph.result):
@@ -121,7 +122,7 @@ class Replayer:
         self._written = written
         self._direct: Run | None = None
         self._claimed: list[Hashable] = []
-        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self._recordings: OrderedDict[Hashable, _CapturedCall] = OrderedDict()
         self._seen: dict[Hashable, int] = {}
         self._calls = 0
 
@@ -171,7 +172,7 @@ class Replayer:
             with gpu_setup:
                 self._recordings.popitem(last=False)
         with gpu_setup:  # A first run loads kernels.
-            recording = _Recording(self._make(), inputs, self._written)
+            recording = _CapturedCall(self._make(), inputs, self._written)
             results = recording.warm_up(inputs, self._workspace.stream)
         try:
             recording.capture(self._workspace)

@@ -9,10 +9,12 @@ from typing import Any, Protocol
 
 import torch
 
-from porosx.engines import Executable, Session, cuda
-from porosx.engines.base import gpu_setup
+from porosx.cuda import driver
+from porosx.cuda.driver import gpu_setup
+from porosx.engines import Executable, Session
 from porosx.errors import EngineError
 from porosx.runtime.stats import Stats
+from porosx.utils.compat import current_device, is_capturing, raw_stream
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 
@@ -26,8 +28,8 @@ class Workspace:
 
     def __init__(self, device: torch.device, scratch_bytes: int, stats: Stats) -> None:
         self.stats = stats
-        self.stream = cuda.take_stream(device.index)
-        self.pool = cuda.MemoryPool(device.index)
+        self.stream = driver.take_stream(device.index)
+        self.pool = driver.MemoryPool(device.index)
         self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
         self.caller = 0
         """The stream of the call that holds the slot."""
@@ -54,7 +56,7 @@ class _Slot:
             self.done.synchronize()
             self.runs.clear()
             self.workspace.pool.release()
-            cuda.return_stream(self.workspace.stream)
+            driver.return_stream(self.workspace.stream)
 
 
 class GpuSlots:
@@ -72,12 +74,12 @@ class GpuSlots:
         self._kept: list[_Slot] = []
 
     def run(self, program: Runnable, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
-        if cuda.current_device() != self._index:
+        if current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self.run(program, inputs)
-        if cuda.is_capturing():
+        if is_capturing():
             return self._run_in_callers_graph(program, inputs)
-        caller = cuda.raw_stream(self._index)
+        caller = raw_stream(self._index)
         slot, stream = self._by_stream.get(caller) or self._assign(caller)
         with slot.lock:
             workspace = slot.workspace

@@ -1,18 +1,19 @@
 """A compiled model as one file, which `porosx.load`, `torch.jit.load` and C++ can all run."""
 
 from porosx.storage import operator
+from porosx.storage.bundle import Bundle
 from porosx.storage.copies import duplicate
 from porosx.storage.plans import export_engines
-from porosx.storage.reading import from_bytes, load
-from porosx.storage.writing import save, to_bytes, to_script, write
+from porosx.storage.reader import from_bytes
+from porosx.storage.writer import has_script_original, to_bytes, to_script, write
 
 __all__ = [
+    "Bundle",
     "duplicate",
     "export_engines",
     "from_bytes",
-    "load",
+    "has_script_original",
     "operator",
-    "save",
     "to_bytes",
     "to_script",
     "write",

@@ -13,18 +13,14 @@ from porosx.capture import Source
 from porosx.capture.copying import Move, private_copy
 from porosx.capture.python_shell import PythonShell
 from porosx.runtime.compiled import Compiled, CompiledRegion
-from porosx.runtime.module import PorosModule
 from porosx.runtime.program import Program, with_constants_on
-from porosx.storage.reading import from_bytes
-from porosx.storage.writing import to_bytes, unwrap
+from porosx.storage.bundle import Bundle
 
 
-def duplicate(module: PorosModule) -> PorosModule:
-    compiled = module._compiled
-    if isinstance(unwrap(compiled.original), torch.jit.ScriptModule):  # Its state is TorchScript's to copy.
-        return from_bytes(to_bytes(module), module.options)
+def duplicate(bundle: Bundle) -> Bundle:
+    compiled = bundle.compiled
     with torch.inference_mode(False), torch.no_grad():
-        return PorosModule(_copy(compiled), copy.deepcopy(module.report), module.options.replace())
+        return Bundle(_copy(compiled), copy.deepcopy(bundle.report), bundle.options.replace())
 
 
 def _copy(compiled: Compiled) -> Compiled:

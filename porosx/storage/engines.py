@@ -13,20 +13,19 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.capture import Capture
+from porosx.calls.inputs import Input, generate
+from porosx.calls.inputs.index_check import checking_indices
+from porosx.calls.signature import Signature
 from porosx.engines import Engine, default_engine, make_engine
 from porosx.errors import EngineError, summary
-from porosx.inputs import Input, generate
-from porosx.inputs.index_check import checking_indices
-from porosx.lowering.build import Builder
+from porosx.ir import engine_call, serialization
+from porosx.ir.captured import Capture
+from porosx.lowering.build import GraphSegment, build_segment
 from porosx.lowering.cache import EngineCache
 from porosx.options import PorosOptions
-from porosx.partition import Piece, engine_call
 from porosx.report.records import TORCH, Check
 from porosx.report.report import Report
 from porosx.runtime.program import Part, Program, with_constants_on
-from porosx.signature import Signature
-from porosx.storage import graphs
 from porosx.verify import Verifier
 
 
@@ -35,7 +34,7 @@ class PartLoader:
         self,
         tensors: Sequence[torch.Tensor],
         options: PorosOptions,
-        place: graphs.Place,
+        place: serialization.Place,
         wanted: str | None = None,
     ) -> None:
         """`wanted` names an engine to use in place of the saved ones."""
@@ -58,17 +57,19 @@ class PartLoader:
         return ". ".join(lines) or None
 
     def onnx_original(self, data: dict[str, Any], device: torch.device) -> Any:
-        from porosx.onnx_model.binding import OnnxBinder
-        from porosx.onnx_model.serving import Original
+        from porosx.capture.onnx.binding import OnnxBinder
+        from porosx.lowering.onnx.program import Original
 
-        self._onnx_model = graphs.tensor_bytes(self._tensors[data["model"]])
+        self._onnx_model = serialization.tensor_bytes(self._tensors[data["model"]])
         return Original(self._onnx_model, OnnxBinder(data["inputs"], device))
 
     def load(self, data: dict[str, Any], signature: Signature) -> Part:
         saved = torch.device(data["device"])
         device = self._place(saved)
-        graph = data["graph"] and graphs.decode(data["graph"], self._tensors, self._place, on_host=True)
-        plan = graphs.tensor_bytes(self._tensors[data["plan"]])
+        graph = data["graph"] and serialization.decode(
+            data["graph"], self._tensors, self._place, on_host=True
+        )
+        plan = serialization.tensor_bytes(self._tensors[data["plan"]])
         part = Part(data["engine"], data["version"], plan, None, graph, device)
         name = self._wanted or (part.engine if device.type == saved.type else default_engine(device))
         engine = self._engine(name, device)
@@ -100,7 +101,7 @@ class PartLoader:
         if (engine.name, engine.version()) != (part.engine, part.version):
             return f"they were built for {part.version}, and this is {engine.version()}"
         try:
-            cache = None if kernels is None else graphs.tensor_bytes(self._tensors[kernels])
+            cache = None if kernels is None else serialization.tensor_bytes(self._tensors[kernels])
             executable = engine.load(part.plan, cache)
             executable.session()
         except EngineError as error:
@@ -113,7 +114,7 @@ class PartLoader:
         assert part.graph is not None
         options = self._options
         try:
-            graphs.infer_values(part.graph)
+            serialization.infer_values(part.graph)
             graph = with_constants_on(part.graph, lambda node: node.meta["val"].device)
             for node in ir.calls(graph):
                 is_op = isinstance(node.target, ir.OpOverload) and not ir.is_scalar(node)
@@ -127,8 +128,8 @@ class PartLoader:
         # A segment is checked against its own graph, so no capture and no calls are needed.
         verifier = Verifier(options, part.device, Capture("file", [], graph), [], contextlib.nullcontext)
         cache = None if options.cache_dir is None else EngineCache(options.cache_dir)
-        built = Builder(engine, verifier if samples else None, cache).build(
-            Piece([], graph, [], []), lambda: samples
+        built = build_segment(
+            GraphSegment(graph, lambda: samples, verifier if samples else None), engine, cache
         )
         if isinstance(built, str):
             return built
@@ -142,8 +143,8 @@ class PartLoader:
         return None
 
     def _rebuild_onnx(self, part: Part, signature: Signature, engine: str, reason: str) -> Part:
-        from porosx.engines import onnx_plan
-        from porosx.onnx_model import compile_onnx
+        from porosx.engines.onnx import plans
+        from porosx.lowering.onnx import OnnxLowerer, OnnxSource
 
         inputs = tuple(
             Input(
@@ -159,18 +160,20 @@ class PartLoader:
             engine=engine, device="GPU" if on_gpu else "CPU", device_id=part.device.index if on_gpu else -1
         )
         with tempfile.TemporaryDirectory() as folder:
-            if onnx_plan.is_archive(self._onnx_model):
-                path = onnx_plan.unpack(self._onnx_model, folder)
+            if plans.is_archive(self._onnx_model):
+                path = plans.unpack(self._onnx_model, folder)
             else:
                 path = Path(folder, "model.onnx")
                 path.write_bytes(self._onnx_model)
-            module = compile_onnx(path, inputs, options)
-        (rebuilt,) = module._compiled.programs[0].parts
+            compiled, report, _ = OnnxLowerer(OnnxSource.open(path), inputs, options).lower(
+                lambda stage: None
+            )
+        (rebuilt,) = compiled.programs[0].parts
         if rebuilt.device != part.device:
             raise EngineError(
                 f'this ONNX model cannot run on the GPU here, since {reason}; load it with device="CPU"'
             )
-        self._rebuilt[rebuilt] = reason, module.report.check
+        self._rebuilt[rebuilt] = reason, report.check
         return rebuilt
 
 

@@ -12,16 +12,16 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from porosx.engines import COMPILED_AT_LOAD, Executable, Session, make_engine
+from porosx.engines import Executable, Session, engine_class, make_engine
 from porosx.errors import OutOfProfileError, PorosError, summary, warn
+from porosx.ir.serialization import tensor_bytes
 from porosx.options import ENGINES, PorosOptions
 from porosx.runtime.replay import Replayer
 from porosx.runtime.slots import CpuSlots, GpuSlots, Run, Workspace
 from porosx.runtime.stats import Stats
-from porosx.storage.graphs import tensor_bytes
 
 
-class _Plan:
+class _LoadedPlan:
     """A loaded plan, with slots of its own."""
 
     def __init__(self, executable: Executable, device: torch.device) -> None:
@@ -47,12 +47,14 @@ class _Sessions:
 
 
 # By the plan's storage, so that an engine lives as long as the module that holds its plan.
-_plans: weakref.WeakKeyDictionary[torch.UntypedStorage, _Plan | None] = weakref.WeakKeyDictionary()
+_plans: weakref.WeakKeyDictionary[torch.UntypedStorage, _LoadedPlan | None] = weakref.WeakKeyDictionary()
 _loading = threading.Lock()
 
 
-def _load(name: str, plan: torch.Tensor, inputs: Sequence[torch.Tensor]) -> _Plan | None:
-    if name in COMPILED_AT_LOAD:  # It has no plan to run, only a graph to compile.
+def _load(name: str, plan: torch.Tensor, inputs: Sequence[torch.Tensor]) -> _LoadedPlan | None:
+    if (
+        name in ENGINES and engine_class(name).compiles_at_load
+    ):  # It has no plan to run, only a graph to compile.
         return None
     device = next((tensor.device for tensor in inputs if not tensor.is_cpu), torch.device("cpu"))
     try:
@@ -61,7 +63,7 @@ def _load(name: str, plan: torch.Tensor, inputs: Sequence[torch.Tensor]) -> _Pla
         engine = make_engine(name, PorosOptions(), device)
         if reason := engine.unavailable():
             raise PorosError(reason)
-        return _Plan(engine.load(tensor_bytes(plan)), device)
+        return _LoadedPlan(engine.load(tensor_bytes(plan)), device)
     except PorosError as error:
         warn(f"the file's {name} segments run in PyTorch: {summary(error)}. porosx.load can rebuild them")
         return None

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from porosx.aliasing import as_bytes
-from porosx.fakes import Form
-from porosx.signature import dtype_name
+from porosx.calls.signature import dtype_name
+from porosx.ir.aliasing import as_bytes
+from porosx.ir.fakes import Form
 
 
 def pack(data: Any, tensors: Sequence[torch.Tensor]) -> list[bytes | memoryview]:

@@ -8,27 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from porosx import ir
-from porosx.engines import COMPILED_AT_LOAD, make_engine
+from porosx.calls.signature import dtype_name
+from porosx.engines import engine_class
 from porosx.errors import FileError
-from porosx.partition import engine_call
-from porosx.runtime.module import PorosModule
+from porosx.ir import engine_call
 from porosx.runtime.program import Part, Program
-from porosx.signature import dtype_name
-from porosx.storage.writing import write
+from porosx.storage.bundle import Bundle
+from porosx.storage.writer import write
 
 MANIFEST = "engines.json"
 
 
-def export_engines(module: PorosModule, folder: str | os.PathLike[str]) -> list[Path]:
+def export_engines(bundle: Bundle, folder: str | os.PathLike[str]) -> list[Path]:
     """Write each engine's plan, named by its segment, and a manifest. Returns the plans' paths."""
     found = [
         (node.meta["segment"], program, program.parts[node.args[0]])
-        for program in module._compiled.programs
+        for program in bundle.compiled.programs
         for node in program.graph.graph.find_nodes(op="call_function", target=engine_call)
     ]
-    found = [one for one in found if one[2].executable is not None and one[2].engine not in COMPILED_AT_LOAD]
+    found = [
+        one
+        for one in found
+        if one[2].executable is not None and not engine_class(one[2].engine).compiles_at_load
+    ]
     if not found:
-        raise FileError(f"{module.report.model} has no engine with a plan to export; see compiled.report")
+        raise FileError(f"{bundle.report.model} has no engine with a plan to export; see compiled.report")
     folder = Path(folder).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -36,9 +40,7 @@ def export_engines(module: PorosModule, folder: str | os.PathLike[str]) -> list[
         raise FileError(f"{folder} cannot be made: {error.strerror}") from None
     paths, entries = [], []
     for segment, program, part in found:
-        paths.append(
-            folder / f"segment_{segment}{make_engine(part.engine, module.options, part.device).suffix}"
-        )
+        paths.append(folder / f"segment_{segment}{engine_class(part.engine).suffix}")
         write(part.plan, paths[-1])
         about = {"file": paths[-1].name, "segment": segment, "engine": part.engine, "version": part.version}
         entries.append(about | {"inputs": _inputs(part, program)})

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
+from porosx.calls.signature import Signature
+from porosx.calls.structure import from_json
+from porosx.ir import serialization
 from porosx.runtime.analysis import Facts
 from porosx.runtime.program import Part, Program
-from porosx.signature import Signature
-from porosx.storage import graphs
 from porosx.storage.script_module import StoredPart
-from porosx.structure import from_json
 
 
 def encode(
-    program: Program, table: graphs.TensorTable, store: Callable[[Part], StoredPart]
+    program: Program, table: serialization.TensorTable, store: Callable[[Part], StoredPart]
 ) -> dict[str, Any]:
     def encode_part(part: Part) -> dict[str, Any]:
         stored = store(part)
@@ -28,13 +28,13 @@ def encode(
             "device": str(part.device),
             "plan": table.add(stored.plan),
             "kernels": table.add_bytes(kernels) if kernels else None,
-            "graph": stored.graph and graphs.encode(stored.graph, table),
+            "graph": stored.graph and serialization.encode(stored.graph, table),
         }
 
     return {
         "signature": program.signature.to_json(),
         "outputs": program.outputs,
-        "graph": graphs.encode(program.graph, table),
+        "graph": serialization.encode(program.graph, table),
         "parts": list(map(encode_part, program.parts)),
         "needs_dense": program.needs_dense,
         "written": program.facts.written,
@@ -42,7 +42,7 @@ def encode(
     }
 
 
-def decode_signature(data: dict[str, Any], place: graphs.Place) -> Signature:
+def decode_signature(data: dict[str, Any], place: serialization.Place) -> Signature:
     signature = Signature.from_json(data)
     specs = (dataclasses.replace(spec, device=place(spec.device)) for spec in signature.tensors)
     return signature.replace(tensors=tuple(specs))
@@ -51,14 +51,14 @@ def decode_signature(data: dict[str, Any], place: graphs.Place) -> Signature:
 def decode(
     data: dict[str, Any],
     tensors: Sequence[torch.Tensor],
-    place: graphs.Place,
+    place: serialization.Place,
     load_part: Callable[[dict[str, Any], Signature], Part],
     device: torch.device,
     use_cuda_graph: bool,
 ) -> Program:
     signature = decode_signature(data["signature"], place)
     return Program(
-        graphs.decode(data["graph"], tensors, place),
+        serialization.decode(data["graph"], tensors, place),
         [load_part(part, signature) for part in data["parts"]],
         signature,
         from_json(data["outputs"]),

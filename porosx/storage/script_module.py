@@ -12,15 +12,16 @@ import torch
 from torch import fx, nn
 
 from porosx import ir
-from porosx.capture.emitter import SCOPE, Emitter, literal, number_type
-from porosx.partition import engine_call
+from porosx.calls.signature import Signature
+from porosx.calls.structure import walk
+from porosx.capture.emitter import SCOPE, Emitter, literal
+from porosx.ir import engine_call
+from porosx.ir.arithmetic import number_type
+from porosx.ir.serialization import TensorTable
 from porosx.runtime.program import Part, Program
-from porosx.signature import Signature
-from porosx.storage.graphs import TensorTable
 from porosx.storage.script_parameters import Parameter, given_for
 from porosx.storage.script_types import NAMED_TUPLES, TENSOR, Type, from_structure, unify
 from porosx.storage.script_values import Expression, put_together, take_apart
-from porosx.structure import walk
 
 _SHARES_MEMORY = """
 def _shares_memory(self, a: Tensor, b: Tensor) -> bool:

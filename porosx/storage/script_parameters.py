@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from porosx.binding import Binder
+from porosx.calls.binding import Binder
+from porosx.calls.signature import Signature
+from porosx.calls.structure import Structure, flatten, unflatten, walk
 from porosx.capture.emitter import literal
-from porosx.signature import Signature
 from porosx.storage.script_types import NONE, TENSOR, Type, from_schema, from_structure, unify
-from porosx.structure import Structure, flatten, unflatten, walk
 
 _NONE: Structure = flatten(None)[1]
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from porosx.calls.structure import Structure
 from porosx.capture.torchscript.nodes import make_tuple
-from porosx.structure import Structure
 
 
 class InexpressibleError(Exception):

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from porosx.calls.structure import Structure, unflatten
 from porosx.capture.emitter import literal
 from porosx.storage.script_types import ANY, NONE, TENSOR, InexpressibleError, Type, from_structure
-from porosx.structure import Structure, unflatten
 
 
 class Expression(NamedTuple):

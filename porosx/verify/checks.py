@@ -12,13 +12,13 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.capture.quiet import quiet
-from porosx.capture.result import Capture, Region
+from porosx.calls.signature import Call
+from porosx.calls.structure import flatten, flatten_result, unflatten
 from porosx.errors import summary
+from porosx.ir.captured import Capture, Region
 from porosx.options import PorosOptions
+from porosx.process import exact_float32, quiet
 from porosx.report.records import Check
-from porosx.signature import Call
-from porosx.structure import flatten, flatten_result, unflatten
 from porosx.verify import reference
 from porosx.verify.measure import FLOORS, Trial, judge
 
@@ -83,7 +83,7 @@ class Verifier:
 
     def capture(self) -> Check:
         """The captured graphs, run op by op, against the original: the same kernels, so the same numbers."""
-        with reference.exact_float32():
+        with exact_float32():
             check = self._whole(_interpreted(self.captured, ir.execute), low=None, tf32=False)
             if check.verdict == "mismatch" and self.captured.shell is not None:
                 # A shell still runs code that may read a clock or a file. A lone graph would have frozen it.
@@ -114,7 +114,7 @@ class Verifier:
 
     @functools.cached_property
     def _expected(self) -> list[tuple[list[Any], Any]]:
-        with self.preserved(), reference.exact_float32():
+        with self.preserved(), exact_float32():
             return [self._outcome(self.captured.original, call) for call in self._sequence]
 
     def _outcome(self, function: Callable[..., Any], call: Call) -> tuple[list[Any], Any]:
@@ -160,7 +160,7 @@ class Verifier:
         trials = [Trial(ours[0], theirs[0], None) for ours, theirs in zip(got, expected, strict=True)]
         check = judge(trials, floor, tolerance)
         if check.verdict == "mismatch" and tolerance is None:
-            with reference.exact_float32():
+            with exact_float32():
                 rounded = self._outcomes(_interpreted(self.captured, rounded_graph))
             for trial, (values, _) in zip(trials, rounded, strict=True):
                 trial.rounded = values

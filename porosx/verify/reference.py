@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from porosx import ir
-from porosx.capture.quiet import quiet
+from porosx.process import exact_float32
+from porosx.utils.compat import tree_leaves, tree_map, tree_map_only
 
 LOW = (torch.float16, torch.bfloat16)
 _RANKING = {
@@ -22,23 +21,6 @@ _STEPS = {
 }
 _FLOAT32_BITS = 20  # Of 23: another order of summation costs a few.
 _TF32_BITS = 10
-
-
-@contextlib.contextmanager
-def exact_float32() -> Iterator[None]:
-    """No TF32, and no TorchScript fuser, so that the same ops give the same bits; and no warnings."""
-    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
-    changed = [
-        (s, s.fp32_precision) for s in settings if s.fp32_precision == "tf32" and torch.cuda.is_initialized()
-    ]
-    try:
-        for setting, _ in changed:
-            setting.fp32_precision = "ieee"
-        with torch.jit.optimized_execution(False), quiet():
-            yield
-    finally:
-        for setting, before in changed:
-            setting.fp32_precision = before
 
 
 def widen(value: Any) -> Any:

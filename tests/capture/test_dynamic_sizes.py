@@ -6,7 +6,7 @@ import pytest
 import sympy
 import torch
 
-from porosx.capture.guards import _as_condition
+from porosx.ir.symbols import _as_condition
 from tests.support.small import Function, assert_near, compiled
 
 EXAMPLES = [(torch.randn(batch, 1, 6),) for batch in (6, 1, 4)]

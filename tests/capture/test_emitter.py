@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from porosx import ir
 from porosx.capture.emitter import SCOPE, Emitter, literal
-from porosx.storage import graphs
+from porosx.ir import serialization
 from tests.support.graphs import graph_of
 
 FUNCTIONS = {
@@ -69,7 +69,7 @@ FUNCTIONS = {
 
 def through_torchscript(graph):
     """The graph as a module that has been saved and loaded."""
-    table = graphs.TensorTable()
+    table = serialization.TensorTable()
     inputs = [f"x{index}" for index in range(len(ir.placeholders(graph)))]
     lines, outputs = Emitter(lambda tensor: f"self.tensors[{table.add(tensor)}]", literal).emit(graph, inputs)
     holder = nn.Module()
@@ -83,9 +83,9 @@ def through_torchscript(graph):
 
 
 def through_json(graph):
-    table = graphs.TensorTable()
-    entries = json.loads(json.dumps(graphs.encode(graph, table), allow_nan=False))
-    return graphs.decode(entries, table.tensors, lambda device: device)
+    table = serialization.TensorTable()
+    entries = json.loads(json.dumps(serialization.encode(graph, table), allow_nan=False))
+    return serialization.decode(entries, table.tensors, lambda device: device)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -4,13 +4,15 @@ import pytest
 import torch
 from torch import nn
 
-from porosx import aliasing, ir
-from porosx.capture import Source, captures, stand_ins
+from porosx import ir
+from porosx.calls.signature import Call, Examples, Signature
+from porosx.capture import Source, captures
 from porosx.capture.repeats import Repeats
-from porosx.capture.tracing import Fakes, Tracer
-from porosx.fakes import Form, fake_of
+from porosx.capture.tracing import Tracer
+from porosx.ir import aliasing, shape_functions
+from porosx.ir.evaluator import Fakes
+from porosx.ir.fakes import Form, fake_of
 from porosx.options import PorosOptions
-from porosx.signature import Call, Examples, Signature
 
 aten = torch.ops.aten
 
@@ -56,7 +58,7 @@ def test_the_graph_is_the_same_without_them(form, monkeypatch):
     quick = graph()
     assert repeated
     monkeypatch.setattr(Repeats, "_key", lambda *args: None)
-    monkeypatch.setattr(stand_ins, "_is_plain_batch_norm", lambda *args: False)
+    monkeypatch.setattr(shape_functions, "_is_plain_batch_norm", lambda *args: False)
     assert quick == graph()
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import porosx
-from porosx.structure import builder, flatten
+from porosx.calls.structure import builder, flatten
 from tests.support.small import assert_near, compiled, engines
 
 

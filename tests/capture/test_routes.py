@@ -12,11 +12,11 @@ from torch import fx, nn
 from torch.nn import functional as F
 
 from porosx import ir
+from porosx.calls.signature import Call, Examples, Signature
+from porosx.calls.structure import flatten, unflatten
 from porosx.capture import Source, captures
 from porosx.errors import CaptureError
 from porosx.options import PorosOptions
-from porosx.signature import Call, Examples, Signature
-from porosx.structure import flatten, unflatten
 
 
 class Captured:

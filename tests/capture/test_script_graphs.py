@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from porosx import ir
+from porosx.calls.signature import Range, ShapeRange
 from porosx.capture.torchscript import module_of
-from porosx.signature import Range, ShapeRange
 from tests.support.scripts import Captured, reloaded
 
 

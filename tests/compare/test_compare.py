@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import porosx
+from porosx.calls.signature import Call
 from porosx.compare import Comparison
 from porosx.compare.result import Row, Sample
 from porosx.compare.timing import Timer, interleave
 from porosx.engines import make_engine
-from porosx.signature import Call
 from tests.support import onnx_models
 
 FOUR = ["fp32", "fp16", "fp32, fp16 I/O", "fp16, fp16 I/O"]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import porosx
-from porosx.backend import backend, dispatch
+from porosx.frontends.backend import backend, dispatch
 
 
 class Net(nn.Module):

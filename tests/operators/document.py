@@ -7,11 +7,11 @@ import sys
 import textwrap
 from pathlib import Path
 
-from porosx.decompositions import TABLE
-from porosx.decompositions.table import MAX_INTERMEDIATE
+from porosx.calls.signature import dtype_name
 from porosx.engines.tensorrt import registry
 from porosx.engines.tensorrt.layers import MAX_DIMS, TYPES
-from porosx.signature import dtype_name
+from porosx.passes.decompositions import TABLE
+from porosx.passes.decompositions.table import MAX_INTERMEDIATE
 
 PATH = Path(__file__).parents[2] / "docs" / "operators.md"
 

@@ -17,9 +17,9 @@ from porosx.errors import EngineError, summary
 from porosx.options import PorosOptions
 from porosx.passes.decompose import decompose
 from porosx.passes.fold_constants import fold_constants
+from porosx.passes.manager import PassContext
 from porosx.passes.remove_dead_code import remove_dead_code
 from porosx.passes.remove_mutation import remove_mutation
-from porosx.pipeline import PassContext
 from tests.operators.cases import DTYPES, Case, Row, calls_of, cases_of, dynamic_variants
 from tests.support.graphs import graph_of
 

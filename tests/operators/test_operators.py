@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from porosx import ir
-from porosx.decompositions import TABLE
 from porosx.engines.tensorrt import registry
+from porosx.passes.decompositions import TABLE
 from tests.operators import count, document, harness
 from tests.operators.expected import DECLINED, ONLY_ON_GPU, WRONG
 from tests.operators.table import ROWS

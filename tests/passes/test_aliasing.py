@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
 from tests.support.graphs import graph_of
 from tests.support.rewrites import nodes
 

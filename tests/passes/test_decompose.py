@@ -5,11 +5,11 @@ import torch
 from torch.nn import functional
 
 from porosx import ir
-from porosx.decompositions import TABLE
-from porosx.decompositions.table import Decomposition
 from porosx.options import PorosOptions
 from porosx.passes.decompose import decompose
-from porosx.pipeline import PassContext
+from porosx.passes.decompositions import TABLE
+from porosx.passes.decompositions.table import Decomposition
+from porosx.passes.manager import PassContext
 from tests.support.graphs import graph_of
 
 aten = torch.ops.aten

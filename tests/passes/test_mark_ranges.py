@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from porosx import ir
+from porosx.calls.signature import Range, ShapeRange
 from porosx.passes import mark_ranges
-from porosx.signature import Range, ShapeRange
 from tests.support.graphs import graph_of
 from tests.support.rewrites import rewritten
 

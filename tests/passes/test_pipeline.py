@@ -8,8 +8,8 @@ from torch import fx, nn
 
 from porosx import ir
 from porosx.errors import PassError
-from porosx.passes import default_passes
-from porosx.pipeline import register_pass, run_passes, unregister_pass, user_passes
+from porosx.passes import default_passes, register_pass, unregister_pass, user_passes
+from porosx.passes.manager import run_passes
 from tests.support.graphs import graph_of
 from tests.support.rewrites import assert_same, context_of, nodes, ops
 

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from porosx import aliasing, ir
+from porosx import ir
+from porosx.ir import aliasing
 from porosx.passes import BUILT_IN, remove_mutation
 from tests.support.graphs import graph_of
 from tests.support.rewrites import assert_same, checked, keep, nodes, ops, rewritten, run

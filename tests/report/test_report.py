@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from porosx import PorosError
-from porosx.report.records import Check, Op, PassRecord, Segment, Value
+from porosx.report.records import Check, Op, PassRecord, Segment, TensorInfo
 from porosx.report.report import Report
 
 SUFFIXES = [".txt", ".json", ".dot", ".html"]
@@ -16,8 +16,8 @@ AWKWARD = ["<script>", "=1+1", "[bold]x[/nope]", ":smile:", 'a"b\\', "&lt;", "</
 
 
 def small(name="x"):
-    image = Value(name, "float32", ["1..32", "3", "224", "224"])
-    features = Value("relu", "float16", ["1..32", "64", "112", "112"])
+    image = TensorInfo(name, "float32", ["1..32", "3", "224", "224"])
+    features = TensorInfo("relu", "float16", ["1..32", "64", "112", "112"])
     erfinv = Op("aten::erfinv", f"head.{name}", "net.py:12", "no converter", "call register_converter", 100)
     return Report(
         f"Net{name}",
@@ -46,7 +46,7 @@ def small(name="x"):
 
 
 def large():
-    value = Value("x", "float32", ["8", "128"])
+    value = TensorInfo("x", "float32", ["8", "128"])
     segments = [
         Segment(
             "torch" if index % 2 else "tensorrt",

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from porosx.engines import cuda
-from porosx.engines.cuda_copies import with_kernels_only
+from porosx.cuda import driver
+from porosx.cuda.copies import with_kernels_only
 from porosx.engines.tensorrt.executor import TensorRTExecutable
+from porosx.utils.compat import current_device
 from tests.support.small import Function, assert_near, compiled, convnet, image
 
 pytestmark = pytest.mark.gpu
@@ -70,24 +71,24 @@ def test_recorded_fills_and_copies_become_kernels(dtype):
     lengths = (4, 1024, 3_000_004)
     source = torch.randint(99, (lengths[-1],), dtype=dtype, device="cuda")
     filled, copied = ([torch.zeros(n + 1, dtype=dtype, device="cuda") for n in lengths] for _ in range(2))
-    stream = cuda.take_stream(cuda.current_device())
+    stream = driver.take_stream(current_device())
 
     def record():
         for length, one, other in zip(lengths, filled, copied, strict=True):
             arguments = (ctypes.c_uint64(one.data_ptr()), 201, ctypes.c_size_t(length))
-            cuda.call(f"cuMemsetD{8 * one.itemsize}Async", *arguments, ctypes.c_void_p(stream.cuda_stream))
+            driver.call(f"cuMemsetD{8 * one.itemsize}Async", *arguments, ctypes.c_void_p(stream.cuda_stream))
             one[:length].sub_(1)
             other[:length].copy_(source[:length])
 
     with torch.cuda.stream(stream):
-        graph = cuda.Graph(record)
+        graph = driver.Graph(record)
     assert {kind for kind, _ in graph.nodes()} == {0, 1, 2}
     assert {kind for kind, _ in with_kernels_only(graph).nodes()} == {0}
     graph.instantiate().launch(torch.cuda.current_stream().cuda_stream)
     for length, one, other in zip(lengths, filled, copied, strict=True):
         assert (one[:length] == 200).all() and torch.equal(other[:length], source[:length])
         assert one[-1] == other[-1] == 0
-    cuda.return_stream(stream)
+    driver.return_stream(stream)
 
 
 def test_queued_launches_keep_their_own_tensors():

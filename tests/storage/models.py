@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import porosx
-from porosx.signature import Call
-from porosx.structure import flatten, map_tensors, walk
+from porosx.calls.signature import Call
+from porosx.calls.structure import flatten, map_tensors, walk
 
 
 class Pair(NamedTuple):

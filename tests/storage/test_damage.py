@@ -3,7 +3,6 @@ import os
 import random
 import signal
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +10,8 @@ from torch import nn
 
 import porosx
 from porosx.errors import FileError
-from porosx.storage import seal
+from porosx.storage import checksum
 from tests.storage.models import assert_same, compiled_case, run
-
-FORMAT_1 = Path(__file__).parent / "format_1"
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +50,7 @@ def test_a_file_that_torch_saved_again_loads_unless_it_is_altered(saved):
 
 def test_a_newer_format_says_so(saved, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(seal, "FORMAT", 2)
+        patch.setattr(checksum, "FORMAT", 2)
         data = saved[0].save_to_buffer()
     for newer in (data, saved_again(data)):
         with pytest.raises(FileError, match=r"format 2.*newer porosx"):
@@ -112,13 +109,3 @@ def test_the_file_holds_no_pickled_python(saved):
         pickles = [archive.read(name) for name in archive.namelist() if name.endswith(".pkl")]
     names = {name for data in pickles for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL"}
     assert {name.split()[0].split(".")[0] for name in names} <= {"__torch__", "torch", "collections"}
-
-
-@pytest.mark.filterwarnings("ignore::porosx.errors.PorosWarning")  # Another ONNX Runtime rebuilds.
-@pytest.mark.parametrize("load", [porosx.load, torch.jit.load])
-@pytest.mark.parametrize("name", ["dynamic", "stateful-script", "branching"])
-def test_files_of_format_1_still_load(name, load):
-    calls, expected = torch.load(FORMAT_1 / f"{name}.expected")
-    loaded = load(FORMAT_1 / f"{name}.porosx")
-    torch.testing.assert_close(porosx.structure.flatten(run(loaded, calls))[0], expected)
-    assert load is torch.jit.load or loaded.stats.engine_calls

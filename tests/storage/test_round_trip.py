@@ -125,7 +125,7 @@ def test_a_file_moves_between_devices(name, saved, wanted):
         loaded = reloaded(compiled, device=wanted)
     got, expected = run(loaded, calls), run(model, calls)
     torch.testing.assert_close(
-        *(porosx.structure.flatten(one)[0] for one in (got, expected)), atol=2e-2, rtol=0
+        *(porosx.calls.structure.flatten(one)[0] for one in (got, expected)), atol=2e-2, rtol=0
     )
     assert loaded.stats.engine_calls and not loaded.stats.misses
 

@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from torch.utils._pytree import tree_leaves
 
 from porosx import ir
-from porosx.signature import ShapeRange
+from porosx.calls.signature import ShapeRange
 
 
 def graph_of(function, *inputs, constants=(), ranges=None):

@@ -3,8 +3,9 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-from porosx import PorosOptions, aliasing, ir
-from porosx.pipeline import PassContext, run_passes
+from porosx import PorosOptions, ir
+from porosx.ir import aliasing
+from porosx.passes.manager import PassContext, run_passes
 from tests.support.graphs import graph_of
 
 

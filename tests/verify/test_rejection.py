@@ -11,7 +11,7 @@ import porosx
 from porosx import ir
 from porosx.engines import Executable, make_engine
 from porosx.errors import EngineError
-from porosx.pipeline import copy_graph
+from porosx.passes.manager import copy_graph
 from porosx.verify.measure import Trial, judge, relative_error
 from tests.support.small import Function, assert_near, compiled, convnet, engines, image, in_torch
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from porosx.capture.torchscript.nodes import Stuck
+from porosx.utils.compat import tree_leaves
 
 if TYPE_CHECKING:
     from porosx.capture.torchscript.symbolic import SymbolicWorld

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from porosx.capture.quiet import quiet
-from porosx.capture.result import Capture, Region
+from porosx.calls.signature import Call, Examples
 from porosx.capture.state import Snapshot
 from porosx.capture.torchscript import building, nodes
 from porosx.capture.torchscript.interpreter import Interpreter
@@ -18,8 +17,9 @@ from porosx.capture.torchscript.program import Program
 from porosx.capture.torchscript.regions import capture_regions
 from porosx.capture.torchscript.symbolic import SymbolicWorld
 from porosx.capture.tracing import Tracer, trace
+from porosx.ir.captured import Capture, Region
 from porosx.options import PorosOptions
-from porosx.signature import Call, Examples
+from porosx.process import quiet
 
 
 def capture_script(

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from porosx.calls.structure import flatten, walk
 from porosx.capture.torchscript.nodes import Graph, forward_schema
-from porosx.structure import flatten, walk
 
 # Code that the inlined graph does not show: Python, an interface, another thread, an object.
 _HIDDEN = re.compile(r"\^\w+\(|prim::(PythonOp|CallMethod|CallFunction|fork|awaitable|CreateObject)")

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
 from porosx import ir
 from porosx.capture.torchscript import nodes
-from porosx.capture.tracing import Fakes, storage_id
+from porosx.capture.tracing import storage_id
+from porosx.ir.evaluator import Fakes
+from porosx.utils.compat import tree_flatten, tree_leaves
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "aten::add": lambda a, b, alpha=1: a + b * alpha,
@@ -80,7 +81,7 @@ class Known:
 
     def recipe(self, value: Any) -> Callable[[], Any] | None:
         """A function that gives `value` with real tensors, or None if any part of it is unknown."""
-        leaves, structure = torch.utils._pytree.tree_flatten(value)
+        leaves, structure = tree_flatten(value)
         parts: list[Callable[..., Any]] = []
         for leaf in leaves:
             if isinstance(leaf, ir.SYMBOLIC):

@@ -16,6 +16,7 @@ import torch
 from porosx import ir
 from porosx.capture.torchscript import nodes
 from porosx.capture.torchscript.nodes import Stuck
+from porosx.utils.compat import sym_sqrt
 
 Table = dict[str, Callable[..., Any]]
 
@@ -157,7 +158,7 @@ ON_SYMBOLS: Table = {
     "aten::Bool": lambda number: number != 0,
     "aten::floor": math.floor,
     "aten::ceil": math.ceil,
-    "aten::sqrt": lambda number: torch._sym_sqrt(torch.sym_float(number)),  # type: ignore[attr-defined]
+    "aten::sqrt": lambda number: sym_sqrt(torch.sym_float(number)),  # type: ignore[attr-defined]
     "aten::sum": sum,
     "aten::all": lambda items: _all(item if isinstance(item, torch.SymBool) else item != 0 for item in items),
     "aten::any": lambda items: _any(item if isinstance(item, torch.SymBool) else item != 0 for item in items),

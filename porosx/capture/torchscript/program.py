@@ -12,15 +12,15 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from porosx import ir
+from porosx.calls.signature import Call
 from porosx.capture.torchscript import building, nodes
 from porosx.capture.torchscript.aliases import Aliases, Key, attribute_key, holds_container
 from porosx.capture.torchscript.nodes import Graph, Node, Value
 from porosx.capture.torchscript.objects import Held, Member
 from porosx.errors import InputError
-from porosx.signature import Call
+from porosx.utils.compat import tree_leaves
 
 _SETTINGS = {"BoolType", "IntType", "FloatType", "StringType", "NoneType", "OptionalType"}
 _NO_GRAD = "torch.autograd.grad_mode.no_grad"

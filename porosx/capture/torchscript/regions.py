@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from porosx.capture.result import Region, Trace
+from porosx.calls.signature import Call, Examples
 from porosx.capture.torchscript import nodes
 from porosx.capture.torchscript.interpreter import Interpreter
 from porosx.capture.torchscript.nodes import Node
@@ -20,7 +20,7 @@ from porosx.capture.torchscript.survey import Findings, Survey
 from porosx.capture.torchscript.symbolic import SymbolicWorld
 from porosx.capture.torchscript.worlds import World
 from porosx.capture.tracing import Tracer, general_first, trace
-from porosx.signature import Call, Examples
+from porosx.ir.captured import Region, Trace
 
 _PRECISE_ATTEMPTS = 4
 """A stretch that cannot be traced loses the guilty node, and after so many attempts, all its nodes."""

@@ -10,12 +10,13 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from porosx import ir
-from porosx.capture.guards import Sizes, evaluate
+from porosx.calls.signature import Call, Range, Signature
 from porosx.capture.state import is_dense
 from porosx.capture.torchscript.objects import Instance
 from porosx.capture.torchscript.primitives import plain
-from porosx.capture.tracing import Fakes, sizes_of
-from porosx.signature import Call, Range, Signature
+from porosx.capture.tracing import sizes_of
+from porosx.ir.evaluator import Fakes
+from porosx.ir.symbols import SymbolicSizes, evaluate
 
 _GROWTH_ROOM = 256
 """A size that grows in a loop or comes from data, with no bound in sight, may reach at least this."""
@@ -97,7 +98,7 @@ class _ShadowFakes(Fakes):
     """Ops on symbolic sizes are slow, and a model is surveyed more than once, so their results are kept."""
 
     def __init__(self) -> None:
-        super().__init__(Sizes(_HintedSizes))
+        super().__init__(SymbolicSizes(_HintedSizes))
         self._results: dict[Any, Any] = {}
 
     def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from porosx.capture.result import ShellOp
 from porosx.capture.torchscript import building, nodes
 from porosx.capture.torchscript.nodes import Graph, Node, Value
 from porosx.capture.torchscript.program import Program
 from porosx.capture.torchscript.split import Stretch
 from porosx.errors import CaptureError, FileError
+from porosx.ir.captured import ShellOp
 
 ScriptModule = torch.jit.ScriptModule
 _MODEL = "model"

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from porosx.calls.signature import Call, Examples, Range, Signature, TensorSpec
+from porosx.calls.structure import Structure, flatten
 from porosx.capture.state import is_dense
 from porosx.capture.torchscript import nodes
 from porosx.capture.torchscript.interpreter import Interpreter
 from porosx.capture.torchscript.nodes import Block, Node, Value
 from porosx.capture.torchscript.shadows import Dimension, Shadows
 from porosx.capture.torchscript.worlds import World
-from porosx.signature import Call, Examples, Range, Signature, TensorSpec
-from porosx.structure import Structure, flatten
 
 _MOST_TRACES = 8
 _MOST_CALLS = 4

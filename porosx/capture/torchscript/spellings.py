@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from porosx import ir
 from porosx.capture.torchscript import attention, nodes
 from porosx.capture.torchscript.nodes import Stuck
 from porosx.capture.torchscript.primitives import plain
+from porosx.utils.compat import tree_leaves
 
 if TYPE_CHECKING:
     from porosx.capture.torchscript.symbolic import SymbolicWorld

@@ -11,12 +11,12 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from porosx.capture.result import ShellOp
 from porosx.capture.torchscript import nodes
 from porosx.capture.torchscript.aliases import holds_container, is_flat_container, is_generic
 from porosx.capture.torchscript.nodes import Block, Node, Value
 from porosx.capture.torchscript.program import Program
 from porosx.capture.torchscript.survey import Findings
+from porosx.ir.captured import ShellOp
 
 _DEFAULT_THRESHOLD = 10
 _HEAVY = re.compile(

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from porosx import ir
 from porosx.capture.torchscript import nodes, primitives, spellings
@@ -19,8 +18,10 @@ from porosx.capture.torchscript.nodes import Node, Stuck
 from porosx.capture.torchscript.objects import Held
 from porosx.capture.torchscript.program import Program
 from porosx.capture.torchscript.worlds import World
-from porosx.capture.tracing import Fakes, storage_id, written_arguments
-from porosx.fakes import Form, undispatched
+from porosx.capture.tracing import storage_id, written_arguments
+from porosx.ir.evaluator import Fakes
+from porosx.ir.fakes import Form, undispatched
+from porosx.utils.compat import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")

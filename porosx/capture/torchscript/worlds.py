@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from porosx import ir
 from porosx.capture.torchscript import building, nodes, primitives
@@ -15,6 +14,7 @@ from porosx.capture.torchscript.nodes import Node, Stuck, Type
 from porosx.capture.torchscript.objects import Held, Instance, Member, member_of
 from porosx.capture.torchscript.program import Program
 from porosx.capture.tracing import storage_id
+from porosx.utils.compat import tree_leaves, tree_map_only
 
 _CHECKS_VALUES = re.compile("multinomial|bernoulli|poisson|cross_entropy|assert")
 _CLASSES: dict[str, Any] = {

@@ -12,15 +12,16 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.calls.signature import ShapeRange
 from porosx.engines.base import Engine, Executable
-from porosx.engines.tensorrt import library, overlap, support
+from porosx.engines.onnx import plans
+from porosx.engines.tensorrt import library, onnx_parser, overlap, registry, support
 from porosx.engines.tensorrt.exactness import Exactness
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.sizes import static_number
 from porosx.engines.tensorrt.translate import describe, translate
 from porosx.engines.tensorrt.value import HALVES
 from porosx.errors import EngineError
-from porosx.signature import ShapeRange
 
 
 class TensorRTEngine(Engine):
@@ -28,6 +29,8 @@ class TensorRTEngine(Engine):
 
     name = "tensorrt"
     suffix = ".plan"
+    devices = ("cuda",)
+    speed_passes = reads_onnx = True
     _exactness = Exactness()
 
     def unavailable(self) -> str | None:
@@ -62,7 +65,31 @@ class TensorRTEngine(Engine):
             translate(segment, net, errors)
             return ranges
 
-        return self.build_network(fill, lambda errors: _build_failure(segment, errors))
+        return self._build_network(fill, lambda errors: _build_failure(segment, errors))
+
+    def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
+        parsers = []
+
+        def fill(definition: Any, errors: list[str]) -> dict[str, ShapeRange]:
+            parsers.append(onnx_parser.parse(definition, readable))
+            return ranges
+
+        with plans.opened(model) as readable:
+            return self._build_network(fill, lambda errors: f"TensorRT cannot build it: {_first(errors)}")
+
+    def parse_onnx(self, model: Callable[[], bytes]) -> str | None:
+        if self.unavailable() and not library.is_rtx():
+            return "TensorRT does not work here, so its parser has not seen the model"
+        builder = library.load().Builder(library.logger())
+        with plans.opened(model()) as readable:
+            onnx_parser.parse(_new_network(builder), readable)
+        return None
+
+    def forces_tf32(self) -> str | None:
+        return "TensorRT-RTX" if library.is_rtx() else None
+
+    def fingerprint(self) -> str:
+        return registry.fingerprint()
 
     def more_exact(self, segment: fx.GraphModule) -> Iterator[Engine]:
         dtypes = {t.dtype for node in ir.calls(segment) if ir.is_product(node) for t in ir.tensors(node)}
@@ -73,7 +100,7 @@ class TensorRTEngine(Engine):
                 careful._exactness, careful.care = exactness, str(exactness)
                 yield careful
 
-    def build_network(
+    def _build_network(
         self, fill: Callable[[Any, list[str]], dict[str, ShapeRange]], explain: Callable[[list[str]], str]
     ) -> bytes:
         """The plan of any network, with this engine's options.
@@ -88,7 +115,7 @@ class TensorRTEngine(Engine):
                 builder = trt.Builder(library.logger())
             except TypeError as error:  # How the bindings report a constructor that failed.
                 raise EngineError(f"TensorRT cannot start: {errors[0] if errors else error}") from error
-            definition = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+            definition = _new_network(builder)
             config = self._config(trt, builder)
             errors.clear()
             if ranges := fill(definition, errors):
@@ -122,6 +149,14 @@ class TensorRTEngine(Engine):
         return config
 
 
+def _new_network(builder: Any) -> Any:
+    return builder.create_network(1 << int(library.load().NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+
+def _first(errors: list[str]) -> str:
+    return " ".join(errors[0].split()) if errors else "it gave no reason"
+
+
 def _ranges(segment: fx.GraphModule) -> dict[str, ShapeRange]:
     ranges = {}
     for index, node in enumerate(ir.placeholders(segment)):
@@ -142,7 +177,7 @@ def _ranges(segment: fx.GraphModule) -> dict[str, ShapeRange]:
 
 def _build_failure(segment: fx.GraphModule, errors: list[str]) -> str:
     """TensorRT's first message, and the op that it is about: layers are named after their nodes."""
-    message = " ".join(errors[0].split()) if errors else "it gave no reason"
+    message = _first(errors)
     ops = [node for node in ir.calls(segment) if not ir.is_scalar(node) and not ir.is_getitem(node)]
     named = ops if len(ops) == 1 else [node for node in ops if f"/{node.name}/" in message]
     subject = describe(named[0]) if len(named) == 1 else f"a segment of {len(ops)} ops"

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from porosx.engines import cuda
-from porosx.engines.base import Executable, Session, gpu_setup
+from porosx.cuda import driver
+from porosx.cuda.driver import gpu_setup
+from porosx.engines.base import Executable, Session
 from porosx.engines.tensorrt import library
 from porosx.engines.tensorrt.overlap import Overlap, run_serially
 from porosx.errors import EngineError, OutOfProfileError
+from porosx.utils.compat import current_device, is_capturing, raw_stream
 
 _DTYPES = {
     "FLOAT": torch.float32,
@@ -175,7 +177,7 @@ class _Session:
             scratch = torch.empty(executable.scratch_bytes, dtype=torch.uint8, device=executable.device)
         if executable.scratch_bytes:
             self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
-        capturing = cuda.is_capturing()
+        capturing = is_capturing()
         if not executable.overlap.serial or (reshaped and not capturing):  # A new shape cannot be recorded.
             self._enqueue_beside_default_stream()
         if reshaped and not capturing:
@@ -190,7 +192,7 @@ class _Session:
         caller = torch.cuda.current_stream()
         if caller.cuda_stream:
             return self._enqueue()
-        side = cuda.beside_default_stream(caller.device.index)
+        side = driver.beside_default_stream(caller.device.index)
         side.wait_stream(caller)
         try:
             with torch.cuda.stream(side):
@@ -200,5 +202,5 @@ class _Session:
 
     def _enqueue(self) -> None:
         with library.collect_errors() as errors:
-            if not self._context.execute_async_v3(cuda.raw_stream(cuda.current_device())):
+            if not self._context.execute_async_v3(raw_stream(current_device())):
                 raise _failure("run the engine", errors)

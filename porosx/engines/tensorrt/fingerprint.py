@@ -14,7 +14,7 @@ from typing import Any
 import numpy
 import torch
 
-from porosx.aliasing import as_bytes
+from porosx.ir.aliasing import as_bytes
 
 _LIBRARIES = ("porosx", "torch", "numpy", "tensorrt", "tensorrt_rtx")
 """Their versions are part of the cache's key already."""

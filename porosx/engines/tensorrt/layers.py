@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import fx
 
+from porosx.calls.signature import dtype_name
 from porosx.engines.tensorrt.exactness import Exactness
 from porosx.engines.tensorrt.value import Operand, Size, Value
 from porosx.errors import EngineError
-from porosx.signature import dtype_name
 
 if TYPE_CHECKING:
     from porosx.engines.tensorrt.network import Network

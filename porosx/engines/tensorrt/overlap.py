@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from porosx.engines import cuda
+from porosx.cuda import driver
 from porosx.errors import EngineError
+from porosx.utils.compat import current_device, is_capturing, raw_stream
 
 _AT_RISK = "porosx: run kernels one after another"
 _MAX_SHAPES_TESTED = 64
@@ -59,9 +60,9 @@ class Overlap:
         except EngineError:  # An engine that cannot be recorded cannot be made serial either.
             return
 
-        def results(graph: cuda.Graph) -> torch.Tensor:
+        def results(graph: driver.Graph) -> torch.Tensor:
             scratch.fill_(0xFF)  # NaN, so that a read too soon does not find the last run's right value.
-            graph.launch(cuda.raw_stream(cuda.current_device()))
+            graph.launch(raw_stream(current_device()))
             return torch.cat([output.reshape(-1).view(torch.uint8) for output in outputs if output.numel()])
 
         expected = results(serial)
@@ -71,17 +72,17 @@ class Overlap:
 
 def run_serially(enqueue: Callable[[], None]) -> None:
     """Put the kernels on the current stream, or in the graph that it is recording, with no overlap."""
-    graph, stream = _record(enqueue, serial=True), cuda.raw_stream(cuda.current_device())
-    if cuda.is_capturing():
+    graph, stream = _record(enqueue, serial=True), raw_stream(current_device())
+    if is_capturing():
         graph.join_capture(stream)
     else:
         graph.instantiate().launch(stream)
 
 
-def _record(enqueue: Callable[[], None], *, serial: bool) -> cuda.Graph:
-    stream = cuda.take_stream(cuda.current_device())
+def _record(enqueue: Callable[[], None], *, serial: bool) -> driver.Graph:
+    stream = driver.take_stream(current_device())
     try:
         with torch.cuda.stream(stream):
-            return cuda.Graph(enqueue, serial=serial)
+            return driver.Graph(enqueue, serial=serial)
     finally:
-        cuda.return_stream(stream)
+        driver.return_stream(stream)

@@ -7,7 +7,6 @@ from typing import Any
 from torch import fx
 
 from porosx import ir
-from porosx.engines.tensorrt.registry import Predicate
 from porosx.engines.tensorrt.sizes import static_number
 
 
@@ -25,19 +24,6 @@ def not_floating(node: fx.Node) -> str | None:
     if ir.tensors(node)[0].is_floating_point():
         return None
     return "TensorRT computes it only on floating-point tensors"
-
-
-def not_constant(*names: str) -> Predicate:
-    """Declines unless each of these arguments is a constant, or None."""
-
-    def predicate(node: fx.Node) -> str | None:
-        for name in names:
-            argument = ir.arguments(node)[name]
-            if isinstance(argument, fx.Node) and not ir.is_constant(argument):
-                return f"its argument '{name}' is not a constant"
-        return None
-
-    return predicate
 
 
 def uses_extra_results(node: fx.Node) -> str | None:

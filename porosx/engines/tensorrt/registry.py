@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from porosx import ir
 from porosx.engines.tensorrt.fingerprint import digest
 from porosx.engines.tensorrt.sizes import static_number
 from porosx.engines.tensorrt.value import Value
 from porosx.errors import PorosError
+from porosx.utils.compat import OpOverload, OpOverloadPacket, tree_leaves
 
-Op = torch._ops.OpOverload | torch._ops.OpOverloadPacket
+Op = OpOverload | OpOverloadPacket
 Predicate = Callable[[fx.Node], str | None]
 """Why a node cannot be converted, or None if it can."""
 Function = TypeVar("Function", bound=Callable[..., Any])

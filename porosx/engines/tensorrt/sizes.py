@@ -16,6 +16,7 @@ from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.shaping import product
 from porosx.engines.tensorrt.value import Operand, Size, Value
 from porosx.errors import EngineError
+from porosx.utils.compat import sym_sqrt
 
 aten = torch.ops.aten
 
@@ -61,7 +62,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     math.pow: lambda net, a, b: net.cast(a, torch.float32) ** b,
     math.sqrt: Network.sqrt,
     torch.sym_sqrt: Network.sqrt,
-    torch._sym_sqrt: Network.sqrt,  # type: ignore[attr-defined]
+    sym_sqrt: Network.sqrt,  # type: ignore[attr-defined]
 }
 """How each target is computed from its arguments, at least one of which is a `Value`."""
 

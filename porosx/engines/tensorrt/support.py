@@ -6,10 +6,10 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.calls.signature import dtype_name
 from porosx.engines.tensorrt import library, registry, sizes
 from porosx.engines.tensorrt.layers import MAX_DIMS, TYPES
 from porosx.options import PorosOptions
-from porosx.signature import dtype_name
 
 _CASTS = ("aten::to", "aten::_to_copy", "aten::type_as")
 

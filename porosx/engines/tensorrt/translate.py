@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.calls.signature import dtype_name
 from porosx.engines.tensorrt import registry, sizes
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.value import Value
 from porosx.errors import EngineError, summary
-from porosx.signature import dtype_name
 
 _MOVES = ("SHUFFLE", "SQUEEZE", "UNSQUEEZE", "SLICE", "CONCATENATION")
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from porosx import aliasing, ir
-from porosx.engines import branches, graph_plan
+from porosx import ir
+from porosx.cuda import branches
+from porosx.engines import graph_plan
 from porosx.engines.base import Engine, Executable, Session
-from porosx.storage import graphs
+from porosx.ir import aliasing, serialization
 
 _READ_MEMORY = ("aten::as_strided", "aten::view_as", "aten::_reshape_alias")
 
@@ -21,6 +22,8 @@ _READ_MEMORY = ("aten::as_strided", "aten::view_as", "aten::_reshape_alias")
 class TritonEngine(Engine):
     name = "triton"
     suffix = ".graph"
+    devices = ("cuda",)
+    speed_passes = compiles_at_load = True
 
     def unavailable(self) -> str | None:
         if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) < (8, 0):
@@ -58,7 +61,7 @@ class Fused(Executable):
         from porosx.engines.triton.tuning import Tuner
 
         self.graph, self.tuner = graph, Tuner(device, choices)
-        graphs.infer_values(graph)
+        serialization.infer_values(graph)
         fuse(graph, self.tuner)
 
         def works(node: fx.Node) -> bool:

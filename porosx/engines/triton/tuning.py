@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
-from porosx.engines import stopwatch
+from porosx.cuda import timing
 
 Tile = tuple[int, ...]
 _measured: dict[tuple[torch.device, str], Tile] = {}
@@ -89,7 +89,7 @@ class Tuner:
             with contextlib.suppress(OutOfResources):
                 launch()
                 usable[tile] = launch
-        seconds = stopwatch.measure(list(usable.values()), self.device, replayed=True, calls=8)
+        seconds = timing.measure(list(usable.values()), self.device, replayed=True, calls=8)
         return min(zip(seconds, usable, strict=True))[1]
 
     def _compile(self, launch: Launch) -> None:

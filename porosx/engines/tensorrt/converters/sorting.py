@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.decompositions import size_bounds
 from porosx.engines.tensorrt.converters.indexing import gather
 from porosx.engines.tensorrt.converters.logic import isnan
 from porosx.engines.tensorrt.network import Network
@@ -16,6 +15,7 @@ from porosx.engines.tensorrt.predicates import fakes
 from porosx.engines.tensorrt.registry import converter
 from porosx.engines.tensorrt.shaping import product
 from porosx.engines.tensorrt.value import Size, Value
+from porosx.passes.decompositions import size_bounds
 
 aten = torch.ops.aten
 

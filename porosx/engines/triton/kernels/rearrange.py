@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from porosx import aliasing
 from porosx.engines.triton.kernels.common import (
     Pointer,
     Size,
@@ -25,6 +24,7 @@ from porosx.engines.triton.kernels.common import (
     wait_for_inputs,
 )
 from porosx.engines.triton.tuning import Launch, Tile
+from porosx.ir import aliasing
 
 
 @kernel

@@ -1,0 +1,203 @@
+"""Settle what `inputs` means, and give each signature real calls that the model is known to accept."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from porosx.calls.binding import Binder
+from porosx.calls.inputs import generate
+from porosx.calls.inputs.forms import LEAF_TYPES, Reading, readings
+from porosx.calls.inputs.index_check import checking_indices
+from porosx.calls.inputs.spec import Input
+from porosx.calls.signature import Call, Examples, Signature, argument_paths, is_unguardable
+from porosx.calls.structure import flatten
+from porosx.errors import InputError, summary
+
+
+def gather_examples(
+    inputs: Any,
+    binder: Binder,
+    run: Callable[[Call], Any],
+    place: Callable[[torch.Tensor], torch.Tensor],
+    device: torch.device,
+    *,
+    is_dynamic: bool = False,
+    float_dtype: torch.dtype = torch.float32,
+) -> list[Examples]:
+    """One group for each signature: the user's calls, one with other values, and the ends of the ranges.
+
+    `run` calls the model and leaves its state as it was. `place` moves an example to where the model runs,
+    and an `Input` is made on `device`.
+    """
+    maker = _Maker(binder, run, place, device, float_dtype)
+    reading, calls = _settle(readings(inputs, binder), maker)
+    specs = [leaf for call in reading.calls for leaf in flatten(tuple(call), (Input,))[0]]
+    dynamic = is_dynamic or any(spec.is_dynamic for spec in specs)
+
+    grouped: dict[Any, list[Call]] = {}
+    for call in calls:
+        tensors, structure = call.flatten()
+        kinds = tuple((t.dtype, t.device, t.ndim if dynamic else t.shape) for t in tensors)
+        grouped.setdefault((structure, kinds), []).append(call)
+    groups = [Examples(Signature.of(alike, binder.names), alike) for alike in grouped.values()]
+    if is_dynamic and not any(group.signature.symbols for group in groups):
+        raise InputError(
+            "is_dynamic is set, but no dimension varies; give examples of several shapes, as in "
+            "[(largest,), (smallest,), (typical,)], or an Input with min_shape, opt_shape and max_shape"
+        )
+    return [Examples(group.signature, [*maker.probes(group), *group.calls]) for group in groups]
+
+
+def with_static_optima(groups: list[Examples], binder: Binder) -> list[Examples]:
+    """Before each dynamic group, one of just its optimum shape, for which an engine can be faster."""
+
+    def optimum(group: Examples) -> Examples:
+        signature = Signature.of(group.calls[-1:], binder.names)
+        return Examples(signature, [call for call in group.calls if not signature.mismatch(*call.flatten())])
+
+    return [
+        one for group in groups for one in ([optimum(group), group] if group.signature.symbols else [group])
+    ]
+
+
+def concrete_calls(
+    inputs: Any, binder: Binder, signatures: Sequence[Signature], device: torch.device
+) -> list[Call]:
+    """The calls that `inputs` stands for, given to a model that is already compiled for `signatures`."""
+    dtypes = (spec.dtype for signature in signatures for spec in signature.tensors)
+    float_dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
+    maker = _Maker(binder, lambda call: None, lambda tensor: tensor, device, float_dtype)
+    options = [
+        [made for call in one.calls for made in maker.realise(call)] for one in readings(inputs, binder)
+    ]
+    structures = {signature.structure for signature in signatures}
+    return next((calls for calls in options if calls[-1].flatten()[1] in structures), options[0])
+
+
+def _settle(candidates: list[Reading], maker: _Maker) -> tuple[Reading, list[Call]]:
+    ran, errors = [], []
+    for reading in candidates:
+        try:
+            ran.append((reading, [made for call in reading.calls for made in maker.realise(call)]))
+        except InputError as error:
+            errors.append(error)
+        # A tensor and a list of one tensor often both run, and `[x]` all but always means the tensor.
+        if ran and len(reading.calls) == 1 and len(reading.calls[0].args) == 1 and len(ran) == 1:
+            break
+    if not ran:
+        raise errors[0]
+    if len(ran) > 1:  # Given a list, `x * 2` runs too, but only repeats it.
+        ran = [(reading, calls) for reading, calls in ran if maker.computes(calls[-1])] or ran
+    if len(ran) > 1:
+        meanings = "; or ".join(reading.meaning for reading, _ in ran)
+        raise InputError(f"the list given as inputs is ambiguous for {maker.binder}. It could be {meanings}")
+    return ran[0]
+
+
+class _Maker:
+    def __init__(
+        self,
+        binder: Binder,
+        run: Callable[[Call], Any],
+        place: Callable[[torch.Tensor], torch.Tensor],
+        device: torch.device,
+        float_dtype: torch.dtype,
+    ) -> None:
+        self.binder = binder
+        self._run = run
+        self._place = place
+        self._device = device
+        self._float_dtype = float_dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def realise(self, call: Call) -> list[Call]:
+        """Private, dense copies of a call: one, or the smallest, largest and optimum of its ranges."""
+        leaves, structure = flatten(tuple(call), LEAF_TYPES)
+        for path, part in argument_paths(structure, self.binder.names):
+            if is_unguardable(part):
+                raise InputError(
+                    f"{path} is a {type(part[1].value).__name__}, and porosx could not tell when it changes; "
+                    "pass tensors, numbers, strings and None, in tuples, lists, dicts or dataclasses"
+                )
+        ranged = any(isinstance(leaf, Input) and leaf.is_dynamic for leaf in leaves)
+        made = []
+        for end in (0, 2, 1) if ranged else (1,):
+            attempts = (
+                Call.unflatten([self._tensor(leaf, end, limit) for leaf in leaves], structure)
+                for limit in generate.INDEX_LIMITS[1:]
+            )
+            made.append(self._first_accepted(attempts))
+        return made
+
+    def computes(self, call: Call) -> bool:
+        """Whether the model returns any tensor that it was not given."""
+        call = call.clone()
+        given = {id(tensor) for tensor in call.flatten()[0]}
+        return any(id(tensor) not in given for tensor in flatten(self._run(call))[0])
+
+    def _tensor(self, leaf: torch.Tensor | Input, end: int, index_limit: int) -> torch.Tensor:
+        if isinstance(leaf, Input):
+            dtype = leaf.dtype or self._float_dtype
+            return generate.fresh(leaf.shapes[end], dtype, self._generator, index_limit).to(self._device)
+        if leaf.layout != torch.strided or leaf.is_nested or leaf.is_meta or leaf.is_quantized:
+            raise InputError(
+                "an example is sparse, nested, quantized or on the meta device; pass dense tensors"
+            )
+        tensor = self._place(leaf.detach()).clone(memory_format=torch.contiguous_format)
+        if generate.is_garbage(tensor) and (tensor.is_floating_point() or index_limit == 1):
+            return generate.like(tensor, tensor.shape, self._generator, index_limit)
+        return tensor
+
+    def probes(self, group: Examples) -> list[Call]:
+        """Generated calls: the ends of the ranges that no example has, and the optimum with other values."""
+        signature = group.signature
+        tensors = group.calls[-1].flatten()[0]
+        given = [[tuple(t.shape) for t in call.flatten()[0]] for call in group.calls]
+        ends = [[signature.shape_range(spec)[end] for spec in signature.tensors] for end in range(3)]
+        found = []
+        for shapes in [*(end for end in ends[::2] if end not in given), ends[1]]:
+            # The model may refuse a shape in the range, or any values but the example's.
+            with contextlib.suppress(InputError):
+                attempts = self._variations(tensors, shapes)
+                found.append(
+                    self._first_accepted(Call.unflatten(one, signature.structure) for one in attempts)
+                )
+        return found
+
+    def _variations(
+        self, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]
+    ) -> Iterator[list[torch.Tensor]]:
+        """Ever more cautious: new values throughout, then the integers as they were."""
+        pairs = list(zip(tensors, shapes, strict=True))
+        for limit in generate.INDEX_LIMITS[:2]:
+            yield [generate.like(tensor, shape, self._generator, limit) for tensor, shape in pairs]
+        yield [
+            generate.like(tensor, shape, self._generator, 1)
+            if tensor.is_floating_point()
+            else generate.resized(tensor, shape)
+            for tensor, shape in pairs
+        ]
+
+    def _first_accepted(self, attempts: Iterator[Call]) -> Call:
+        first: tuple[Call, Exception] | None = None
+        for call in attempts:
+            risky = any(t.is_cuda and not t.is_floating_point() for t in call.flatten()[0])
+            try:
+                with checking_indices() if risky else contextlib.nullcontext():
+                    self._run(call.clone())
+                return call
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                first = first or (call, error)
+        assert first is not None
+        signature = Signature.of([first[0]], self.binder.names)
+        given = ", ".join(f"{t.name}: {signature.describe(t)} on {t.device}" for t in signature.tensors)
+        raise InputError(
+            f"the model does not run on the example ({given}): {summary(first[1])}. "
+            f"Give inputs that its {self.binder} accepts, with the model's dtype and device"
+        ) from first[1]

@@ -1,0 +1,194 @@
+"""A call, and the set of calls that a compiled graph is valid for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from porosx.calls import conditions
+from porosx.calls.structure import Structure, flatten, from_json, map_tensors, unflatten, walk
+
+
+class Call(NamedTuple):
+    """The arguments of one call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def flatten(self) -> tuple[list[torch.Tensor], Structure]:
+        return flatten((self.args, self.kwargs))
+
+    @staticmethod
+    def unflatten(tensors: Sequence[Any], structure: Structure) -> Call:
+        return Call(*unflatten(tensors, structure))
+
+    def map(self, function: Callable[[torch.Tensor], Any]) -> Call:
+        return Call(*map_tensors(function, (self.args, self.kwargs)))
+
+    def clone(self) -> Call:
+        """A copy that the model may write to."""
+        return self.map(lambda tensor: tensor.detach().clone())
+
+    def run(self, function: Callable[..., Any]) -> Any:
+        return function(*self.args, **self.kwargs)
+
+
+class Range(NamedTuple):
+    """The sizes that a dynamic dimension may take, and the one to tune for."""
+
+    min: int
+    opt: int
+    max: int
+
+
+class ShapeRange(NamedTuple):
+    """The smallest, tuned and largest shape of a value."""
+
+    min: tuple[int, ...]
+    opt: tuple[int, ...]
+    max: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One tensor of a call. A dimension is a size, or the name of a symbol of the `Signature`."""
+
+    name: str
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Everything about a call but its tensors' contents and strides."""
+
+    structure: Structure
+    tensors: tuple[TensorSpec, ...]
+    symbols: dict[str, Range] = field(default_factory=dict)
+    conditions: tuple[str, ...] = ()
+    """What else the sizes must satisfy, in the language of `porosx.calls.conditions`: `"d1 % 32 == 0"`."""
+
+    @staticmethod
+    def of(calls: Sequence[Call], names: Sequence[str] = ()) -> Signature:
+        """The signature that spans calls of one structure. The last call is the optimum.
+
+        `names` are those of the positional parameters. Each varying dimension gets a symbol of its own.
+        """
+        flat = [call.flatten()[0] for call in calls]
+        structure = calls[-1].flatten()[1]
+        symbols: dict[str, Range] = {}
+
+        def dimension(sizes: tuple[int, ...]) -> int | str:
+            if min(sizes) == max(sizes):
+                return sizes[0]
+            symbol = f"d{len(symbols)}"
+            symbols[symbol] = Range(min(sizes), sizes[-1], max(sizes))
+            return symbol
+
+        leaves = [path for path, part in argument_paths(structure, names) if part[0] == "leaf"]
+        specs = []
+        for name, same in zip(leaves, zip(*flat, strict=True), strict=True):
+            shape = tuple(map(dimension, zip(*(tensor.shape for tensor in same), strict=True)))
+            specs.append(TensorSpec(name, same[-1].dtype, same[-1].device, shape))
+        return Signature(structure, tuple(specs), symbols)
+
+    def shape_range(self, spec: TensorSpec) -> ShapeRange:
+        ranges = [self.symbols[d] if isinstance(d, str) else Range(d, d, d) for d in spec.shape]
+        return ShapeRange(*(tuple(one[end] for one in ranges) for end in range(3)))
+
+    def describe(self, spec: TensorSpec) -> str:
+        """Such as `float32[1..32, 3, 224, 224]`."""
+        low, _, high = self.shape_range(spec)
+        sizes = (str(a) if a == b else f"{a}..{b}" for a, b in zip(low, high, strict=True))
+        return f"{dtype_name(spec.dtype)}[{', '.join(sizes)}]"
+
+    def mismatch(
+        self, tensors: Sequence[torch.Tensor], structure: Structure, names: Sequence[str] = ()
+    ) -> str | None:
+        """How a flattened call falls outside this signature, or None if it is inside."""
+        if structure != self.structure:
+            return _structure_difference(self.structure, structure, names)
+        if any(is_unguardable(part) for _, part in walk(structure)):
+            return "an argument is an object whose contents cannot be checked"
+        sizes: dict[str, int] = {}
+        for spec, tensor in zip(self.tensors, tensors, strict=True):
+            if tensor.device != spec.device:
+                return f"{spec.name} is on {tensor.device}, compiled for {spec.device}"
+            if tensor.layout != torch.strided or tensor.is_nested:
+                return f"{spec.name} is sparse or nested, compiled for a dense tensor"
+            if tensor.dtype != spec.dtype or not self._fits(spec, tensor.shape):
+                given = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+                return f"{spec.name} is {given}, compiled for {self.describe(spec)}"
+            for axis, (symbol, size) in enumerate(zip(spec.shape, tensor.shape, strict=True)):
+                if isinstance(symbol, str) and sizes.setdefault(symbol, size) != size:
+                    return f"{spec.name} has size {size} on axis {axis}, compiled as equal to {sizes[symbol]}"
+        for condition in self.conditions:
+            if not conditions.holds(condition, sizes):
+                return f"the graph holds only where {condition}, and the sizes are {sizes}"
+        return None
+
+    def _fits(self, spec: TensorSpec, shape: Sequence[int]) -> bool:
+        low, _, high = self.shape_range(spec)
+        return len(shape) == len(low) and all(a <= n <= b for a, n, b in zip(low, shape, high, strict=True))
+
+    def replace(self, **changes: Any) -> Signature:
+        return dataclasses.replace(self, **changes)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "structure": self.structure,
+            "tensors": [[t.name, dtype_name(t.dtype), str(t.device), t.shape] for t in self.tensors],
+            "symbols": self.symbols,
+            "conditions": self.conditions,
+        }
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Signature:
+        tensors = tuple(
+            TensorSpec(name, getattr(torch, dtype), torch.device(device), tuple(shape))
+            for name, dtype, device, shape in data["tensors"]
+        )
+        symbols = {name: Range(*ends) for name, ends in data["symbols"].items()}
+        return Signature(from_json(data["structure"]), tensors, symbols, tuple(data["conditions"]))
+
+
+class Examples(NamedTuple):
+    """A signature to compile for, and real calls inside it. The last call has the optimum shapes."""
+
+    signature: Signature
+    calls: list[Call]
+
+
+def is_unguardable(part: Structure) -> bool:
+    """Whether part of a call is an object whose contents could change without anyone noticing."""
+    return part[0] == "opaque" and not callable(part[1].value)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def argument_paths(structure: Structure, names: Sequence[str]) -> list[tuple[str, Structure]]:
+    """Every leaf and constant of a call, with its name, such as `images[0]`."""
+    (_, args), (_, keys, values) = structure[1]
+    labels = [names[index] if index < len(names) else f"args[{index}]" for index in range(len(args))]
+    parts = zip([*labels, *keys], [*args, *values], strict=True)
+    return [found for label, part in parts for found in walk(part, label)]
+
+
+def _structure_difference(compiled: Structure, given: Structure, names: Sequence[str]) -> str:
+    def show(part: Structure | None) -> str:
+        if part is None:
+            return "not given"
+        return "a tensor" if part[0] == "leaf" else repr(unflatten([], part))
+
+    old, new = dict(argument_paths(compiled, names)), dict(argument_paths(given, names))
+    for path in {**old, **new}:
+        if old.get(path) != new.get(path):
+            return f"{path} is {show(new.get(path))}, and was {show(old.get(path))} when compiled"
+    return "the arguments come in other containers, or in another order, than when compiled"

@@ -1,0 +1,72 @@
+"""What the engines that run ONNX on the CPU have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.calls.signature import ShapeRange
+from porosx.engines.base import Engine
+from porosx.engines.onnx import export
+from porosx.engines.onnx.ops.limits import limit
+from porosx.errors import EngineError, summary
+from porosx.options import PorosOptions
+
+
+class OnnxEngine(Engine):
+    """Supports an op if the runtime accepts it as a model of its own, with PyTorch's types and shapes."""
+
+    suffix = ".onnx"
+    devices = ("cpu",)
+    reads_onnx = True
+
+    def __init__(self, options: PorosOptions, device: torch.device) -> None:
+        super().__init__(options, device)
+        self._reasons: dict[Hashable, str | None] = {}
+
+    def supports(self, node: fx.Node) -> str | None:
+        if reason := limit(node):
+            return reason
+        key = export.op_key(node)
+        if key not in self._reasons:
+            try:
+                self._reasons[key] = self._try_alone(node)
+            except EngineError as error:
+                self._reasons[key] = str(error)
+        return self._reasons[key]
+
+    def build(self, segment: fx.GraphModule) -> bytes:
+        return export.export(segment)
+
+    def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
+        return model
+
+    @abstractmethod
+    def _try_alone(self, node: fx.Node) -> str | None:
+        """Why the runtime refuses `onnx_export.export_op(node)`. It may raise `EngineError` to say so."""
+
+    def _unavailable(self, library: Callable[[], Any], install: str) -> str | None:
+        if self.device.type != "cpu":
+            return f'the {self.name} engine runs on the CPU; set device="CPU", or choose another engine'
+        try:
+            library()
+        except ImportError as error:
+            return f"{self.name} cannot be imported ({summary(error)}); run: {install}"
+        return None
+
+
+def shape_difference(node: fx.Node, shapes: Sequence[Sequence[Any] | None]) -> str | None:
+    """Where a runtime fixed a size of an op's results at another number than PyTorch's, or a dynamic one."""
+    for shape, index in zip(shapes, export.used_results(node), strict=True):
+        expected = list(ir.tensors(node)[index].shape)
+        if shape is None:
+            continue
+        fixed = [(a, b) for a, b in zip(shape, expected, strict=False) if isinstance(a, int)]
+        if len(shape) != len(expected) or any(str(a) != str(b) for a, b in fixed):
+            return f"its ONNX form gives the shape {list(shape)}, not {expected}"
+    return None

@@ -1,0 +1,126 @@
+"""ONNX Runtime on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.calls.signature import dtype_name
+from porosx.engines.base import Executable, Session
+from porosx.engines.onnx import export, plans
+from porosx.engines.onnx.engine import OnnxEngine, shape_difference
+from porosx.errors import EngineError, OutOfProfileError, summary
+
+_BFLOAT16 = "tensor(bfloat16)"
+_ONNX_BFLOAT16 = 16
+_FATAL = 4
+
+
+def library() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
+
+
+def open_session(plan: bytes, threads: int, optimise: bool) -> Any:
+    """A silent session. Raises `EngineError`."""
+    ort = library()
+    settings = ort.SessionOptions()
+    settings.log_severity_level = _FATAL
+    settings.intra_op_num_threads = threads
+    # Threads spin between the ops of a run, but not after it, when others need the cores.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimise:
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with plans.opened(plan) as model:
+        try:
+            return ort.InferenceSession(model, settings, ["CPUExecutionProvider"], enable_fallback=False)
+        except Exception as error:
+            raise EngineError(f"ONNX Runtime cannot load it: {_message(error)}") from error
+
+
+class OnnxRuntimeExecutable(Executable):
+    """One ONNX Runtime session, which any number of threads may run at once."""
+
+    def __init__(self, plan: bytes, *, optimise: bool = True) -> None:
+        self._session = open_session(plan, torch.get_num_threads(), optimise)
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        self._inputs = [value.name for value in inputs]
+        self._outputs = [value.name for value in outputs]
+        self._has_bfloat16 = any(value.type == _BFLOAT16 for value in [*inputs, *outputs])
+
+    def session(self, scratch: torch.Tensor | None = None) -> Session:
+        return self.run
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        dense = [tensor.detach().contiguous() for tensor in tensors]
+        try:
+            if self._has_bfloat16:
+                feed = dict(zip(self._inputs, map(_to_value, dense), strict=True))
+                return [_from_value(one) for one in self._session.run_with_ort_values(self._outputs, feed)]
+            arrays = {
+                name: tensor.numpy(force=True) for name, tensor in zip(self._inputs, dense, strict=True)
+            }
+            return [torch.from_numpy(array) for array in self._session.run(self._outputs, arrays)]
+        except Exception as error:
+            outside = "invalid dimensions for input" in str(error) or "Invalid rank for input" in str(error)
+            # Some kernels refuse an empty tensor, for which PyTorch has an answer.
+            kind = (
+                OutOfProfileError if outside or not all(tensor.numel() for tensor in dense) else EngineError
+            )
+            raise kind(f"ONNX Runtime failed: {_message(error)}") from error
+
+
+class OnnxRuntimeEngine(OnnxEngine):
+    name = "onnxruntime"
+
+    def unavailable(self) -> str | None:
+        return self._unavailable(library, "pip install onnxruntime")
+
+    def version(self) -> str:
+        return f"onnxruntime {library().__version__}, {export.version()}"
+
+    def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
+        return OnnxRuntimeExecutable(plan)
+
+    def _try_alone(self, node: fx.Node) -> str | None:
+        try:
+            results = open_session(export.export_op(node), threads=1, optimise=False).get_outputs()
+        except EngineError as error:
+            if not re.search("Could not find an implementation|Type Error", str(error)):
+                raise
+            read = [tensor for used in node.all_input_nodes for tensor in ir.tensors(used)]
+            dtypes = dict.fromkeys(dtype_name(tensor.dtype) for tensor in read or ir.tensors(node))
+            return f"ONNX Runtime has no CPU kernel for it on {' and '.join(dtypes)}"
+        # No shape at all is also how ONNX Runtime says that it cannot tell.
+        return shape_difference(node, [result.shape or None for result in results])
+
+
+def _to_value(tensor: torch.Tensor) -> Any:
+    values = library().OrtValue
+    if tensor.dtype == torch.bfloat16:
+        return values.ortvalue_from_numpy_with_onnx_type(tensor.view(torch.uint16).numpy(), _ONNX_BFLOAT16)
+    return values.ortvalue_from_numpy(tensor.numpy())
+
+
+def _from_value(value: Any) -> torch.Tensor:
+    if value.data_type() != _BFLOAT16:
+        return torch.from_numpy(value.numpy()).clone()
+    tensor = torch.empty(value.shape(), dtype=torch.bfloat16, device="cpu")
+    if tensor.numel():
+        ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def _message(error: Exception) -> str:
+    """ONNX Runtime's message, on one line and without its status codes and C++ locations."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    return summary(RuntimeError(re.sub(r"\S+\.(cc|h):\d+ [^()]*\([^()]*\)( const)? ", "", text)))

@@ -1,0 +1,82 @@
+"""Types, constants and casts in an ONNX graph under construction, and the table of our own forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import onnx_ir
+import torch
+from onnx_ir import DataType, Value
+from onnx_ir.tensor_adapters import TorchTensor
+from onnxscript import opset18
+
+from porosx.calls.signature import dtype_name
+from porosx.engines.onnx.dtypes import ONNX_TYPES, TORCH_TYPES
+
+op: Any = opset18
+Form = TypeVar("Form", bound=Callable[..., Any])
+FORMS: dict[Any, Callable[..., Any]] = {}
+
+
+class Unsupported(Exception):
+    """An op has no exact ONNX form. The message is the reason that the report shows."""
+
+
+def form(*targets: Any) -> Callable[[Form], Form]:
+    """Register the ONNX form of overloads or whole ops. It takes every argument of the schema, in order."""
+
+    def register(function: Form) -> Form:
+        FORMS.update(dict.fromkeys(targets, function))
+        return function
+
+    return register
+
+
+def stored_type(dtype: torch.dtype) -> DataType:
+    """The type of an input, an output or a weight."""
+    if dtype not in ONNX_TYPES:
+        raise Unsupported(f"ONNX engines do not take {dtype_name(dtype)} tensors")
+    return ONNX_TYPES[dtype]
+
+
+def computed_type(dtype: torch.dtype) -> DataType:
+    """The type between two ops. CPU runtimes have few 16-bit kernels, so those values travel as float32."""
+    return DataType.FLOAT if dtype in (torch.float16, torch.bfloat16) else stored_type(dtype)
+
+
+def constant(tensor: torch.Tensor) -> Value:
+    value = op.Constant(value=TorchTensor(tensor))
+    value.dtype, value.shape = stored_type(tensor.dtype), onnx_ir.Shape(tensor.shape)
+    return value
+
+
+def cast(x: Any, to: DataType | None) -> Value:
+    """A value, or a Python number, as that type."""
+    assert to is not None
+    if not isinstance(x, Value):
+        return constant(
+            torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None).to(TORCH_TYPES[to])
+        )
+    if x.dtype == to:
+        return x
+    result = op.Cast(x, to=to)
+    result.dtype, result.shape = to, x.shape
+    return result
+
+
+def sizes(x: Value) -> list[int | None]:
+    """The shape, with None for each dynamic size."""
+    assert x.shape is not None
+    return [size if isinstance(size, int) else None for size in x.shape]
+
+
+def is_float(x: Value) -> bool:
+    return x.dtype in (DataType.FLOAT, DataType.DOUBLE)
+
+
+def vector(numbers: list[Any]) -> Value:
+    """Integers and 0-d values as one int64 vector."""
+    if all(isinstance(number, int) for number in numbers):
+        return constant(torch.tensor(numbers, dtype=torch.int64))
+    return op.Concat(*(op.Reshape(cast(number, DataType.INT64), [1]) for number in numbers), axis=0)

@@ -1,0 +1,1 @@
+"""The ways in: `compile`, `explain`, `save`, `load`, `Model` and the torch.compile backend."""

@@ -1,0 +1,173 @@
+"""Route each call of a Dynamo graph to a compiled form that is right for its weights, sizes and numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from porosx.errors import CaptureError, PorosError, summary, warn
+from porosx.frontends.backend.effects import GraphEffects, autocast_state, observe
+from porosx.frontends.backend.gradients import Recomputed
+from porosx.frontends.backend.graphs import Role, roles, specialise
+from porosx.frontends.backend.weights import Fingerprint
+from porosx.frontends.compiler import compile as compile_model
+from porosx.options import PorosOptions, checked_options
+
+# Dynamo has settled these by the time it hands over a graph.
+_SETTLED = {"device": None, "device_id": -1, "is_dynamic": False, "preprocess_mode": None}
+# One graph serves every instance of a class, and every step of training. After this many sets of weights it
+# is compiled once more, with the weights as inputs.
+_WEIGHT_SETS = 4
+# How many combinations of sizes and numbers are compiled for one set of weights.
+_SHAPES = 8
+
+_dumps: dict[Path, Iterator[int]] = defaultdict(itertools.count)
+
+Runner = Callable[..., Any]
+
+
+class _Forms(NamedTuple):
+    """The compiled forms that have the same weights built in."""
+
+    weights: Fingerprint | None
+    """None where the weights are inputs."""
+    runners: dict[Hashable, Runner]
+
+
+class GraphDispatcher:
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: Any) -> None:
+        self._graph, self._given_options = graph, options
+        self._roles = roles(graph, examples)
+        self._numbers = self._positions(Role.NUMBER)
+        self._inputs = self._positions(Role.INPUT)
+        self._effects: GraphEffects | None = None
+        self._weights: list[int] = []
+        self._forms: list[_Forms] = []
+        self._warned = False
+        self._lock = threading.Lock()
+
+    def call(self, *args: Any) -> Any:
+        with self._lock:
+            effects = self._effects or self._first_call(args)
+            runner = self._graph if effects is None or self._obstacle(effects) else self._runner(args)
+        if runner is self._graph or effects is None or not any(effects.differentiable):
+            return runner(*args)
+        return Recomputed.apply(runner, self._graph, effects.differentiable, *args)
+
+    def _first_call(self, args: Sequence[Any]) -> GraphEffects | None:
+        if Role.OTHER in self._roles:
+            self._decline("it takes a sparse tensor, a tensor subclass or an object")
+            return None
+        self._options()
+        effects = observe(self._graph, args)
+        if obstacle := self._obstacle(effects):
+            self._decline(obstacle)
+        self._weights = [index for index in self._positions(Role.WEIGHT) if index not in effects.written]
+        self._effects = effects
+        return effects
+
+    @staticmethod
+    def _obstacle(effects: GraphEffects) -> str | None:
+        if effects.switches_grad_mode:
+            return "it leaves the grad mode changed"
+        if any(effects.differentiable) and (effects.written or effects.random or effects.aliases):
+            return "it needs gradients and has side effects; use .eval() and torch.no_grad() for inference"
+        return None
+
+    def _runner(self, args: Sequence[Any]) -> Runner:
+        forms = self._forms_for(args)
+        # As text, so that NaN equals itself.
+        numbers = [
+            repr(args[i].item() if isinstance(args[i], torch.Tensor) else args[i]) for i in self._numbers
+        ]
+        key = (*numbers, *(args[index].shape for index in self._inputs))
+        if key not in forms.runners:
+            if len(forms.runners) == _SHAPES:
+                return self._decline(
+                    f"it is already compiled for {_SHAPES} other shapes or numbers; "
+                    "for a range of shapes, use porosx.compile with porosx.Input"
+                )
+            forms.runners[key] = self._compile(args, [] if forms.weights is None else self._weights)
+        return forms.runners[key]
+
+    def _forms_for(self, args: Sequence[Any]) -> _Forms:
+        if self._forms and self._forms[0].weights is None:
+            return self._forms[0]
+        weights = Fingerprint([args[index] for index in self._weights])
+        for forms in self._forms:
+            if forms.weights == weights:
+                return forms
+        if len(self._forms) < _WEIGHT_SETS:
+            self._forms.append(_Forms(weights, {}))
+        else:
+            self._forms = [_Forms(None, {})]
+        return self._forms[-1]
+
+    def _compile(self, args: Sequence[Any], weights: list[int]) -> Runner:
+        fixed = {index: args[index] for index in sorted([*weights, *self._numbers])}
+        free = [index for index in range(len(args)) if index not in fixed]
+        if not free:
+            return self._graph
+        autocast = autocast_state()
+        module = specialise(self._graph, fixed, autocast)
+        example = tuple(args[index].detach() for index in free)
+        options = _with_own_dump(self._options())
+        with _without_autocast(list(autocast)), torch.no_grad():
+            aliases = observe(module, example).aliases
+            try:
+                # A replayed CUDA graph returns copies, and code after a graph break may write through a view.
+                compiled = compile_model(
+                    module, example, options.replace(use_cuda_graph=False) if aliases else options
+                )
+            except CaptureError as error:
+                return self._decline(summary(error))
+            if aliases and observe(compiled, example).aliases != aliases:
+                return self._decline("its results share memory with each other or with its inputs")
+        if not compiled.report.coverage and not example[0].is_cuda:
+            return self._graph
+
+        def run(*args: Any) -> Any:
+            with _without_autocast(list(autocast)):
+                return compiled(*[args[index] for index in free])
+
+        return run
+
+    def _decline(self, reason: str) -> Runner:
+        if self._options().require_full_compilation:
+            raise PorosError(f"require_full_compilation is set, but a graph cannot be compiled: {reason}")
+        if not self._warned:
+            self._warned = True
+            warn(f"a graph from torch.compile runs in PyTorch: {reason}")
+        return self._graph
+
+    def _options(self) -> PorosOptions:
+        return checked_options(self._given_options).replace(**_SETTLED)
+
+    def _positions(self, role: Role) -> list[int]:
+        return [index for index, found in enumerate(self._roles) if found is role]
+
+
+def _with_own_dump(options: PorosOptions) -> PorosOptions:
+    """The first graph is dumped to `dump_dir`, and later ones to `graph_1` and so on inside it."""
+    if options.dump_dir is None:
+        return options
+    folder = Path(options.dump_dir).absolute()
+    number = next(_dumps[folder])
+    return options.replace(dump_dir=folder / f"graph_{number}") if number else options
+
+
+@contextlib.contextmanager
+def _without_autocast(kinds: list[str]) -> Iterator[None]:
+    """A specialised graph holds the caller's autocast itself."""
+    with contextlib.ExitStack() as contexts:
+        for kind in kinds:
+            contexts.enter_context(torch.autocast(kind, enabled=False))
+        yield

@@ -1,0 +1,340 @@
+"""`compile` and `explain`: capture, passes, partition, build, verify."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from porosx.calls.binding import Binder
+from porosx.calls.inputs import concrete_calls, gather_examples, with_static_optima
+from porosx.calls.signature import Call, Examples
+from porosx.capture import Source, captures, file_kind, model_device
+from porosx.engines.selection import choose_device, choose_engine, examples_device
+from porosx.errors import CaptureError, OptionError, warn
+from porosx.frontends.module import PorosModule
+from porosx.ir.captured import Capture
+from porosx.lowering import Lowered, Lowerer, require_full
+from porosx.lowering.cache import EngineCache
+from porosx.lowering.describe import describe_inputs
+from porosx.options import PorosOptions, checked_options
+from porosx.process import keeping_young, quiet
+from porosx.report.progress import Progress
+from porosx.report.records import TORCH, Check, Op, Segment
+from porosx.report.report import Report
+from porosx.runtime.compiled import Compiled, CompiledRegion, preserved
+from porosx.storage.model_cache import ModelCache
+from porosx.verify import Verifier
+
+
+def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> PorosModule:
+    """Compile `model` for calls like `inputs`. docs/api.md gives every form of both."""
+    options = checked_options(options)
+    start = time.perf_counter()
+    module = (compile_onnx if _is_onnx(model) else _compile_torch)(model, inputs, options)
+    module.report.compile_seconds = time.perf_counter() - start
+    _publish(module.report, options)
+    return module
+
+
+def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Report:
+    """The report that `compile` would give if every engine built and matched. Nothing is built."""
+    options = checked_options(options)
+    if _is_onnx(model):
+        from porosx.lowering.onnx import OnnxLowerer, OnnxSource  # ONNX is slow to import.
+
+        report = OnnxLowerer(OnnxSource.open(model), inputs, options, building=False).plan()
+    else:
+        with _compiling(model, inputs, options, building=False) as job:
+            verifier = next(job.faithful_captures())
+            report, _ = job.lower(verifier.captured, job.lowerer(verifier).plan)
+    _publish(report, options)
+    return report
+
+
+def _compile_torch(model: Any, inputs: Any, options: PorosOptions) -> PorosModule:
+    with keeping_young() as collect:
+        with _compiling(model, inputs, options, building=True) as job:
+            module = job.compile()
+        if job.device.type == "cuda":
+            del job
+            collect()  # FX graphs are full of cycles, and these hold copies of the weights.
+            torch.cuda.empty_cache()
+    return module
+
+
+def compile_onnx(model: Any, inputs: Any, options: PorosOptions) -> PorosModule:
+    """`model` is a path or an `OnnxSource`."""
+    from porosx.lowering.onnx import OnnxLowerer, OnnxSource
+
+    with Progress(options.debug) as progress, torch.inference_mode(False):
+        progress.stage("reading the ONNX model")
+        source = model if isinstance(model, OnnxSource) else OnnxSource.open(model)
+        lowerer = OnnxLowerer(source, inputs, options)
+        compiled, report, calls = lowerer.lower(progress.stage)
+    if lowerer.setbacks:
+        warn(f"{report.model}: {lowerer.setbacks[0]}")
+    module = PorosModule(compiled, report, options)
+    if compiled.device.type == "cuda":
+        module._warm_up(calls)
+        module.stats.reset_calls()
+    return module
+
+
+def _is_onnx(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike) and file_kind(model) == "onnx"
+
+
+@contextlib.contextmanager
+def _compiling(model: Any, inputs: Any, options: PorosOptions, *, building: bool) -> Iterator[_Job]:
+    home = model_device(model)
+    device = choose_device(options, home, inputs, building=building)
+    with (
+        Progress(options.debug) as progress,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.cuda.device(device.index if device.type == "cuda" else -1),
+    ):
+        yield _Job(model, inputs, options, device, home or examples_device(inputs), progress.stage, building)
+
+
+def _publish(report: Report, options: PorosOptions) -> None:
+    if options.dump_dir is not None:
+        for suffix in ("txt", "json", "dot", "html"):
+            report.save(Path(options.dump_dir).expanduser() / f"report.{suffix}")
+    if options.debug:
+        print(report)
+
+
+def _dump_folder(options: PorosOptions) -> Path | None:
+    if options.dump_dir is None:
+        return None
+    folder = Path(options.dump_dir).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OptionError(f"dump_dir {folder} cannot be made: {error.strerror}") from None
+    return folder
+
+
+class _Job:
+    """One model on its way through the compiler."""
+
+    def __init__(
+        self,
+        model: Any,
+        inputs: Any,
+        options: PorosOptions,
+        device: torch.device,
+        home: torch.device | None,
+        stage: Callable[[str], None],
+        building: bool,
+    ) -> None:
+        self.options, self.device, self.stage = options, device, stage
+        self.home = home if home != device else None
+        self.engine = choose_engine(options, device, building=building)
+        self.dump_dir = _dump_folder(options)
+        self.rejected: list[str] = []
+        self.cache = None if options.cache_dir is None else EngineCache(options.cache_dir)
+        self.inputs = inputs
+        self.source = Source.open(model, device)
+        self.binder = Binder(self.source.parameters)
+
+    @functools.cached_property
+    def groups(self) -> list[Examples]:
+        self.stage("checking the examples")
+        floats = (weight.dtype for weight in self.source.module.parameters() if weight.is_floating_point())
+        groups = gather_examples(
+            self.inputs,
+            self.binder,
+            self._run_original,
+            self._place,
+            self.device,
+            is_dynamic=self.options.is_dynamic,
+            float_dtype=next(floats, torch.get_default_dtype()),
+        )
+        wanted = self.options.static_optimum or self.options.autotune
+        return with_static_optima(groups, self.binder) if wanted else groups
+
+    def _place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device) if tensor.device == self.home else tensor
+
+    def _run_original(self, call: Call) -> Any:
+        with quiet(), self.source.preserved(), torch.jit.optimized_execution(False):
+            return call.run(self.source.module)
+
+    def compile(self) -> PorosModule:
+        model_cache = None
+        if self.cache and not isinstance(self.engine, str):
+            model_cache = ModelCache.of(self.cache, self.source, self.inputs, self.engine)
+        if model_cache and (found := model_cache.recall(self.binder, self.home)):
+            module = PorosModule(*found)
+            # These examples have not been run, so any that holds indices waits for a real call.
+            calls = concrete_calls(self.inputs, self.binder, module._compiled.signatures, self.device)
+            floats = [call for call in calls[-1:] if all(t.is_floating_point() for t in call.flatten()[0])]
+            return self._make_ready(module, [call.map(self._place) for call in floats])
+        module, failures = self._build()
+        self._make_ready(module, [group.calls[-1] for group in self.groups])
+        self._warn(module.report, failures)
+        if model_cache and module.report.coverage and not failures:
+            model_cache.remember(module._bundle)
+        return module
+
+    def _build(self) -> tuple[PorosModule, list[str]]:
+        """The module, and a line for each fault that was worked around."""
+        routes = self.faithful_captures()
+        while True:
+            verifier = next(routes)
+            capture = verifier.captured
+            lowerer = self.lowerer(verifier)
+            report, lowered = self.lower(capture, lowerer.lower)
+            report.notes += lowerer.notes
+            if self.options.require_full_compilation:
+                require_full(report.segments)
+            module = PorosModule(self._link(capture, lowered), report, self.options)
+            report.check = self._check_whole(verifier, module, [one for region in lowered for one in region])
+            if report.check.verdict != "mismatch":
+                return module, [line for region in lowered for one in region for line in one.failures]
+            self.rejected.append(f"{capture.route}: the compiled model differs, as {report.check.detail}")
+
+    def _make_ready(self, module: PorosModule, calls: list[Call]) -> PorosModule:
+        self.stage("warming up")
+        if self.device.type == "cuda":  # Or a small lasting buffer may pin a large block of the references'.
+            torch.cuda.empty_cache()
+        with quiet():
+            module._warm_up([call for call in calls if module._compiled.accepts(call)])
+        module.stats.reset_calls()
+        module.report.cuda_graph = _describe_replay(module)
+        module._compiled.offload()
+        return module
+
+    def faithful_captures(self) -> Iterator[Verifier]:
+        """A verifier for each route's capture that computes what the model does; then an error."""
+        calls = [call for group in self.groups for call in group.calls]
+        self.stage("capturing")
+        try:
+            for capture in captures(self.source, self.groups, self.options):
+                keep_state = functools.partial(preserved, self.source, capture.shell)
+                verifier = Verifier(self.options, self.device, capture, calls, keep_state)
+                check = verifier.capture() if self.options.verify else Check()
+                if check.verdict == "mismatch":
+                    self.rejected.append(
+                        f"{capture.route}: its graph differs from the model, as {check.detail}"
+                    )
+                else:
+                    yield verifier
+        except CaptureError as error:
+            if not self.rejected:
+                raise
+            raise CaptureError("\n".join([str(error), *self.rejected])) from error
+        raise CaptureError("\n".join([f"{self.source.name} cannot be captured faithfully", *self.rejected]))
+
+    def lowerer(self, verifier: Verifier) -> Lowerer:
+        return Lowerer(self.options, self.device, self.engine, verifier, self.cache, self.stage)
+
+    def lower(self, capture: Capture, lower: Callable[..., Lowered]) -> tuple[Report, list[list[Lowered]]]:
+        """Apply `lower` to each trace of each region, and report on them in execution order."""
+        report = Report(
+            self.source.name,
+            str(self.device),
+            TORCH if isinstance(self.engine, str) else self.engine.name,
+            "fp16" if self.options.use_fp16 else "bf16" if self.options.use_bf16 else "fp32",
+            capture.route,
+            describe_inputs([group.signature for group in self.groups]),
+            notes=[*capture.notes, *self.rejected],
+        )
+        several = capture.shell is not None or len(capture.regions[0].traces) > 1
+        results: list[list[Lowered]] = []
+        for number, region in enumerate(capture.regions):
+            report.segments += _shell_segments(capture, number)
+            results.append([])
+            for variant, trace in enumerate(region.traces):
+                label = (
+                    region.name + (f", shape {variant + 1}" if len(region.traces) > 1 else "")
+                    if several
+                    else ""
+                )
+                dump_dir = self.dump_dir
+                if dump_dir is not None and several:
+                    dump_dir /= f"region_{number}_shape_{variant}"
+                lowered = lower(trace, label, len(report.segments), dump_dir)
+                for record in lowered.passes:
+                    record.region = label
+                report.segments += lowered.segments
+                report.passes += lowered.passes
+                report.notes += lowered.failures
+                results[-1].append(lowered)
+        report.segments += _shell_segments(capture, len(capture.regions))
+        return report, results
+
+    def _link(self, capture: Capture, lowered: list[list[Lowered]]) -> Compiled:
+        regions = [
+            CompiledRegion(region.name, [one.program for one in results if one.program], region.original)
+            for region, results in zip(capture.regions, lowered, strict=True)
+        ]
+        owners: list[Any] = self.groups if capture.shell else capture.regions[0].traces
+        signatures = [owner.signature for owner in owners]
+        return Compiled(
+            self.device,
+            self.binder,
+            signatures,
+            regions,
+            capture.original,
+            capture.shell,
+            self.source,
+            self.home,
+        )
+
+    def _check_whole(self, verifier: Verifier, module: PorosModule, lowered: list[Lowered]) -> Check:
+        if not self.options.verify:
+            return Check()
+        capture, bound = verifier.captured, 0.0
+        if capture.shell is None:  # Each program is then the whole model, for its shapes.
+            if all(one.cached for one in lowered):
+                return max((one.check for one in lowered), key=lambda c: (c.verdict != "verified", c.error))
+            bound = max(one.check.bound or 0.0 for one in lowered)
+        self.stage("verifying the whole model")
+        check = verifier.model(module, bound if math.isfinite(bound) else 0.0)
+        doubts = [one.check for one in lowered if one.check.verdict == "inconclusive"]
+        if check.verdict == "mismatch" and (capture.shell is not None or doubts) and check.error is not None:
+            # The capture is faithful and each graph matches it, so rounding has changed a decision.
+            detail = (
+                f"each graph matches PyTorch, but rounding changes a later decision, so that {check.detail}"
+            )
+            return Check("inconclusive", check.error, check.bound, doubts[0].detail if doubts else detail)
+        if check.verdict == "verified" and doubts and capture.shell is None:
+            return Check("inconclusive", check.error, doubts[0].bound, doubts[0].detail)
+        return check
+
+    def _warn(self, report: Report, failures: list[str]) -> None:
+        if isinstance(self.engine, str):
+            warn(f"running the passes and CUDA graphs alone, without an engine: {self.engine}")
+        elif failures:
+            more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
+            warn(f"{failures[0]}{more}. The result is right, but slower; see compiled.report")
+        elif not report.coverage:
+            reason = next((segment.reason for segment in report.segments), "the model has no op to lower")
+            warn(f"nothing was lowered to {report.engine}: {reason}. See compiled.report")
+
+
+def _shell_segments(capture: Capture, before: int) -> list[Segment]:
+    last = len(capture.regions)
+    ops = [op for op in (capture.shell.ops if capture.shell else []) if min(op.before, last) == before]
+    details = [Op(op.name, op.module, op.source, op.reason) for op in ops]
+    return [Segment(TORCH, details, region="shell")] if details else []
+
+
+def _describe_replay(module: PorosModule) -> str:
+    if failures := module.stats.capture_failures:
+        return f"not for all of it, because recording failed: {min(failures)}"
+    texts = dict.fromkeys(program.describe_replay() for program in module._compiled.programs)
+    each = "in each region: " if module._compiled.shell is not None and any(texts) else ""
+    return each + "; ".join(texts)

@@ -1,6 +1,0 @@
-"""From whatever the user gives as `inputs` to groups of real example calls."""
-
-from porosx.inputs.examples import concrete_calls, gather_examples, with_static_optima
-from porosx.inputs.spec import Input
-
-__all__ = ["Input", "concrete_calls", "gather_examples", "with_static_optima"]

@@ -1,0 +1,82 @@
+"""Run ops on fake tensors, to learn the shapes of their results."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.calls.signature import Signature
+from porosx.ir.fakes import Form, Mode, fake_of, undispatched
+from porosx.ir.shape_functions import shape_function, traceable
+from porosx.ir.symbols import SymbolicSizes
+from porosx.utils.compat import (
+    DisableTorchFunction,
+    FakeTensor,
+    disable_current_modes,
+    enable_python_dispatcher,
+)
+
+
+class Fakes:
+    """Fake tensors of one mode, and ops on them."""
+
+    def __init__(self, sizes: SymbolicSizes | None = None) -> None:
+        self.sizes = sizes or SymbolicSizes()
+        self.mode = Mode(shape_env=self.sizes.env, allow_fallback_kernels=False)
+        self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        with self.mode:
+            return torch.empty(shape, dtype=dtype, device=device)
+
+    def inputs(self, signature: Signature, hints: Mapping[str, int]) -> list[torch.Tensor]:
+        """A dense tensor for each of the signature's, with a symbol for each dimension that varies."""
+        symbols: dict[int | str, Any] = {
+            name: self.sizes.new(name, span, hints[name]) if span.min < span.max else span.min
+            for name, span in signature.symbols.items()
+        }
+        return [
+            self.empty([symbols.get(d, d) for d in t.shape], t.dtype, t.device) for t in signature.tensors
+        ]
+
+    def constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The fake that stands for one of the model's own tensors."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._constants:
+            with undispatched():
+                is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and Form.of(tensor.detach())
+            with undispatched() if is_plain else self.suspended():
+                fake = fake_of(self.mode, tensor.detach())
+                self._constants[id(tensor)] = tensor, fake
+                self._lifted(tensor, fake)
+        return self._constants[id(tensor)][1]
+
+    def call(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), self._lift)  # type: ignore[misc]
+        return self._run(traceable(op, args), args, kwargs)
+
+    def mark(self, origin: ir.Origin | None) -> None:
+        """Attribute the ops run since the last mark. Only a `Tracer` keeps them."""
+
+    @staticmethod
+    @contextlib.contextmanager
+    def suspended() -> Iterator[None]:
+        """Inside, ops run on real tensors and are not recorded."""
+        with disable_current_modes(), DisableTorchFunction():
+            yield
+
+    def _lift(self, arg: Any) -> Any:
+        return self.constant(arg) if isinstance(arg, torch.Tensor) else arg
+
+    def _lifted(self, tensor: torch.Tensor, fake: torch.Tensor) -> None:
+        """Called once for each new constant, while ops are suspended."""
+
+    def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with self.mode, enable_python_dispatcher():
+            return (shape_function(op, args) or op)(*args, **kwargs)

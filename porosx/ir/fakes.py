@@ -1,0 +1,105 @@
+"""Fake tensors of fixed sizes, made directly: several times faster than through a fake mode's dispatch."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from porosx.utils.compat import (
+    DisablePythonDispatcher,
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    FakeTensor,
+    FakeTensorMode,
+)
+
+aten = torch.ops.aten
+_VIEWS = {
+    *(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.expand.default),
+    *(aten.permute.default, aten.transpose.int, aten.t.default, aten.unsqueeze.default),
+    *(aten.slice.Tensor, aten.select.int),
+}
+_Storages = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]
+_STORAGES: weakref.WeakKeyDictionary[FakeTensorMode, _Storages] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def undispatched() -> Iterator[None]:
+    """Inside, ops go straight to their kernels, past every mode and every subclass of tensors."""
+    with (
+        DisableTorchFunction(),
+        DisableTorchDispatch(),
+        DisablePythonDispatcher(),
+    ):
+        yield
+
+
+class Form(NamedTuple):
+    """All that there is to know about an ordinary tensor of fixed sizes, besides its memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Form | None:
+        """None for a tensor, real or fake, that is symbolic, sparse or in any other way special."""
+        if type(tensor) not in (FakeTensor, torch.Tensor):
+            return None
+        with DisableTorchFunction():
+            if tensor.layout != torch.strided or tensor._has_symbolic_sizes_strides or tensor.requires_grad:
+                return None
+            if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+                return None
+            offset = int(tensor.storage_offset())
+            device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+            return Form(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, device)
+
+    def fake(self, mode: FakeTensorMode, storage: torch.UntypedStorage | None = None) -> FakeTensor:
+        """A fake of this form, in another fake's storage, or else at the start of a new one."""
+        with undispatched():
+            return FakeTensor(mode, self.meta(storage), self.device)
+
+    def meta(self, storage: torch.UntypedStorage | None) -> torch.Tensor:
+        if storage is None:
+            return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        empty = torch.empty(0, dtype=self.dtype, device="meta")
+        return empty.set_(storage, self.offset, self.shape, self.strides)
+
+
+class Mode(FakeTensorMode):
+    """Leaves views of fixed sizes to PyTorch's kernels, where its base class works them out in Python."""
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func in _VIEWS and not kwargs and (form := self._plain_form(*args)):
+            with (
+                contextlib.suppress(RuntimeError, IndexError),
+                undispatched(),
+            ):  # The base class words errors.
+                return FakeTensor(self, func(form.meta(args[0].untyped_storage()), *args[1:]), form.device)
+        return super().dispatch(func, types, args, kwargs or {})
+
+    def _plain_form(self, tensor: Any, *rest: Any) -> Form | None:
+        if type(tensor) is not FakeTensor or tensor.fake_mode is not self or tensor.constant is not None:
+            return None
+        numbers = (number for arg in rest for number in (arg if isinstance(arg, list | tuple) else [arg]))
+        return Form.of(tensor) if all(number is None or type(number) is int for number in numbers) else None
+
+
+def fake_of(mode: FakeTensorMode, tensor: torch.Tensor) -> torch.Tensor:
+    """The fake for a real tensor. Tensors that share memory have fakes that do."""
+    form = Form.of(tensor)
+    if form is None or isinstance(tensor, FakeTensor):
+        return mode.from_tensor(tensor, static_shapes=True)
+    storages = _STORAGES.setdefault(mode, weakref.WeakKeyDictionary())
+    with DisableTorchFunction():
+        real = tensor.untyped_storage()
+    if real not in storages:
+        storages[real] = torch.UntypedStorage(real.nbytes(), device="meta")
+    return form.fake(mode, storages[real])

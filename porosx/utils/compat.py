@@ -1,0 +1,96 @@
+"""Torch's private API, so that a release which lacks a name costs one feature and not `import porosx`.
+
+Every private name that is imported, or read at import, comes from here. Code that is about one private
+subsystem (TorchScript's IR, Inductor, torch.onnx's exporter, the CUDA allocator) uses it inside functions.
+"""
+
+# ruff: noqa: F401
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import torch
+
+from porosx.errors import PorosError
+
+_optional = suppress(ImportError)
+with _optional:
+    from torch._dispatch.python import enable_python_dispatcher
+with _optional:
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+with _optional:
+    from torch._prims_common import is_contiguous_or_false
+with _optional:
+    from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
+with _optional:
+    from torch.jit import _recursive as jit_recursive
+with _optional:
+    from torch.utils import _pytree as pytree
+    from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+with _optional:
+    from torch.utils._python_dispatch import TorchDispatchMode
+with _optional:
+    from torch.utils._sympy.functions import FloorDiv
+with _optional:
+    from torch.utils._sympy.interp import sympy_interp
+with _optional:
+    from torch.utils._sympy.numbers import int_oo
+with _optional:
+    from torch.utils._sympy.printers import PythonPrinter
+with _optional:
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+with _optional:
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+
+def __getattr__(name: str) -> Any:
+    """A name that did not import is a class that can be subclassed and tested for, and raises when used."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise PorosError(
+            f"torch {torch.__version__} lacks {name}, which porosx needs here; try torch 2.11 to 2.14"
+        )
+
+    return type(name, (Exception,), {"__new__": refuse})
+
+
+def _find(path: str, otherwise: Callable[..., Any] | None = None) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return otherwise or __getattr__(f"torch.{path}")
+
+
+DisableAutocast = _find("_C._DisableAutocast")
+DisablePythonDispatcher = _find("_C._DisablePythonDispatcher")
+DisableTorchDispatch = _find("_C._DisableTorchDispatch")
+DisableTorchFunction = _find("_C.DisableTorchFunction")
+disable_current_modes = _find("utils._python_dispatch._disable_current_modes")
+enter_autocast = _find("amp._enter_autocast")
+exit_autocast = _find("amp._exit_autocast")
+is_any_autocast_enabled = _find("_C._is_any_autocast_enabled")
+set_grad_enabled = _find("_C._set_grad_enabled")
+SYM_MATH = {
+    name: _find(f"_sym_{name}")
+    for name in ("sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "log2")
+}
+sym_sqrt = SYM_MATH["sqrt"]
+
+# Every call on a GPU uses these, so they skip torch's wrappers and dispatcher where they can.
+current_device = _find("_C._cuda_getDevice", torch.cuda.current_device)
+is_capturing = _find("_C._cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
+raw_stream = _find("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+empty_strided_cuda = _find(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+
+def size_oblivious() -> AbstractContextManager[Any]:
+    """Outside, a dynamic size whose example is 1 is taken to broadcast."""
+    return _find("fx.experimental._config.patch")(backed_size_oblivious=True)
