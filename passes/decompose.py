@@ -36,18 +36,18 @@ def decompose(graph: fx.GraphModule, context: PassContext) -> None:
         return
     groups = aliasing.alias_groups(graph)
     written = {groups[one] for node in ir.calls(graph) for one in aliasing.written(node)}
-    rewriter = _Rewriter(graph, context)
+    decomposer = _Decomposer(graph, context)
     with size_oblivious():
         for node in declined:
             if groups[node] not in written:  # A view of memory that is written must stay a view.
-                rewriter.replace(node)
+                decomposer.replace(node)
 
 
 def _is_tensor_op(node: fx.Node) -> bool:
     return not node._erased and isinstance(node.target, ir.OpOverload) and bool(ir.tensors(node))
 
 
-class _Rewriter:
+class _Decomposer:
     def __init__(self, graph: fx.GraphModule, context: PassContext) -> None:
         self.graph = graph
         self.supports = context.supports
@@ -121,7 +121,7 @@ class _Rewriter:
                 needed.update(step.all_input_nodes)
         given: list[fx.Node] = []
         fx.node.map_arg(call, given.append)
-        given = [arg for arg in given if not isinstance(_settled(arg.meta["val"]), int | float)]
+        given = [arg for arg in given if not isinstance(_static_value(arg.meta["val"]), int | float)]
         made = dict(zip((s for s in recording.nodes if s.op == "placeholder"), given, strict=True))
         for step in recording.nodes:
             if step.op == "call_function" and step in needed:
@@ -148,7 +148,7 @@ class _Rewriter:
         sizes: dict[Any, Size] = {}
 
         def size(number: Any) -> Any:
-            if not isinstance(number := _settled(number), torch.SymInt):
+            if not isinstance(number := _static_value(number), torch.SymInt):
                 return number
             expression = number.node.expr
             if expression not in sizes:
@@ -156,7 +156,7 @@ class _Rewriter:
             return sizes[expression]
 
         def kind(arg: fx.Node) -> Any:
-            value = _settled(arg.meta["val"])
+            value = _static_value(arg.meta["val"])
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
                 return TensorKind(tuple(map(size, value.shape)), value.dtype, value.device)
             if isinstance(value, torch.SymInt | int | float):
@@ -169,7 +169,7 @@ class _Rewriter:
             return None
 
 
-def _settled(value: Any) -> Any:
+def _static_value(value: Any) -> Any:
     """A symbolic size that can take only one value, as that value."""
     return int(value) if isinstance(value, torch.SymInt) and value.node.expr.is_number else value
 

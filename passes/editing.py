@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 def names(text: str) -> frozenset[str]:
-    """A set of ATen ops, as `ir.op_name` spells them, from their names separated by spaces."""
+    """A set of ATen ops, as `ir.op_name` gives them, from their names separated by spaces."""
     return frozenset(f"aten::{name}" for name in text.split())
 
 

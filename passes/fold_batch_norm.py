@@ -29,7 +29,7 @@ def fold_batch_norm(graph: fx.GraphModule, context: PassContext) -> None:
             replace(node, layer.node)
         elif context.options.compute_dtype and result.dtype == torch.float32:
             # A variance often does not fit a 16-bit type, where the scale that it leads to does.
-            _spell_out(graph, node, *affine)
+            _as_affine(graph, node, *affine)
         drop_constants(graph, held)
 
 
@@ -45,7 +45,7 @@ def _scale_and_shift(node: fx.Node) -> tuple[torch.Tensor, torch.Tensor] | None:
     return scale, (0 if given["bias"] is None else ir.attribute(given["bias"])) - mean * scale
 
 
-def _spell_out(graph: fx.GraphModule, node: fx.Node, scale: torch.Tensor, shift: torch.Tensor) -> None:
+def _as_affine(graph: fx.GraphModule, node: fx.Node, scale: torch.Tensor, shift: torch.Tensor) -> None:
     shape = [1, -1] + [1] * (node.meta["val"].ndim - 2)
     result = source(node)
     with graph.graph.inserting_before(node):

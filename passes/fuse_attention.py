@@ -50,7 +50,7 @@ def fuse_attention(graph: fx.GraphModule, context: PassContext) -> None:
             and is_lowered_in_fp16(node, context)
         ):
             with graph.graph.inserting_before(node):
-                replace(node, _attend(graph, scores, softmax, node))
+                replace(node, _fused_attention(graph, scores, softmax, node))
 
 
 def _is_private(node: fx.Node, memory: Memory) -> bool:
@@ -99,7 +99,7 @@ def _periodic(bias: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     return bias.to(scores.device, scores.dtype).expand(shape).reshape(-1, *shape[-2:])
 
 
-def _attend(graph: fx.GraphModule, scores: _Scores, softmax: fx.Node, result: fx.Node) -> fx.Node:
+def _fused_attention(graph: fx.GraphModule, scores: _Scores, softmax: fx.Node, result: fx.Node) -> fx.Node:
     shape = [int(size) for size in result.meta["val"].shape]
     heads = math.lcm(*map(len, scores.biases))
     batch = math.prod(shape[:-2]) // heads

@@ -45,7 +45,7 @@ def lower_precision(graph: fx.GraphModule, context: PassContext) -> None:
         return
     memory = Memory(graph)
     measured = overflow.measure(graph, context.samples) if dtype == torch.float16 else {}
-    planner = _Planner(graph, dtype, memory, measured)
+    planner = _PrecisionPlanner(graph, dtype, memory, measured)
     lowered = {node for node in graph.graph.nodes if planner.runs_low(node)}
     for node in reversed(graph.graph.nodes):
         if node not in lowered and planner.may_cast_first(node, lowered):
@@ -81,7 +81,7 @@ def _positions(graph: fx.GraphModule) -> set[fx.Node]:
     return found
 
 
-class _Planner:
+class _PrecisionPlanner:
     """Decides, in graph order, which ops run in the low type."""
 
     def __init__(

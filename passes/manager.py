@@ -116,7 +116,7 @@ def _alike(old: Any, new: Any) -> bool:
         return isinstance(old, torch.Tensor) == isinstance(new, torch.Tensor)
     if (old.dtype, old.device, old.ndim) != (new.dtype, new.device, new.ndim):
         return False
-    # One size can have two spellings, so sizes are compared at the example. Data-dependent ones have none.
+    # One size can have two expressions, so sizes are compared at the example. Data-dependent ones have none.
     return all(
         has_free_unbacked_symbols((a, b)) or _example(a) == _example(b)
         for a, b in zip(old.shape, new.shape, strict=True)

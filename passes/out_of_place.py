@@ -19,7 +19,7 @@ _FILLS = (aten.fill_.Scalar, aten.zero_.default)
 
 
 @functools.cache
-def twin(op: ir.OpOverload) -> ir.OpOverload | None:
+def functional_variant(op: ir.OpOverload) -> ir.OpOverload | None:
     """The overload that takes the same arguments, `out` aside, and writes to none."""
 
     def parameters(overload: ir.OpOverload) -> list[tuple[str, bool]]:
@@ -40,7 +40,7 @@ def is_computable(graph: fx.GraphModule, node: fx.Node) -> bool:
         return True
     if node.target is aten.fill_diagonal_.default:
         return node.meta["val"].ndim == 2 and not ir.arguments(node)["wrap"]
-    op, destination = twin(node.target), destinations[0].meta["val"]
+    op, destination = functional_variant(node.target), destinations[0].meta["val"]
     if op is None or not isinstance(node.meta["val"], torch.Tensor) or aliasing.aliased(node) != destinations:
         return False
     try:
@@ -72,7 +72,7 @@ def compute(graph: fx.GraphModule, node: fx.Node, read: Callable[[fx.Node], fx.N
             result = add_like(graph, node, aten.expand.default, result, sizes(graph, args[0]))
         return add_like(graph, node, aten.clone.default, result)
     kwargs: Any = fx.node.map_arg(_without_out(node), read)
-    result = add_like(graph, node, twin(node.target), *args, **kwargs)
+    result = add_like(graph, node, functional_variant(node.target), *args, **kwargs)
     if aliasing.aliased(result):
         result = add_like(graph, node, aten.clone.default, result)
     return _converted(graph, node, result, destination)

@@ -35,7 +35,7 @@ SPEED_PASSES: list[Pass] = [
     fuse_attention,
     average_in_stages,
 ]
-"""Other spellings of the same arithmetic, which a GPU runs faster in float16."""
+"""Equivalent forms of the same arithmetic, which a GPU runs faster in float16."""
 
 BUILT_IN: list[Pass] = [
     remove_mutation,

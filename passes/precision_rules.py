@@ -1,4 +1,4 @@
-"""How each op fares in a 16-bit type. An op that is not listed keeps its types."""
+"""Mixed-precision rules, by op. An op that is not listed keeps its types."""
 
 from __future__ import annotations
 

@@ -28,16 +28,18 @@ def remove_mutation(graph: fx.GraphModule, context: PassContext) -> None:
     written = {groups[one] for node in ir.calls(graph) for one in aliasing.written(node)}
     if not written:
         return
-    plan = _Plan(graph)
+    trees = _ViewTrees(graph)
     left = {groups[node] for node in _overlapping_inputs(graph, context)}
     for node in graph.graph.nodes:
         touched = node.all_input_nodes[:1] if reads_layout(node) else aliasing.written(node)
-        if reads_layout(node) or (groups[node] in written and not plan.add(node)):
+        if reads_layout(node) or (groups[node] in written and not trees.add(node)):
             left.update(groups[one] for one in (node, *touched))
         elif touched and groups[node] not in written:
             left.update(groups[one] for one in touched)
     chosen = written - left
-    _Rewriter(graph, plan, keep_layouts=bool(left)).run({node for node in groups if groups[node] in chosen})
+    _WriteRemover(graph, trees, keep_layouts=bool(left)).run(
+        {node for node in groups if groups[node] in chosen}
+    )
 
 
 def _overlapping_inputs(graph: fx.GraphModule, context: PassContext) -> list[fx.Node]:
@@ -54,12 +56,12 @@ def _overlapping_inputs(graph: fx.GraphModule, context: PassContext) -> list[fx.
 
 
 @dataclass(eq=False)
-class _Tensor:
+class _Alias:
     """A node of the tree of views over one piece of memory."""
 
     node: fx.Node
     view: View | None = None
-    parent: _Tensor | None = None
+    parent: _Alias | None = None
     writable: bool = True
     """Whether every view between it and the root has an inverse."""
     value: fx.Node | None = None
@@ -68,13 +70,13 @@ class _Tensor:
     """Whether `value` lacks a write that was made to one of its views."""
 
     def __post_init__(self) -> None:
-        self.memory: _Memory = self.parent.memory if self.parent else _Memory(self, self)
+        self.memory: _AliasGroup = self.parent.memory if self.parent else _AliasGroup(self, self)
 
 
 @dataclass(eq=False)
-class _Memory:
-    root: _Tensor
-    newest: _Tensor
+class _AliasGroup:
+    root: _Alias
+    newest: _Alias
     """The outermost tensor that is up to date. Its ancestors are behind."""
     version: int = 0
     last_write: fx.Node | None = None
@@ -85,18 +87,18 @@ class _Memory:
         return self.root.node.op != "call_function"
 
 
-class _Plan:
+class _ViewTrees:
     """The tensor that each node of a written group stands for."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         self.graph = graph
-        self.tensors: dict[fx.Node, _Tensor] = {}
+        self.tensors: dict[fx.Node, _Alias] = {}
         self.writes: set[fx.Node] = set()
         self.reshaped: set[fx.Node] = set()
         """Ops such as `unsqueeze_`, after which their argument has another shape."""
         self._held = {node for node in graph.graph.nodes if node.op != "call_function"}
         """The nodes that may be the very object that the caller or the model holds."""
-        self._attributes: dict[int, _Tensor] = {}
+        self._attributes: dict[int, _Alias] = {}
 
     def add(self, node: fx.Node) -> bool:
         """Take in the next node, or return False if its group cannot be rewritten exactly."""
@@ -105,9 +107,9 @@ class _Plan:
         if not isinstance(node.meta.get("val"), torch.Tensor):
             return not aliasing.is_unknown(node) or not aliasing.aliased(node)
         if node.op == "get_attr":
-            self.tensors[node] = self._attributes.setdefault(id(ir.attribute(node)), _Tensor(node))
+            self.tensors[node] = self._attributes.setdefault(id(ir.attribute(node)), _Alias(node))
         elif (parent := parent_of(node)) is None:
-            self.tensors[node] = _Tensor(node)
+            self.tensors[node] = _Alias(node)
         else:
             return not aliasing.is_unknown(node) and self._add_view(View(node, parent, node.target))
         return node.meta["val"].layout == torch.strided
@@ -122,7 +124,7 @@ class _Plan:
         if name in _WRITE_NOTHING and parent.memory.is_external and not view.node.meta.get("keep"):
             self.tensors[view.node] = parent  # no later pass would remove it from written memory
         else:
-            self.tensors[view.node] = _Tensor(view.node, view, parent, parent.writable and view.is_invertible)
+            self.tensors[view.node] = _Alias(view.node, view, parent, parent.writable and view.is_invertible)
         return True
 
     def _add_write(self, node: fx.Node) -> bool:
@@ -137,7 +139,7 @@ class _Plan:
             return True
         if name in RESHAPES or name in PERMUTES:
             self.reshaped.add(node)
-            op = out_of_place.twin(node.target)
+            op = out_of_place.functional_variant(node.target)
             return bool(op) and node not in self._held and self._add_view(View(node, source(node), op))
         self.tensors[node] = destination
         self.writes.add(node)
@@ -145,27 +147,27 @@ class _Plan:
         return destination.writable and not changes_metadata and out_of_place.is_computable(self.graph, node)
 
 
-class _Rewriter:
+class _WriteRemover:
     """Walks the graph once. A write reaches a view's parent, and other views, only when they are read."""
 
-    def __init__(self, graph: fx.GraphModule, plan: _Plan, keep_layouts: bool) -> None:
-        self.graph, self.plan = graph, plan
+    def __init__(self, graph: fx.GraphModule, trees: _ViewTrees, keep_layouts: bool) -> None:
+        self.graph, self.trees = graph, trees
         self.keep_layouts = keep_layouts
-        self.tensors: dict[fx.Node, _Tensor] = {}
+        self.tensors: dict[fx.Node, _Alias] = {}
 
     def run(self, chosen: set[fx.Node]) -> None:
         replaced = []
         for node in list(self.graph.graph.nodes):
-            tensor = self.plan.tensors.get(node) if node in chosen else None
+            tensor = self.trees.tensors.get(node) if node in chosen else None
             is_root = tensor is not None and tensor.memory.root.node is node
             with self.graph.graph.inserting_before(node):
                 if node.op == "output":
                     self._write_back(node)
                 if tensor is None or is_root:
                     self._read_arguments(node)
-                elif node in self.plan.writes:
+                elif node in self.trees.writes:
                     self._write(tensor, node)
-                elif node in self.plan.reshaped:
+                elif node in self.trees.reshaped:
                     self.tensors[source(node)] = tensor
             if tensor is not None:
                 self.tensors[node] = tensor
@@ -183,7 +185,7 @@ class _Rewriter:
     def _read(self, node: fx.Node) -> fx.Node:
         return self._refresh(self.tensors[node]) if node in self.tensors else node
 
-    def _refresh(self, wanted: _Tensor) -> fx.Node:
+    def _refresh(self, wanted: _Alias) -> fx.Node:
         """A tensor's present value: the writes so far are put back as far out as needed, then it is taken."""
         memory, tensor, stale = wanted.memory, wanted, []
         while tensor.version != memory.version and not tensor.behind:
@@ -199,13 +201,13 @@ class _Rewriter:
         assert wanted.value is not None
         return wanted.value
 
-    def _take(self, tensor: _Tensor) -> fx.Node:
+    def _take(self, tensor: _Alias) -> fx.Node:
         view, parent = tensor.view, tensor.parent
         assert view and parent and parent.value
         whole = parent.value
         return view.take(self.graph, lambda node: whole if node is view.parent else self._read(node))
 
-    def _write(self, tensor: _Tensor, node: fx.Node) -> None:
+    def _write(self, tensor: _Alias, node: fx.Node) -> None:
         value = out_of_place.compute(self.graph, node, self._read)
         self._refresh(tensor)
         outer = tensor
@@ -217,7 +219,7 @@ class _Rewriter:
         tensor.memory.last_write = node
         self._set(tensor, value)
 
-    def _set(self, tensor: _Tensor, value: fx.Node) -> None:
+    def _set(self, tensor: _Alias, value: fx.Node) -> None:
         old, write = tensor.value, tensor.memory.last_write
         assert old is not None and write is not None
         # The ops that were left as they are may depend on strides, which pass from op to op.

@@ -38,7 +38,7 @@ class View:
     """A tensor that shares the memory of `parent`, from which `node` takes it."""
 
     def __init__(self, node: fx.Node, parent: fx.Node, op: Any) -> None:
-        """`op` is what the node calls, or the twin of an in-place op such as `unsqueeze_`."""
+        """`op` is what the node calls, or the functional variant of an in-place op such as `unsqueeze_`."""
         self.node, self.parent = node, parent
         # One piece of a split stands for that op.
         self.call = source(node) if ir.is_getitem(node) else node

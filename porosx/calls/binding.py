@@ -1,4 +1,4 @@
-"""One spelling for each call: positional where possible, and without arguments that repeat their default."""
+"""Canonical arguments: positional where possible, and without those that repeat their default."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ import torch
 
 from porosx.cli.arguments import parser
 from porosx.errors import PorosError, PorosWarning, summary
-from porosx.report.wording import printable
+from porosx.report.strings import printable
 
 _INTERRUPTED = 130
 

@@ -17,7 +17,7 @@ from porosx.errors import FileError
 from porosx.frontends import compiler, saving
 from porosx.options import FIELDS, PorosOptions
 from porosx.report.report import Report
-from porosx.report.wording import printable
+from porosx.report.strings import printable
 
 
 def compile_model(arguments: Namespace) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from porosx.calls.inputs import Input
 from porosx.capture import files
-from porosx.cli.shapes import NamedInput
+from porosx.cli.shapes import InputFlag
 from porosx.compare.exported import with_declared_types
 from porosx.errors import FileError, InputError, summary, warn
 from porosx.process import preserved_generators
@@ -21,7 +21,7 @@ from porosx.process import preserved_generators
 _TORCHVISION = "torchvision:"
 
 
-def resolve(model: str, given: Sequence[NamedInput] | None, has_config: bool = False) -> tuple[Any, Any]:
+def resolve(model: str, given: Sequence[InputFlag] | None, has_config: bool = False) -> tuple[Any, Any]:
     """`model` and `inputs` for the compiler. None for `inputs` leaves them to an ONNX file or a config."""
     inputs = _inputs(given) if given else None
     needs_default = inputs is None and not has_config
@@ -36,7 +36,7 @@ def resolve(model: str, given: Sequence[NamedInput] | None, has_config: bool = F
     return model, with_declared_types(model, inputs) if given and inputs else inputs
 
 
-def _inputs(given: Sequence[NamedInput]) -> Any:
+def _inputs(given: Sequence[InputFlag]) -> Any:
     names = [name for name, _ in given if name is not None]
     if not names:
         return tuple(spec for _, spec in given)

@@ -1,4 +1,4 @@
-"""An input as the command line spells it: `[NAME=]SHAPE[:DTYPE]`."""
+"""An input on the command line: `[NAME=]SHAPE[:DTYPE]`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from porosx.calls.inputs import Input
 _SHORT_TYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
-class NamedInput(NamedTuple):
+class InputFlag(NamedTuple):
     name: str | None
     spec: Input
 
 
-def parse_input(text: str) -> NamedInput:
+def parse_input(text: str) -> InputFlag:
     """Such as `1x3x224x224` or `ids=1..8..32,128:int64`. An empty shape is a scalar. Raises `ValueError`."""
     name, _, rest = text.rpartition("=")
     shape, _, type_name = rest.partition(":")
@@ -30,7 +30,7 @@ def parse_input(text: str) -> NamedInput:
         best.append(ends[min(1, len(ends) - 1)])
         high.append(ends[-1])
     dtype = _dtype(type_name) if type_name else None
-    return NamedInput(name or None, Input(min_shape=low, opt_shape=best, max_shape=high, dtype=dtype))
+    return InputFlag(name or None, Input(min_shape=low, opt_shape=best, max_shape=high, dtype=dtype))
 
 
 def _dtype(text: str) -> torch.dtype:

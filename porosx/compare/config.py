@@ -126,8 +126,8 @@ def _mapping(config: Config, key: str, given: Any) -> dict[str, Any]:
 def _fields(config: Config, key: str, given: Any, known: Sequence[str]) -> dict[str, Any]:
     """The entries that have a value, by their names in `known`."""
     found = {}
-    for spelt, entry in _mapping(config, key, given).items():
-        name, where = re.sub(r"[-\s]", "_", spelt.lower()), f"{key}.{spelt}".lstrip(".")
+    for written, entry in _mapping(config, key, given).items():
+        name, where = re.sub(r"[-\s]", "_", written.lower()), f"{key}.{written}".lstrip(".")
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"

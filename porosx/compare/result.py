@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from porosx.errors import FileError
-from porosx.report.wording import printable
+from porosx.report.strings import printable
 
 
 @dataclass
@@ -115,7 +115,16 @@ class Comparison:
             from porosx.compare.workbook import render
         except ImportError as error:
             raise FileError(f"a workbook needs {error.name}; run: pip install openpyxl") from None
-        return render(self)
+        summary = [[column.read(row) for column in COLUMNS] for row in self.rows]
+        outputs = [  # The variants of one output are adjacent, so that their values line up.
+            [sample.name, row.variant, sample.dtype, str(sample.shape), *sample.values]
+            for index in range(len(self.rows[0].outputs))
+            for row in self.rows
+            for sample in row.outputs[index : index + 1]
+        ]
+        setup: list[list[Any]] = [["Model", self.model], ["Device", self.device], ["Batch", self.batch]]
+        setup += [["Input", one] for one in self.inputs]
+        return render(self.title, {one.title: one.excel for one in COLUMNS}, summary, outputs, setup)
 
     def _csv(self) -> bytes | str:
         def inert(value: Any) -> Any:

@@ -19,12 +19,12 @@ from porosx.calls.inputs import generate
 from porosx.calls.signature import Call, dtype_name
 from porosx.capture.files import file_kind
 from porosx.compare.result import Comparison, Row, Sample
-from porosx.compare.subject import Subject, Variant
 from porosx.compare.timing import Timer, interleave
+from porosx.compare.variants import ModelVariants, Variant
 from porosx.errors import FileError, OptionError, PorosError, PorosWarning, summary
 from porosx.options import PorosOptions, checked_options
 from porosx.process import preserved_generators
-from porosx.report import wording
+from porosx.report import strings
 from porosx.report.progress import Progress
 
 if TYPE_CHECKING:
@@ -59,10 +59,10 @@ def compare(
     options = checked_options(options)
     with Progress() as progress, torch.no_grad(), preserved_generators():
         progress.stage("opening the model")
-        subject = _subject(model, inputs, options, config, peers)
-        calls = _random_calls(subject)
+        target = _target(model, inputs, options, config, peers)
+        calls = _random_calls(target)
         with _folder(output) as folder:
-            rows, timers = _build_all(subject, folder, calls, progress)
+            rows, timers = _build_all(target, folder, calls, progress)
         progress.stage("timing")
         interleave(list(timers.values()), runs, seconds)
     tensors = calls[-1].flatten()[0]
@@ -72,9 +72,9 @@ def compare(
         row.file = row.file if output is not None else None
         if row.variant in timers:
             _add_times(row, timers[row.variant], batch, rows[0])
-    specs = zip(subject.examples.signature.tensors, tensors, strict=True)
+    specs = zip(target.examples.signature.tensors, tensors, strict=True)
     described = [f"{spec.name}: {dtype_name(tensor.dtype)}{list(tensor.shape)}" for spec, tensor in specs]
-    comparison = Comparison(subject.name, _device_name(subject.device), described, batch, rows)
+    comparison = Comparison(target.name, _device_name(target.device), described, batch, rows)
     if output is not None:
         comparison.save(output)
     return comparison
@@ -89,7 +89,7 @@ def _check_arguments(peers: list[str], runs: Any, seconds: Any) -> None:
         raise OptionError(f"seconds must be a finite number above 0, not {seconds!r}")
 
 
-def _subject(model: Any, inputs: Any, options: PorosOptions, path: Any, peers: list[str]) -> Subject:
+def _target(model: Any, inputs: Any, options: PorosOptions, path: Any, peers: list[str]) -> ModelVariants:
     from porosx.compare.config import read_config
 
     config: Config | None = None if path is None else read_config(path)
@@ -107,14 +107,14 @@ def _subject(model: Any, inputs: Any, options: PorosOptions, path: Any, peers: l
                 f"asks for GPU {index}, and {found}; write `device: cpu`, or pass --device",
             )
     if isinstance(model, str | os.PathLike) and file_kind(model) == "onnx":
-        from porosx.compare.onnx_subject import OnnxSubject
+        from porosx.compare.onnx_variants import OnnxVariants
 
         if peers:
             raise OptionError(f"{peers[0]} takes a PyTorch model, and {model} is an ONNX one")
-        return OnnxSubject(model, inputs, options, config)
-    from porosx.compare.torch_subject import TorchSubject
+        return OnnxVariants(model, inputs, options, config)
+    from porosx.compare.torch_variants import TorchVariants
 
-    return TorchSubject(model, inputs, options, config, peers)
+    return TorchVariants(model, inputs, options, config, peers)
 
 
 @contextlib.contextmanager
@@ -131,7 +131,7 @@ def _folder(output: str | os.PathLike[str] | None) -> Iterator[Path]:
     yield folder
 
 
-def _random_calls(subject: Subject) -> list[Call]:
+def _random_calls(target: ModelVariants) -> list[Call]:
     """Calls of the optimum shapes. Only floats are drawn afresh, since integers may be indices."""
     generator = torch.Generator().manual_seed(1)
 
@@ -141,36 +141,36 @@ def _random_calls(subject: Subject) -> list[Call]:
     def redrawn(tensor: torch.Tensor) -> torch.Tensor:
         return generate.like(tensor, tensor.shape, generator, 1) if tensor.is_floating_point() else tensor
 
-    calls = [call for call in subject.examples.calls if shapes(call) == shapes(subject.examples.calls[-1])]
+    calls = [call for call in target.examples.calls if shapes(call) == shapes(target.examples.calls[-1])]
     return [*(calls[-1].map(redrawn) for _ in range(_CALLS - len(calls))), *calls][:_CALLS]
 
 
 def _build_all(
-    subject: Subject, folder: Path, calls: list[Call], progress: Progress
+    target: ModelVariants, folder: Path, calls: list[Call], progress: Progress
 ) -> tuple[list[Row], dict[str, Timer]]:
     rows: list[Row] = []
     timers = {}
     expected: list[Outputs] = []
-    for variant in subject.variants(folder):
+    for variant in target.variants(folder):
         progress.stage(f"building {variant.name}")
         try:
-            row, timers[variant.name] = _build(subject, variant, folder, calls, expected)
+            row, timers[variant.name] = _build(target, variant, folder, calls, expected)
         except Exception as error:
             if not rows:
-                raise PorosError(f"{subject.name} fails on random inputs: {summary(error)}") from error
+                raise PorosError(f"{target.name} fails on random inputs: {summary(error)}") from error
             row = Row(variant.name, reason=summary(error))
         rows.append(row)
     return rows, timers
 
 
 def _build(
-    subject: Subject, variant: Variant, folder: Path, calls: list[Call], expected: list[Outputs]
+    target: ModelVariants, variant: Variant, folder: Path, calls: list[Call], expected: list[Outputs]
 ) -> tuple[Row, Timer]:
     """The first variant's outputs become `expected`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PorosWarning)  # The row says what fell back.
         built = variant.build()
-    results = [subject.outputs(built.adapt(call).run(built.function)) for call in calls]
+    results = [target.outputs(built.adapt(call).run(built.function)) for call in calls]
     results = [[(name, tensor.to("cpu", copy=True)) for name, tensor in result] for result in results]
     expected += [] if expected else results
     file = built.file.relative_to(folder).as_posix() if built.file else None
@@ -179,7 +179,7 @@ def _build(
     for (name, _), (_, tensor) in zip(expected[0], results[0], strict=True):
         values = _real(tensor).flatten()[:_SAMPLED_VALUES].tolist()
         row.outputs.append(Sample(name, dtype_name(tensor.dtype), list(tensor.shape), values))
-    return row, Timer(built.function, [built.adapt(call) for call in calls], subject.device)
+    return row, Timer(built.function, [built.adapt(call) for call in calls], target.device)
 
 
 def _errors(results: list[Outputs], expected: list[Outputs]) -> tuple[float, float]:
@@ -217,4 +217,4 @@ def _add_times(row: Row, timer: Timer, batch: int, original: Row) -> None:
 def _device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)} ({device})"
-    return f"the CPU ({wording.count(torch.get_num_threads(), 'thread')})"
+    return f"the CPU ({strings.count(torch.get_num_threads(), 'thread')})"

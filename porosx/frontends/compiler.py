@@ -79,8 +79,8 @@ def compile_onnx(model: Any, inputs: Any, options: PorosOptions) -> PorosModule:
         source = model if isinstance(model, OnnxSource) else OnnxSource.open(model)
         lowerer = OnnxLowerer(source, inputs, options)
         compiled, report, calls = lowerer.lower(progress.stage)
-    if lowerer.setbacks:
-        warn(f"{report.model}: {lowerer.setbacks[0]}")
+    if lowerer.fallbacks:
+        warn(f"{report.model}: {lowerer.fallbacks[0]}")
     module = PorosModule(compiled, report, options)
     if compiled.device.type == "cuda":
         module._warm_up(calls)
@@ -175,7 +175,7 @@ class _Job:
         model_cache = None
         if self.cache and not isinstance(self.engine, str):
             model_cache = ModelCache.of(self.cache, self.source, self.inputs, self.engine)
-        if model_cache and (found := model_cache.recall(self.binder, self.home)):
+        if model_cache and (found := model_cache.get(self.binder, self.home)):
             module = PorosModule(*found)
             # These examples have not been run, so any that holds indices waits for a real call.
             calls = concrete_calls(self.inputs, self.binder, module._compiled.signatures, self.device)
@@ -185,7 +185,7 @@ class _Job:
         self._make_ready(module, [group.calls[-1] for group in self.groups])
         self._warn(module.report, failures)
         if model_cache and module.report.coverage and not failures:
-            model_cache.remember(module._bundle)
+            model_cache.put(module._bundle)
         return module
 
     def _build(self) -> tuple[PorosModule, list[str]]:

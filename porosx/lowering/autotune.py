@@ -30,7 +30,7 @@ Plan = list[tuple[int, int, str]]
 """Runs of a segment's nodes, as start, end and engine."""
 
 
-def narrow_points(partitioner: Partitioner, nodes: Sequence[fx.Node], parts: int = MAX_PARTS) -> list[int]:
+def cut_points(partitioner: Partitioner, nodes: Sequence[fx.Node], parts: int = MAX_PARTS) -> list[int]:
     """Up to `parts - 1` positions across which one tensor passes, that share the arithmetic most evenly."""
     position = {node: index for index, node in enumerate(nodes)}
     changes = [0] * (len(nodes) + 2)
@@ -140,7 +140,7 @@ class _SegmentSearch:
 
     def _mix(self, names: Sequence[str], notes: list[str]) -> Plan:
         """The plan in which each part has the engine that is fastest on it."""
-        cuts = narrow_points(self._tuner.partitioner, self._nodes)
+        cuts = cut_points(self._tuner.partitioner, self._nodes)
         winners = []
         for start, end in pairwise([0, *cuts, len(self._nodes)]) if cuts else ():
             times = self._time([[(start, end, name)] for name in names])

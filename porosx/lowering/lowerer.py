@@ -17,10 +17,10 @@ from porosx.engines import Engine
 from porosx.errors import PassError, PorosError
 from porosx.ir.captured import Trace
 from porosx.lowering.autotune import Autotuner
+from porosx.lowering.bisection import Bisector
 from porosx.lowering.build import Builder, Built, Samples, may_be_rounding
 from porosx.lowering.cache import EngineCache, Entry, key_of
 from porosx.lowering.describe import describe
-from porosx.lowering.isolate import Isolator
 from porosx.options import PorosOptions
 from porosx.partition import Fallback, Group, Partitioner, Piece, assemble, mark_unsupported
 from porosx.passes import default_passes
@@ -152,13 +152,13 @@ class Lowerer:
         if isinstance(engine, str):
             return groups, [], []
         builder = Builder(engine, self.verifier if self.options.verify else None, self.cache)
-        isolator = Isolator(partitioner, builder, samples, self.stage)
-        groups, engines = isolator.run()
+        bisector = Bisector(partitioner, builder, samples, self.stage)
+        groups, engines = bisector.run()
         if self.options.autotune:
             tuner = Autotuner(partitioner, builder, samples, self.stage)
             groups, engines = tuner.run(groups, engines)
             self.notes += tuner.notes
-        return groups, engines, isolator.failures
+        return groups, engines, bisector.failures
 
     def _finish(
         self,

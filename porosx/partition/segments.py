@@ -13,7 +13,7 @@ from torch import fx
 from porosx import ir
 from porosx.ir import aliasing
 from porosx.ir.aliasing import PinnedMemory
-from porosx.partition.sizes import Sizes
+from porosx.partition.sizes import SizeArithmetic
 from porosx.partition.support import Fallback, why_not
 
 DEFAULT_THRESHOLD = 10
@@ -40,7 +40,7 @@ class Partitioner:
         self, graph: fx.GraphModule, supports: Callable[[fx.Node], str | None], threshold: int = -1
     ) -> None:
         self.graph = graph
-        self.sizes = Sizes(graph)
+        self.sizes = SizeArithmetic(graph)
         self.memory = PinnedMemory(graph)
         self._threshold = threshold
         self._ops = list(self._ordered_ops())

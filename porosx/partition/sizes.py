@@ -27,19 +27,19 @@ def symbolic_dimensions(node: fx.Node) -> dict[Any, int]:
     return {size.node.expr: axis for axis, size in enumerate(shape) if isinstance(size, torch.SymInt)}
 
 
-class Sizes:
+class SizeArithmetic:
     """The nodes of a graph that are arithmetic on sizes, and the tensors that they are read from."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
-        self._homes: dict[Any, Dimension] = {}
+        self._definitions: dict[Any, Dimension] = {}
         self._sources: dict[fx.Node, tuple[fx.Node, ...]] = {}
         for node in graph.graph.nodes:
             for expression, axis in symbolic_dimensions(node).items():
-                self._homes.setdefault(expression, (node, axis))
+                self._definitions.setdefault(expression, (node, axis))
             if node.op != "call_function" or not ir.is_scalar(node) or aliasing.has_effect(node):
                 continue
             if node.target in _SIZE_OF_TENSOR:
-                self._sources[node] = tuple(dict.fromkeys(home for home, _ in self._dimensions(node)))
+                self._sources[node] = tuple(dict.fromkeys(tensor for tensor, _ in self._dimensions(node)))
             elif all(used in self for used in node.all_input_nodes):
                 sources = (source for used in node.all_input_nodes for source in self._sources[used])
                 self._sources[node] = tuple(dict.fromkeys(sources))
@@ -56,7 +56,7 @@ class Sizes:
         return list(tensor.shape) if node.target is aten.sym_numel.default else [tensor.shape[node.args[1]]]
 
     def _dimensions(self, node: fx.Node) -> list[Dimension]:
-        return [self._homes[size.node.expr] for size in self._factors(node) if _varies(size)]
+        return [self._definitions[size.node.expr] for size in self._factors(node) if _varies(size)]
 
     def rebuild(
         self, node: fx.Node, into: fx.Graph, made: dict[fx.Node, Any], read: Callable[[Dimension], fx.Node]
@@ -78,7 +78,7 @@ class Sizes:
     def _product(self, node: fx.Node, into: fx.Graph, read: Callable[[Dimension], fx.Node]) -> Any:
         product: Any = None
         for size in self._factors(node):
-            factor = read(self._homes[size.node.expr]) if _varies(size) else int(size)
+            factor = read(self._definitions[size.node.expr]) if _varies(size) else int(size)
             if product is None:
                 product = factor
             elif isinstance(product, int) and isinstance(factor, int):

@@ -12,12 +12,12 @@ from porosx import ir
 from porosx.ir import aliasing
 from porosx.ir.aliasing import PinnedMemory
 from porosx.options import parse_op
-from porosx.partition.sizes import Sizes
+from porosx.partition.sizes import SizeArithmetic
 
 _LISTED = "listed in unsupport_op_list"
 _CONVOLUTIONS = {f"aten::conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 # What tracing, or an older release, calls the same op.
-_SPELLINGS = {
+_ALIASES = {
     "aten::_convolution": _CONVOLUTIONS,
     "aten::convolution": _CONVOLUTIONS,
     **{f"aten::max_pool{n}d_with_indices": {f"aten::max_pool{n}d"} for n in (1, 2, 3)},
@@ -36,20 +36,20 @@ def mark_unsupported(graph: fx.GraphModule, op_list: Iterable[Any]) -> None:
     listed = set()
     for name, overload in map(parse_op, op_list):
         listed.add((ir.out_of_place(name), overload))
-        listed.update((other, None) for other in _SPELLINGS.get(name, ()))
+        listed.update((other, None) for other in _ALIASES.get(name, ()))
     for node in ir.calls(graph):
         if not isinstance(node.target, ir.OpOverload) or ir.is_scalar(node):
             continue
         name, origin = ir.op_name(node), ir.origin(node)
-        spellings = {(name, None), (name, node.target._schema.overload_name)}
+        aliases = {(name, None), (name, node.target._schema.overload_name)}
         if origin is not None and origin.op != name:  # Capture rewrote it, so its overload is not known.
-            spellings.update(entry for entry in listed if entry[0] == origin.op)
-        if spellings & listed:
+            aliases.update(entry for entry in listed if entry[0] == origin.op)
+        if aliases & listed:
             node.meta["keep"] = _LISTED
 
 
 def why_not(
-    node: fx.Node, supports: Callable[[fx.Node], str | None], sizes: Sizes, memory: PinnedMemory
+    node: fx.Node, supports: Callable[[fx.Node], str | None], sizes: SizeArithmetic, memory: PinnedMemory
 ) -> Fallback | None:
     """The reason that an op cannot join a segment, whatever its neighbours."""
     if keep := node.meta.get("keep"):

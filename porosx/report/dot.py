@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from porosx.report import wording
+from porosx.report import strings
 from porosx.report.records import TORCH, ReportData, Segment
 
 _ENTRIES = 8
@@ -12,7 +12,7 @@ _ENTRIES = 8
 
 def render(report: ReportData) -> str:
     lines = [
-        f"label={_label([wording.title(report)])}; labelloc=t; fontname=Helvetica;",
+        f"label={_label([strings.title(report)])}; labelloc=t; fontname=Helvetica;",
         'node [shape=box, style="rounded,filled", fontname=Helvetica, fontsize=10];',
     ]
     total = report.flops
@@ -30,21 +30,21 @@ def render(report: ReportData) -> str:
 
 def _node(index: int, segment: Segment, total: int) -> str:
     figures = (
-        ("FLOPs", wording.share(segment.flops, total)),
-        ("build", wording.build(segment)),
-        ("error", wording.error(segment.check)),
-        ("time", wording.duration(segment)),
+        ("FLOPs", strings.share(segment.flops, total)),
+        ("build", strings.build(segment)),
+        ("error", strings.error(segment.check)),
+        ("time", strings.duration(segment)),
     )
     lines = [
-        f"{index}: {segment.engine}, {wording.count(len(segment.details), 'op')}",
+        f"{index}: {segment.engine}, {strings.count(len(segment.details), 'op')}",
         ", ".join(f"{name} {figure}" for name, figure in figures if figure),
-        *_first(wording.tally(segment.ops)),
-        *_first([f"in {wording.named_tensor(value)}" for value in segment.inputs]),
-        *_first([f"out {wording.named_tensor(value)}" for value in segment.outputs]),
+        *_first(strings.tally(segment.ops)),
+        *_first([f"in {strings.named_tensor(value)}" for value in segment.inputs]),
+        *_first([f"out {strings.named_tensor(value)}" for value in segment.outputs]),
     ]
     if segment.engine == TORCH:
         for op in segment.details[:_ENTRIES]:
-            place = ", ".join(filter(None, [op.name, op.module, wording.source(op)]))
+            place = ", ".join(filter(None, [op.name, op.module, strings.source(op)]))
             lines += [place, *(f"    {text}" for text in (op.reason, op.advice) if text)]
     colour = "#fdecc8" if segment.engine == TORCH else "#d9f0e3"
     return f'segment_{index} [label={_label(lines)}, fillcolor="{colour}"];'
@@ -57,4 +57,4 @@ def _first(lines: list[str]) -> list[str]:
 def _label(lines: list[str]) -> str:
     """A quoted string of left-aligned lines. Graphviz reads backslashes and HTML entities in one."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return '"' + "".join(wording.printable(line).translate(escapes) + "\\l" for line in lines) + '"'
+    return '"' + "".join(strings.printable(line).translate(escapes) + "\\l" for line in lines) + '"'

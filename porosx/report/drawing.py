@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from porosx.report import wording
+from porosx.report import strings
 from porosx.report.markup import Markup, tag
 from porosx.report.records import TORCH, ReportData, Segment
 
@@ -69,19 +69,19 @@ def _edges(segments: list[Segment], lanes: dict[int, int]) -> Iterator[Markup]:
 def _passed(source: Segment, reader: Segment) -> str:
     values = [value for value in source.outputs if value in reader.inputs]
     if len(values) > 1:
-        return wording.count(len(values), "tensor")
-    return "".join(map(wording.tensor, values))
+        return strings.count(len(values), "tensor")
+    return "".join(map(strings.tensor, values))
 
 
 def _box(index: int, segment: Segment, total: int) -> Markup:
-    top, ops = index * _STEP + 1, wording.tally(segment.ops)
-    what = ops[0] if len(ops) == 1 else wording.count(len(segment.details), "op")
+    top, ops = index * _STEP + 1, strings.tally(segment.ops)
+    what = ops[0] if len(ops) == 1 else strings.count(len(segment.details), "op")
     return tag(
         "a",
-        tag("title", ": ".join(filter(None, [segment.region, segment.reason or wording.listing(ops, 8)]))),
+        tag("title", ": ".join(filter(None, [segment.region, segment.reason or strings.listing(ops, 8)]))),
         tag("rect", x=1, y=top, width=_WIDTH, height=_HEIGHT, rx=6),
         tag("text", f"{index}  {segment.engine}", x=12, y=top + 18, class_="name"),
-        tag("text", wording.share(segment.flops, total), x=_WIDTH - 10, y=top + 18, text_anchor="end"),
+        tag("text", strings.share(segment.flops, total), x=_WIDTH - 10, y=top + 18, text_anchor="end"),
         tag("text", _fit(what), x=12, y=top + 35),
         href=f"#segment-{index}",
         class_=kind(segment),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable
 
-from porosx.report.wording import printable
+from porosx.report.strings import printable
 
 
 class Markup(str):

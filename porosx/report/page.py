@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 
-from porosx.report import drawing, wording
+from porosx.report import drawing, strings
 from porosx.report.markup import Content, Markup, tag
 from porosx.report.records import PassRecord, ReportData, Segment
 
@@ -22,8 +22,8 @@ def render(report: ReportData) -> str:
     head = tag("head", _HEAD, tag("title", f"porosx: {report.model}"), tag("style", Markup(style)))
     body = tag(
         "body",
-        tag("h1", wording.title(report)),
-        _definitions(wording.facts(report)),
+        tag("h1", strings.title(report)),
+        _definitions(strings.overview(report)),
         _strips(report),
         tag(
             "main",
@@ -47,7 +47,7 @@ def _strips(report: ReportData) -> Iterator[Markup]:
                 tag(
                     "a",
                     href=f"#segment-{index}",
-                    title=f"{index} {segment.engine}: {wording.share(amount, total)}",
+                    title=f"{index} {segment.engine}: {strings.share(amount, total)}",
                     style=f"width:{amount / total:.4%}",
                     class_=drawing.kind(segment),
                     tabindex=-1,
@@ -59,21 +59,21 @@ def _strips(report: ReportData) -> Iterator[Markup]:
 
 
 def _fallbacks(report: ReportData) -> Iterator[Markup]:
-    groups = wording.fallbacks(report)
+    groups = strings.fallbacks(report)
     if groups:
         yield tag("h2", "Left in PyTorch")
     for name, reason, advice, uses in groups:
         places: Content = tag(
             "ul",
             (
-                tag("li", _link(index), " ", tag("code", op.module), " ", wording.source(op))
+                tag("li", _link(index), " ", tag("code", op.module), " ", strings.source(op))
                 for index, op in uses
             ),
         )
         if len(uses) > _PLACES:
-            places = tag("details", tag("summary", wording.count(len(uses), "place")), places)
+            places = tag("details", tag("summary", strings.count(len(uses), "place")), places)
         lines = [("Why", reason), ("Fix", advice), ("Where", places)]
-        yield tag("section", tag("h3", wording.tally({name: len(uses)})), _definitions(lines), class_="torch")
+        yield tag("section", tag("h3", strings.tally({name: len(uses)})), _definitions(lines), class_="torch")
 
 
 def _segments(report: ReportData) -> Iterator[Markup]:
@@ -86,8 +86,8 @@ def _segments(report: ReportData) -> Iterator[Markup]:
         if segment.region != region:
             region = segment.region
             yield tag("h3", region)
-        cells = [str(index), segment.engine, f"{len(segment.details):,}", wording.share(segment.flops, total)]
-        cells += [wording.build(segment), wording.error(segment.check), wording.duration(segment)]
+        cells = [str(index), segment.engine, f"{len(segment.details):,}", strings.share(segment.flops, total)]
+        cells += [strings.build(segment), strings.error(segment.check), strings.duration(segment)]
         yield tag(
             "details",
             tag("summary", (tag("span", cell) for cell in cells), class_="row"),
@@ -100,15 +100,15 @@ def _segments(report: ReportData) -> Iterator[Markup]:
 def _contents(segment: Segment) -> Iterator[Markup]:
     yield _definitions(
         [
-            ("Ops", wording.listing(wording.tally(segment.ops))),
-            ("Inputs", [tag("div", tag("code", wording.named_tensor(value))) for value in segment.inputs]),
-            ("Outputs", [tag("div", tag("code", wording.named_tensor(value))) for value in segment.outputs]),
+            ("Ops", strings.listing(strings.tally(segment.ops))),
+            ("Inputs", [tag("div", tag("code", strings.named_tensor(value))) for value in segment.inputs]),
+            ("Outputs", [tag("div", tag("code", strings.named_tensor(value))) for value in segment.outputs]),
             ("Reads", [[_link(index), " "] for index in segment.after]),
-            ("Check", wording.outcome(segment.check) if wording.error(segment.check) else ""),
+            ("Check", strings.outcome(segment.check) if strings.error(segment.check) else ""),
             ("Why", segment.reason or ""),
         ]
     )
-    rows = ([op.name, op.module, wording.source(op), wording.magnitude(op.flops)] for op in segment.details)
+    rows = ([op.name, op.module, strings.source(op), strings.magnitude(op.flops)] for op in segment.details)
     yield tag("div", _table(["Op", "Module", "Source", "FLOPs"], rows), class_="ops")
 
 
@@ -121,8 +121,8 @@ def _passes(records: list[PassRecord]) -> Iterator[Markup]:
         [
             [record.name, tag("div", record.region, class_="faint")],
             f"{record.nodes_before:,} → {record.nodes_after:,}",
-            wording.listing(wording.tally(record.removed)),
-            wording.listing(wording.tally(record.added)),
+            strings.listing(strings.tally(record.removed)),
+            strings.listing(strings.tally(record.added)),
             f"{record.seconds * 1000:,.0f} ms",
         ]
         for record in changed

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Self
 
-from porosx.report.wording import printable
+from porosx.report.strings import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Display

@@ -11,7 +11,7 @@ from rich.rule import Rule
 from rich.table import Column, Table
 from rich.text import Text
 
-from porosx.report import wording
+from porosx.report import strings
 from porosx.report.records import TORCH, ReportData, Segment
 
 WIDTH = 80
@@ -31,8 +31,8 @@ def render(report: ReportData, complete: bool = False) -> str:
 def renderable(report: ReportData, complete: bool = False) -> RenderableType:
     rows, entries = (None, None) if complete else (_ROWS, _ENTRIES)
     return Group(
-        _plain(wording.title(report), "bold"),
-        _labelled(wording.facts(report, entries), indent=0),
+        _plain(strings.title(report), "bold"),
+        _labelled(strings.overview(report, entries), indent=0),
         *_segments(report, rows, entries),
         *_fallbacks(report, rows, entries),
         *(_passes(report) if complete else ()),
@@ -49,8 +49,8 @@ def _segments(report: ReportData, rows: int | None, entries: int | None) -> Iter
         if segment.region != region:
             region = segment.region
             yield _plain(region, "italic")
-        figures = [f"{len(segment.details):,}", wording.share(segment.flops, total), wording.build(segment)]
-        figures += [wording.error(segment.check), wording.duration(segment)]
+        figures = [f"{len(segment.details):,}", strings.share(segment.flops, total), strings.build(segment)]
+        figures += [strings.error(segment.check), strings.duration(segment)]
         yield _row([str(index), segment.engine, *figures], "yellow" if segment.engine == TORCH else "green")
         yield _labelled(_contents(segment, entries), indent=5)
     yield from _left_out(len(report.segments), rows, "segment")
@@ -59,27 +59,27 @@ def _segments(report: ReportData, rows: int | None, entries: int | None) -> Iter
 def _contents(segment: Segment, entries: int | None) -> list[tuple[str, str]]:
     doubtful = segment.check.verdict not in ("verified", "unchecked")
     lines = [
-        ("ops", wording.listing(wording.tally(segment.ops), entries and 3 * entries)),
-        ("in", wording.listing([wording.named_tensor(value) for value in segment.inputs], entries)),
-        ("out", wording.listing([wording.named_tensor(value) for value in segment.outputs], entries)),
-        ("check", wording.outcome(segment.check) if doubtful else ""),
+        ("ops", strings.listing(strings.tally(segment.ops), entries and 3 * entries)),
+        ("in", strings.listing([strings.named_tensor(value) for value in segment.inputs], entries)),
+        ("out", strings.listing([strings.named_tensor(value) for value in segment.outputs], entries)),
+        ("check", strings.outcome(segment.check) if doubtful else ""),
     ]
     return [(label, text) for label, text in lines if text]
 
 
 def _fallbacks(report: ReportData, rows: int | None, entries: int | None) -> Iterator[RenderableType]:
-    groups = wording.fallbacks(report)
+    groups = strings.fallbacks(report)
     if groups:
         yield from _heading(_plain("Left in PyTorch", "bold"))
     for name, reason, advice, uses in groups[:rows]:
         places = [
-            ", ".join(filter(None, [f"segment {index}", op.module, wording.source(op)])) for index, op in uses
+            ", ".join(filter(None, [f"segment {index}", op.module, strings.source(op)])) for index, op in uses
         ]
         if entries is not None and len(places) > entries + 1:
             places[entries:] = [f"and {len(places) - entries:,} more"]
         lines = [(label, text) for label, text in (("why", reason), ("fix", advice)) if text]
         lines += [("" if number else "at", place) for number, place in enumerate(places)]
-        yield _plain(wording.tally({name: len(uses)})[0], "yellow")
+        yield _plain(strings.tally({name: len(uses)})[0], "yellow")
         yield _labelled(lines, indent=2)
     yield from _left_out(len(groups), rows, "reason")
 
@@ -93,13 +93,13 @@ def _passes(report: ReportData) -> Iterator[RenderableType]:
         yield _plain(f"{record.name}{where}: {record.nodes_before:,} -> {record.nodes_after:,} nodes")
         changes = (("-", record.removed), ("+", record.added))
         yield _labelled(
-            [(sign, wording.listing(wording.tally(ops))) for sign, ops in changes if ops], indent=2
+            [(sign, strings.listing(strings.tally(ops))) for sign, ops in changes if ops], indent=2
         )
 
 
 def _plain(text: str, style: str = "") -> Text:
     """Rich reads markup and emoji codes in a `str`, but never in a `Text`."""
-    return Text(wording.printable(text), style, overflow="fold")
+    return Text(strings.printable(text), style, overflow="fold")
 
 
 def _heading(heading: Text) -> list[RenderableType]:
@@ -123,5 +123,5 @@ def _labelled(lines: list[tuple[str, str]], indent: int) -> RenderableType:
 
 def _left_out(total: int, shown: int | None, noun: str) -> Iterator[Text]:
     if shown is not None and total > shown:
-        more = wording.count(total - shown, f"more {noun}")
+        more = strings.count(total - shown, f"more {noun}")
         yield _plain(f'... and {more}; report.save("report.html") or "report.txt" has all', "dim")

@@ -19,11 +19,11 @@ _VIEW_OR_COPY = {"aten::contiguous", "aten::reshape", "aten::reshape_as", "aten:
 _READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
-class Facts(NamedTuple):
+class GraphProperties(NamedTuple):
     """What only a graph's fake values tell, and a saved file therefore records."""
 
     written: tuple[int, ...]
-    obstacle: str | None
+    capture_blocker: str | None
 
 
 def written_inputs(graph: fx.GraphModule) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ def stride_dependent_inputs(captured: fx.GraphModule) -> tuple[int, ...]:
     return tuple(i for i, node in enumerate(ir.placeholders(captured)) if memory.groups.get(node) in groups)
 
 
-def capture_obstacle(graph: fx.GraphModule, device: torch.device) -> str | None:
+def why_not_capturable(graph: fx.GraphModule, device: torch.device) -> str | None:
     """Why replaying the graph's kernels would not be the same as running it, if it would not."""
     for node in graph.graph.nodes:
         name = ir.op_name(node)

@@ -54,7 +54,7 @@ class Compiled:
         return [program for region in self.regions for program in region.programs]
 
     def accepts(self, call: Call) -> bool:
-        """Whether a call in its canonical spelling is inside one of the signatures."""
+        """Whether a call with canonical arguments is inside one of the signatures."""
         return any(signature.mismatch(*call.flatten()) is None for signature in self.signatures)
 
     def offload(self) -> None:

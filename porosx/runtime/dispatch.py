@@ -16,7 +16,7 @@ from porosx.runtime.slots import Slots
 from porosx.runtime.stats import Stats
 
 OnMiss = Callable[[Call, str], Any]
-_MAX_REMEMBERED = 4096
+_MAX_CACHED = 4096
 _describe = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
@@ -27,19 +27,19 @@ class Guard:
         self._signatures = signatures
         self._binder = binder
         self._known: dict[Hashable, tuple[int, list[int] | None]] = {}
-        """For each spelling of a call: its signature, and where its tensors are if they are out of order."""
+        """By argument structure and shapes: the signature, and the tensors' positions if out of order."""
 
     def match(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[int | str, Sequence[torch.Tensor]]:
         """The index of the signature, or how the call differs from them; and the call's tensors."""
         tensors: Sequence[torch.Tensor] = (*args, *kwargs.values()) if kwargs else args
-        spelling = tuple(kwargs)
+        structure = tuple(kwargs)
         for value in tensors:
             if not isinstance(value, torch.Tensor):
-                tensors, spelling = flatten((args, kwargs))
+                tensors, structure = flatten((args, kwargs))
                 break
-        key = (spelling, *map(_describe, tensors))
+        key = (structure, *map(_describe, tensors))
         known = self._known.get(key)
         if known is None:
             return self._learn(key, tensors, Call(args, kwargs))
@@ -49,18 +49,18 @@ class Guard:
     def _learn(
         self, key: Hashable, given: Sequence[torch.Tensor], call: Call
     ) -> tuple[int | str, Sequence[torch.Tensor]]:
-        """Binding arguments to parameters takes longer than a launch, so it is done once for a spelling."""
+        """Binding arguments to parameters takes longer than a launch, so it is done once for a structure."""
         tensors, structure = self._bound(call)
         canonical = (structure, *map(_describe, tensors))
         known = self._known.get(canonical)  # In one step, since another thread may clear it.
         found = known[0] if known else self._search(tensors, structure)
         if isinstance(found, str):
             return found, tensors
-        if len(self._known) >= _MAX_REMEMBERED:
+        if len(self._known) >= _MAX_CACHED:
             self._known.clear()
         self._known[canonical] = found, None
         if sorted(map(id, tensors)) == sorted(map(id, given)):  # Otherwise binding has converted something.
-            # One tensor may be given twice, so the order is learnt from stand-ins that all differ.
+            # One tensor may be given twice, so the order is learnt from aliases that all differ.
             marks = [tensor.detach() for tensor in given]
             place_of = {id(mark): place for place, mark in enumerate(marks)}
             bound, _ = self._bound(Call.unflatten(marks, call.flatten()[1]))

@@ -46,7 +46,7 @@ class _Timed(Program):
 
     def __init__(self, program: Program, elapsed: dict[int, float]) -> None:
         self.__dict__.update(program.__dict__)
-        self.obstacle = "it is being timed"
+        self.capture_blocker = "it is being timed"
         self._elapsed = elapsed
 
     def bind(

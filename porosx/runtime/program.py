@@ -93,7 +93,7 @@ class Program:
         *,
         use_cuda_graph: bool = True,
         needs_dense: Sequence[int] = (),
-        facts: analysis.Facts | None = None,
+        props: analysis.GraphProperties | None = None,
     ) -> None:
         self.graph = graph
         self.parts = list(parts)
@@ -105,12 +105,12 @@ class Program:
         """The inputs whose strides decide the result. Other strides than the traced ones are a miss."""
         self.engines = sum(part.executable is not None for part in self.parts)
         self.scratch_bytes = max((p.executable.scratch_bytes for p in self.parts if p.executable), default=0)
-        self.facts = facts or analysis.Facts(
-            analysis.written_inputs(graph), analysis.capture_obstacle(graph, device)
+        self.props = props or analysis.GraphProperties(
+            analysis.written_inputs(graph), analysis.why_not_capturable(graph, device)
         )
-        self.written = self.facts.written
+        self.written = self.props.written
         self.state = ir.state(graph)
-        self.obstacle = self.facts.obstacle or next(
+        self.capture_blocker = self.props.capture_blocker or next(
             (f"{p.engine} cannot be recorded" for p in self.parts if not _capturable(p)), None
         )
         """Why the program cannot replay as one CUDA graph."""
@@ -159,7 +159,7 @@ class Program:
             record = self.use_cuda_graph and _capturable(part)
             return Replayer(functools.partial(direct, part), workspace, static=static, record=record)
 
-        if self.obstacle or not self.use_cuda_graph:
+        if self.capture_blocker or not self.use_cuda_graph:
             return self.bind(replayed)
         static = not self.signature.symbols
         make = functools.partial(self.bind, direct, forked=True)
@@ -168,9 +168,9 @@ class Program:
     def describe_replay(self) -> str:
         if not self.use_cuda_graph:
             return "off" if self.device.type == "cuda" else ""
-        if self.obstacle is None:
+        if self.capture_blocker is None:
             return "one graph"
-        return f"{'one graph for each engine' if self.engines else 'none'}, because {self.obstacle}"
+        return f"{'one graph for each engine' if self.engines else 'none'}, because {self.capture_blocker}"
 
 
 def _capturable(part: Part) -> bool:

@@ -44,7 +44,7 @@ class Runnable(Protocol):
     def bind_to(self, workspace: Workspace) -> Run: ...
 
 
-class _Slot:
+class _GpuSlot:
     def __init__(self, workspace: Workspace) -> None:
         self.lock = threading.Lock()
         self.done = torch.cuda.Event()
@@ -68,10 +68,10 @@ class GpuSlots:
         self._scratch_bytes = scratch_bytes
         self._stats = stats
         self._lock = threading.Lock()
-        self._slots: list[_Slot] = []
-        self._by_stream: dict[int, tuple[_Slot, torch.cuda.Stream]] = {}
-        self._last: _Slot | None = None
-        self._kept: list[_Slot] = []
+        self._slots: list[_GpuSlot] = []
+        self._by_stream: dict[int, tuple[_GpuSlot, torch.cuda.Stream]] = {}
+        self._last: _GpuSlot | None = None
+        self._kept: list[_GpuSlot] = []
 
     def run(self, program: Runnable, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
         if current_device() != self._index:
@@ -97,13 +97,13 @@ class GpuSlots:
             finally:
                 slot.done.record(stream)
 
-    def _assign(self, caller: int) -> tuple[_Slot, torch.cuda.Stream]:
+    def _assign(self, caller: int) -> tuple[_GpuSlot, torch.cuda.Stream]:
         with self._lock:
             if caller not in self._by_stream:
                 if len(self._by_stream) >= _MAX_STREAMS_REMEMBERED:
                     self._by_stream.clear()
                 if len(self._slots) < MAX_SLOTS:
-                    slot = _Slot(Workspace(self._device, self._scratch_bytes, self._stats))
+                    slot = _GpuSlot(Workspace(self._device, self._scratch_bytes, self._stats))
                     self._slots.append(slot)
                 else:
                     slot = self._slots[len(self._by_stream) % MAX_SLOTS]

@@ -20,7 +20,7 @@ _COMMENT = re.compile(rb"porosx format=(\d+) sha256=([0-9a-f]{64})\Z")
 _END_RECORD, _END_RECORD_BYTES = b"PK\5\6", 22
 
 
-def seal(archive: bytes) -> bytes:
+def append(archive: bytes) -> bytes:
     """A zip archive that has no comment, with ours."""
     label = f"porosx format={FORMAT} sha256=".encode()
     pieces = [memoryview(archive)[:-2], struct.pack("<H", len(label) + _DIGITS), label]

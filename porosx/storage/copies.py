@@ -44,7 +44,7 @@ def _copy(compiled: Compiled) -> Compiled:
             if node.meta.get("state"):
                 tensor = ir.attribute(node)
                 setattr(graph, node.target, copies.setdefault(id(tensor), move.tensor(tensor)))
-        kept = {"use_cuda_graph": one.use_cuda_graph, "needs_dense": one.needs_dense, "facts": one.facts}
+        kept = {"use_cuda_graph": one.use_cuda_graph, "needs_dense": one.needs_dense, "props": one.props}
         return Program(graph, one.parts, one.signature, one.outputs, one.device, **kept)  # type: ignore[arg-type]
 
     regions = [

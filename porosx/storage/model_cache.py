@@ -50,7 +50,7 @@ class ModelCache:
         call = repr((structure, examples, settings, engine.device, torch.get_default_dtype()))
         return ModelCache(cache, key_for(engine, [call, *model]), source, engine)
 
-    def remember(self, bundle: Bundle) -> None:
+    def put(self, bundle: Bundle) -> None:
         """A model with state or control flow shares tensors with its original, which a copy would not."""
         compiled, table = bundle.compiled, serialization.TensorTable()
         if compiled.shell is not None or any(program.state for program in compiled.programs):
@@ -70,7 +70,7 @@ class ModelCache:
         data = {"programs": encoded, "plans": elsewhere, "report": bundle.report.to_dict()}
         self._cache.put_pieces(self._key, packing.pack(data, table.tensors), None, bundle.report.check)
 
-    def recall(self, binder: Binder, home: torch.device | None) -> Bundle | None:
+    def get(self, binder: Binder, home: torch.device | None) -> Bundle | None:
         entry = self._cache.get(self._key)
         if entry is None:
             return None

@@ -16,31 +16,31 @@ from porosx.ir.fakes import Form
 
 def pack(data: Any, tensors: Sequence[torch.Tensor]) -> list[bytes | memoryview]:
     """A line of JSON, the bytes of each contiguous tensor, and then the others as `torch.save` has them."""
-    forms: list[Any] = []
+    layouts: list[Any] = []
     pieces, others = [], []
     for tensor in (tensor.cpu() for tensor in tensors):
         if Form.of(tensor) and tensor.is_contiguous() and tensor.numel():
-            forms.append([dtype_name(tensor.dtype), tensor.shape, tensor.stride(), tensor.nbytes])
+            layouts.append([dtype_name(tensor.dtype), tensor.shape, tensor.stride(), tensor.nbytes])
             pieces.append(as_bytes(tensor).numpy().data)
         else:
-            forms.append(None)
+            layouts.append(None)
             others.append(tensor)
     rest = io.BytesIO()
     torch.save(others, rest)
-    return [json.dumps([data, forms]).encode() + b"\n", *pieces, rest.getbuffer()]
+    return [json.dumps([data, layouts]).encode() + b"\n", *pieces, rest.getbuffer()]
 
 
 def unpack(packed: bytes) -> tuple[Any, list[torch.Tensor]]:
     start = packed.index(b"\n") + 1
-    data, forms = json.loads(packed[:start])
-    end = start + sum(form[-1] for form in forms if form)
+    data, layouts = json.loads(packed[:start])
+    end = start + sum(layout[-1] for layout in layouts if layout)
     others = iter(torch.load(io.BytesIO(packed[end:]), weights_only=True))
     tensors = []
-    for form in forms:
-        if form is None:
+    for layout in layouts:
+        if layout is None:
             tensors.append(next(others))
             continue
-        dtype, shape, strides, length = form
+        dtype, shape, strides, length = layout
         flat = torch.empty(length, dtype=torch.uint8, device="cpu")
         flat.numpy().data[:] = memoryview(packed)[start : start + length]
         tensors.append(flat.view(getattr(torch, dtype)).as_strided(shape, strides))

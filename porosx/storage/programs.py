@@ -11,7 +11,7 @@ import torch
 from porosx.calls.signature import Signature
 from porosx.calls.structure import from_json
 from porosx.ir import serialization
-from porosx.runtime.analysis import Facts
+from porosx.runtime.analysis import GraphProperties
 from porosx.runtime.program import Part, Program
 from porosx.storage.script_module import StoredPart
 
@@ -37,8 +37,8 @@ def encode(
         "graph": serialization.encode(program.graph, table),
         "parts": list(map(encode_part, program.parts)),
         "needs_dense": program.needs_dense,
-        "written": program.facts.written,
-        "obstacle": program.facts.obstacle,
+        "written": program.props.written,
+        "obstacle": program.props.capture_blocker,
     }
 
 
@@ -65,5 +65,5 @@ def decode(
         device,
         use_cuda_graph=use_cuda_graph,
         needs_dense=data["needs_dense"],
-        facts=Facts(tuple(data["written"]), data["obstacle"]),
+        props=GraphProperties(tuple(data["written"]), data["obstacle"]),
     )

@@ -48,11 +48,11 @@ def from_bytes(data: bytes, options: PorosOptions | None = None, name: str = "th
     overrides = {
         field: getattr(given, field) for field in (*LOCAL_OPTIONS, *_RUNTIME_OPTIONS) if field in chosen
     }
-    sealed = checksum.check(data, name)
+    has_checksum = checksum.check(data, name)
     with quiet(), torch.inference_mode(False), torch.no_grad():
         on_cpu = given.device == "CPU" or not torch.cuda.is_available()
         root, mapped = _parse(data, name, torch.device("cpu") if on_cpu else None)
-        metadata = _metadata(root, name, sealed)
+        metadata = _metadata(root, name, has_checksum)
         saved = torch.device(metadata["device"])
         device = choose_device(given, _usable(saved), ())
         if device != (mapped or saved):
@@ -110,7 +110,7 @@ def _parse(data: bytes, name: str, device: torch.device | None) -> tuple[Any, to
         raise FileError(f"torch {torch.__version__} cannot read {name}: {summary(error)}") from error
 
 
-def _metadata(root: Any, name: str, sealed: bool) -> dict[str, Any]:
+def _metadata(root: Any, name: str, has_checksum: bool) -> dict[str, Any]:
     if not hasattr(root, "porosx_metadata"):
         raise FileError(
             f"{name} is a TorchScript model that has not been compiled; pass it to porosx.compile"
@@ -120,7 +120,7 @@ def _metadata(root: Any, name: str, sealed: bool) -> dict[str, Any]:
         checksum.check_format(metadata["format"], name)
         tensors = root.porosx_tensors
         fixed = (tensors[index] for index in root.porosx_fixed)
-        if sealed or checksum.content_digest(root.porosx_metadata, fixed) == root.porosx_digest:
+        if has_checksum or checksum.content_digest(root.porosx_metadata, fixed) == root.porosx_digest:
             return metadata
     except (ValueError, KeyError, IndexError, AttributeError):
         pass

@@ -19,9 +19,9 @@ from porosx.ir import engine_call
 from porosx.ir.arithmetic import number_type
 from porosx.ir.serialization import TensorTable
 from porosx.runtime.program import Part, Program
-from porosx.storage.script_parameters import Parameter, given_for
+from porosx.storage.script_parameters import ScriptParameter, given_for
 from porosx.storage.script_types import NAMED_TUPLES, TENSOR, Type, from_structure, unify
-from porosx.storage.script_values import Expression, put_together, take_apart
+from porosx.storage.script_values import Expression, emit_flatten, emit_unflatten
 
 _SHARES_MEMORY = """
 def _shares_memory(self, a: Tensor, b: Tensor) -> bool:
@@ -45,7 +45,7 @@ class ScriptWriter:
 
     def __init__(
         self,
-        parameters: Sequence[Parameter],
+        parameters: Sequence[ScriptParameter],
         device: torch.device,
         stored: Callable[[Part], StoredPart],
         home: torch.device | None = None,
@@ -89,7 +89,7 @@ class ScriptWriter:
         values = {}
         for parameter, structure in self._in_call_order(signature):
             leaves = [Expression(next(made), TENSOR) for _, part in walk(structure) if part[0] == "leaf"]
-            values[parameter] = put_together(leaves, parameter.type, structure)
+            values[parameter] = emit_unflatten(leaves, parameter.type, structure)
         items = "".join(f"{values[parameter]}, " for parameter in self.parameters)
         self._methods.append(_method("example_inputs(self)", [f"return ({items})"]))
 
@@ -122,7 +122,7 @@ class ScriptWriter:
         """The model's own device is that of a tensor, so that it follows `map_location`."""
         return "self.anchor.device" if device == self.device else literal(device)
 
-    def _in_call_order(self, signature: Signature) -> list[tuple[Parameter, Any]]:
+    def _in_call_order(self, signature: Signature) -> list[tuple[ScriptParameter, Any]]:
         """Each parameter and what it is given, in the order of the signature's tensors."""
         (_, positional), (_, keywords, _) = signature.structure[1]
         rank = {name: len(positional) + index for index, name in enumerate(keywords)}
@@ -135,7 +135,7 @@ class ScriptWriter:
         tensors = [
             tensor
             for parameter, structure in self._in_call_order(signature)
-            for tensor in take_apart(parameter.name, parameter.type, structure, checks)
+            for tensor in emit_flatten(parameter.name, parameter.type, structure, checks)
         ]
         fits: list[str] = []
         sizes: dict[str, str] = {}
@@ -192,7 +192,7 @@ class ScriptWriter:
                 f"{one}.to(inputs[0].device)" if of == TENSOR else one
                 for one, of in zip(outputs, types, strict=True)
             ]
-        value = put_together(list(map(Expression, outputs, types)), result, program.outputs)
+        value = emit_unflatten(list(map(Expression, outputs, types)), result, program.outputs)
         return self._define(
             "program", f", inputs: List[Tensor]) -> {result}", [*lines, *body, f"return {value}"]
         )

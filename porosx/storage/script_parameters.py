@@ -20,11 +20,11 @@ _NONE: Structure = flatten(None)[1]
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-class Parameter(NamedTuple):
+class ScriptParameter(NamedTuple):
     name: str
     """In the source."""
     keyword: str
-    """As a call spells it."""
+    """As it is written in a call."""
     type: Type
     default: Structure | None
     by_keyword: bool = False
@@ -37,9 +37,9 @@ class Parameter(NamedTuple):
         return f"{self.keyword}={self.name}" if self.by_keyword else self.name
 
 
-def of_schema(schema: torch.FunctionSchema) -> list[Parameter]:
+def of_schema(schema: torch.FunctionSchema) -> list[ScriptParameter]:
     return [
-        Parameter(
+        ScriptParameter(
             _identifier(argument.name, index),
             argument.name,
             from_schema(argument.type),
@@ -50,7 +50,7 @@ def of_schema(schema: torch.FunctionSchema) -> list[Parameter]:
     ]
 
 
-def of_examples(binder: Binder, signatures: Sequence[Signature]) -> list[Parameter]:
+def of_examples(binder: Binder, signatures: Sequence[Signature]) -> list[ScriptParameter]:
     """Each parameter takes the type of what the examples pass for it, and of its default."""
     calls = [signature.structure[1] for signature in signatures]
     declared = binder.parameters.parameters
@@ -59,7 +59,7 @@ def of_examples(binder: Binder, signatures: Sequence[Signature]) -> list[Paramet
     names = dict.fromkeys(
         [*binder.names, *extra, *keywords, *(key for _, named in calls for key in named[1])]
     )
-    parameters: list[Parameter] = []
+    parameters: list[ScriptParameter] = []
     for index, name in enumerate(names):
         given = [given_for(signature, index, name) for signature in signatures]
         default = (
@@ -73,7 +73,7 @@ def of_examples(binder: Binder, signatures: Sequence[Signature]) -> list[Paramet
             of = Type("Optional", (TENSOR,))
         elif {one[:2] for one in structures} == {("value", "int"), ("value", "float")}:
             of = Type("float")
-        parameters.append(Parameter(_identifier(name, index), name, of, default))
+        parameters.append(ScriptParameter(_identifier(name, index), name, of, default))
     return parameters
 
 

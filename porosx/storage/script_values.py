@@ -1,4 +1,4 @@
-"""TorchScript source that takes nested values apart, and puts them together."""
+"""TorchScript source that flattens and unflattens nested values."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Expression(NamedTuple):
     type: Type
 
 
-def take_apart(value: str, of: Type, structure: Structure, checks: list[str]) -> list[str]:
+def emit_flatten(value: str, of: Type, structure: Structure, checks: list[str]) -> list[str]:
     """The tensors inside `value`. They may be read once `checks`, to which this adds, have held in order."""
     if structure == ("value", "NoneType", None):
         checks.append(f"{value} is None")
@@ -40,11 +40,11 @@ def take_apart(value: str, of: Type, structure: Structure, checks: list[str]) ->
     return [
         tensor
         for index, (key, child) in enumerate(zip(keys, children, strict=True))
-        for tensor in take_apart(f"{value}[{key}]", of.item(index), child, checks)
+        for tensor in emit_flatten(f"{value}[{key}]", of.item(index), child, checks)
     ]
 
 
-def put_together(leaves: list[Expression], of: Type, structure: Structure) -> str:
+def emit_unflatten(leaves: list[Expression], of: Type, structure: Structure) -> str:
     """The value of type `of` that has these leaves."""
     return _build(iter(leaves), of, structure)
 
@@ -58,7 +58,7 @@ def _build(leaves: Iterator[Expression], of: Type, structure: Structure) -> str:
     if of == ANY:
         mine = [next(leaves) for _ in range(_count_leaves(structure))]
         own = from_structure(structure, (leaf.type for leaf in mine))
-        return _widened(put_together(mine, own, structure), own, of)
+        return _widened(emit_unflatten(mine, own, structure), own, of)
     own = of.required
     items = [_build(leaves, own.item(index), child) for index, child in enumerate(structure[-1])]
     if own.kind == "Tuple":

@@ -54,7 +54,7 @@ def to_bytes(bundle: Bundle, extra_files: Mapping[str, Any] | None = None) -> by
 
     if has_script_original(bundle.compiled):
         bundle.compiled.reload()
-    return checksum.seal(_Writer(bundle).attempt(serialise))
+    return checksum.append(_Writer(bundle).attempt(serialise))
 
 
 def to_script(bundle: Bundle) -> torch.jit.ScriptModule:
@@ -99,13 +99,13 @@ class _Writer:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                obstacle = summary(error)
+                script_error = summary(error)
             try:
-                result = finish(self._root(attributes, obstacle))
+                result = finish(self._root(attributes, script_error))
             except RuntimeError as error:
                 raise FileError(f"{self.name} cannot be saved: {summary(error)}") from error
         outcome = "it runs without its engines" if self.original else "it cannot be called"
-        warn(f"{self.name} needs porosx.load; under torch.jit.load and C++ {outcome}: {obstacle}")
+        warn(f"{self.name} needs porosx.load; under torch.jit.load and C++ {outcome}: {script_error}")
         return result
 
     def _refuse_python(self) -> None:
@@ -164,17 +164,17 @@ class _Writer:
             ],
         }
 
-    def _root(self, attributes: dict[str, Any], obstacle: str | None) -> torch.jit.ScriptModule:
-        """With an `obstacle`, the code calls no program."""
+    def _root(self, attributes: dict[str, Any], script_error: str | None) -> torch.jit.ScriptModule:
+        """With a `script_error`, the code calls no program."""
         compiled, original = self.compiled, self.original
         children = {"original": original} if original else {}
         if self.shell is not None:
             children["shell"] = self.shell.to_script(
-                [self._region(one, obstacle) for one in compiled.regions]
+                [self._region(one, script_error) for one in compiled.regions]
             )
-        if original is None and obstacle:
+        if original is None and script_error:
             writer = ScriptWriter([], compiled.device, self.stored)
-            writer.add_error(f"this file runs only under porosx.load: {obstacle}")
+            writer.add_error(f"this file runs only under porosx.load: {script_error}")
             return writer.finish(children, attributes)
         if original is None:
             parameters, result = script_parameters.of_examples(compiled.binder, compiled.signatures), None
@@ -184,10 +184,10 @@ class _Writer:
         item = self.reshaping.item if self.reshaping else None
         select = "" if item is None else f"[{item}]"
         writer = ScriptWriter(parameters, compiled.device, self.stored, None if self.shell else compiled.home)
-        strict = self.bundle.options.on_shape_miss == "error" and not obstacle
+        strict = self.bundle.options.on_shape_miss == "error" and not script_error
         if self.shell is not None and strict:
             writer.add_branch(compiled.signatures, writer.call("shell") + select)
-        elif self.shell is None and not obstacle:
+        elif self.shell is None and not script_error:
             writer.add_programs(
                 compiled.programs, result if item is None or not result else result.item(item)
             )
@@ -197,15 +197,15 @@ class _Writer:
             )
         else:
             writer.add_return(writer.call("original" if self.shell is None else "shell") + select)
-        if not obstacle:
+        if not script_error:
             writer.add_example_inputs(compiled.signatures[-1])
         return writer.finish(children, attributes)
 
-    def _region(self, region: CompiledRegion, obstacle: str | None) -> torch.jit.ScriptModule:
+    def _region(self, region: CompiledRegion, script_error: str | None) -> torch.jit.ScriptModule:
         original: Any = region.original
         schema = original._c._get_method("forward").schema
         writer = ScriptWriter(script_parameters.of_schema(schema), self.compiled.device, self.stored)
-        if not obstacle:
+        if not script_error:
             writer.add_programs(region.programs, from_schema(schema.returns[0].type))
         writer.add_return(writer.call("original"))
         return writer.finish({"original": original}, {})

@@ -121,9 +121,9 @@ class Verifier:
         """A call's numbers, with those in its arguments afterwards, and all else about its result."""
         call = call.clone()
         # A graph makes the objects that it returns. A shell returns the model's own.
-        take_apart = flatten if self.captured.shell else flatten_result
+        flattener = flatten if self.captured.shell else flatten_result
         with quiet():
-            values, structure = take_apart(call.run(function), (torch.Tensor, float))
+            values, structure = flattener(call.run(function), (torch.Tensor, float))
         values += call.flatten()[0]
         kinds = [(v.dtype, v.device) if isinstance(v, torch.Tensor) else None for v in values]
         return _snapshot(values), (_without_identities(structure), kinds)
@@ -213,7 +213,7 @@ def _interpreted(
 ) -> Callable[..., Any]:
     """The model with each region's captured graph run by `run`."""
 
-    def stand_in(region: Region) -> Callable[..., Any]:
+    def interpret(region: Region) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             tensors, structure = Call(args, kwargs).flatten()
             for trace in region.traces:
@@ -223,7 +223,7 @@ def _interpreted(
 
         return call
 
-    regions = [stand_in(region) for region in capture.regions]
+    regions = [interpret(region) for region in capture.regions]
     return capture.shell.bind(regions) if capture.shell else regions[0]
 
 

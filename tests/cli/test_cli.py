@@ -158,7 +158,7 @@ def test_every_option_is_a_documented_flag(capsys):
     }
 
 
-def test_the_spelling_of_an_input():
+def test_the_syntax_of_an_input():
     name, spec = parse_input("input:0=1..2..8,128:long")
     assert (name, spec.shapes, spec.dtype) == ("input:0", ((1, 128), (2, 128), (8, 128)), torch.int64)
     assert parse_input("scale=:fp16").spec.opt_shape == ()

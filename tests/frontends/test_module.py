@@ -31,7 +31,7 @@ def pair(device):
     return model, compiled(model, torch.randn(2, 4, device=device))
 
 
-def test_spellings_are_one_call_and_anything_else_is_a_miss(pair, device):
+def test_equivalent_arguments_are_one_call_and_anything_else_is_a_miss(pair, device):
     model, module = pair
     x = torch.randn(2, 4, device=device)
     for got in (module(x), module(x=x), module(x, 2.0), module(scale=2.0, x=x)):

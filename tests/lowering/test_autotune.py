@@ -21,7 +21,7 @@ def test_a_segment_is_cut_only_where_one_tensor_crosses():
 
     graph = graph_of(blocks, torch.randn(4, 4), constants=[torch.randn(4, 4)])
     nodes = list(ir.calls(graph))
-    assert autotune.narrow_points(Partitioner(graph, lambda node: None), nodes) == [5, 10, 15]
+    assert autotune.cut_points(Partitioner(graph, lambda node: None), nodes) == [5, 10, 15]
 
 
 def test_the_inductor_engine_runs_any_size_in_its_range(device, tmp_path):

@@ -86,7 +86,7 @@ def test_names_and_numpy(tmp_path, device):
     backwards = sample.flip(-1).numpy()[..., ::-1]
     results = [compiled(arrays), compiled(**arrays), compiled(backwards, **{"t.1": timestep.to(device)})]
     tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-    for _ in range(2):  # The second call of each spelling goes by what the first has shown.
+    for _ in range(2):  # The second call of each form goes by what the first has shown.
         results += [compiled(tensors), compiled(**tensors), compiled(**arrays)]
     assert max(error(result[0], expected) for result in results) < 2e-3
     assert compiled.stats.misses == 0

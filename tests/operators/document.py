@@ -50,7 +50,7 @@ A declined form still runs in the engine if a decomposition covers it.
 
 ## Decompositions
 
-They are in `porosx/decompositions/`, and serve every engine. One is used only if the engine has all of its
+They are in `passes/decompositions/`, and serve every engine. One is used only if the engine has all of its
 parts, and only if it is right at every size in the compiled range. Some compare every element with every
 other; "large" below means that this takes more than {limit:,} elements.
 

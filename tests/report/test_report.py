@@ -125,7 +125,7 @@ def test_names_stay_text(name, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_control_characters_are_spelt_out(suffix, tmp_path):
+def test_control_characters_are_escaped(suffix, tmp_path):
     text = saved(small("\x1b[2J\x00\udc80"), tmp_path, suffix)
     assert text.replace("\n", "").isprintable()
 

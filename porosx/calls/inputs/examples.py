@@ -1,4 +1,4 @@
-"""Settle what `inputs` means, and give each signature real calls that the model is known to accept."""
+"""Resolve what `inputs` means, and give each signature real calls that the model is known to accept."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from porosx.calls.binding import Binder
 from porosx.calls.inputs import generate
-from porosx.calls.inputs.forms import LEAF_TYPES, Reading, readings
+from porosx.calls.inputs.forms import LEAF_TYPES, InputForm, input_forms
 from porosx.calls.inputs.index_check import checking_indices
 from porosx.calls.inputs.spec import Input
 from porosx.calls.signature import Call, Examples, Signature, argument_paths, is_unguardable
@@ -33,9 +33,9 @@ def gather_examples(
     `run` calls the model and leaves its state as it was. `place` moves an example to where the model runs,
     and an `Input` is made on `device`.
     """
-    maker = _Maker(binder, run, place, device, float_dtype)
-    reading, calls = _settle(readings(inputs, binder), maker)
-    specs = [leaf for call in reading.calls for leaf in flatten(tuple(call), (Input,))[0]]
+    maker = _ExampleMaker(binder, run, place, device, float_dtype)
+    form, calls = _resolve(input_forms(inputs, binder), maker)
+    specs = [leaf for call in form.calls for leaf in flatten(tuple(call), (Input,))[0]]
     dynamic = is_dynamic or any(spec.is_dynamic for spec in specs)
 
     grouped: dict[Any, list[Call]] = {}
@@ -70,35 +70,35 @@ def concrete_calls(
     """The calls that `inputs` stands for, given to a model that is already compiled for `signatures`."""
     dtypes = (spec.dtype for signature in signatures for spec in signature.tensors)
     float_dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
-    maker = _Maker(binder, lambda call: None, lambda tensor: tensor, device, float_dtype)
+    maker = _ExampleMaker(binder, lambda call: None, lambda tensor: tensor, device, float_dtype)
     options = [
-        [made for call in one.calls for made in maker.realise(call)] for one in readings(inputs, binder)
+        [made for call in one.calls for made in maker.realise(call)] for one in input_forms(inputs, binder)
     ]
     structures = {signature.structure for signature in signatures}
     return next((calls for calls in options if calls[-1].flatten()[1] in structures), options[0])
 
 
-def _settle(candidates: list[Reading], maker: _Maker) -> tuple[Reading, list[Call]]:
+def _resolve(candidates: list[InputForm], maker: _ExampleMaker) -> tuple[InputForm, list[Call]]:
     ran, errors = [], []
-    for reading in candidates:
+    for form in candidates:
         try:
-            ran.append((reading, [made for call in reading.calls for made in maker.realise(call)]))
+            ran.append((form, [made for call in form.calls for made in maker.realise(call)]))
         except InputError as error:
             errors.append(error)
         # A tensor and a list of one tensor often both run, and `[x]` all but always means the tensor.
-        if ran and len(reading.calls) == 1 and len(reading.calls[0].args) == 1 and len(ran) == 1:
+        if ran and len(form.calls) == 1 and len(form.calls[0].args) == 1 and len(ran) == 1:
             break
     if not ran:
         raise errors[0]
     if len(ran) > 1:  # Given a list, `x * 2` runs too, but only repeats it.
-        ran = [(reading, calls) for reading, calls in ran if maker.computes(calls[-1])] or ran
+        ran = [(form, calls) for form, calls in ran if maker.computes(calls[-1])] or ran
     if len(ran) > 1:
-        meanings = "; or ".join(reading.meaning for reading, _ in ran)
+        meanings = "; or ".join(form.meaning for form, _ in ran)
         raise InputError(f"the list given as inputs is ambiguous for {maker.binder}. It could be {meanings}")
     return ran[0]
 
 
-class _Maker:
+class _ExampleMaker:
     def __init__(
         self,
         binder: Binder,

@@ -1,4 +1,4 @@
-"""The calls that `inputs` may stand for, given the parameters of `forward`."""
+"""Input forms: the calls that `inputs` may mean, given the parameters of `forward`."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ from porosx.errors import InputError
 LEAF_TYPES = (torch.Tensor, Input)
 
 
-class Reading(NamedTuple):
+class InputForm(NamedTuple):
     """One way to understand `inputs`. Its calls may still hold `Input`s."""
 
     calls: list[Call]
     meaning: str = ""
-    """What it means, and the spelling that means nothing else."""
+    """What it means, and how to write it unambiguously."""
 
 
-def readings(inputs: Any, binder: Binder) -> list[Reading]:
-    """Every reading that fits the parameters; running them settles the rest."""
+def input_forms(inputs: Any, binder: Binder) -> list[InputForm]:
+    """Every input form that fits the parameters. Running the model decides among them."""
     inputs = adopt_foreign_inputs(inputs)
     if isinstance(inputs, LEAF_TYPES):
         inputs = (inputs,)
@@ -41,11 +41,11 @@ def readings(inputs: Any, binder: Binder) -> list[Reading]:
             f"or a list of those, not {given}"
         )
     if all(isinstance(call, tuple | Mapping) for call in inputs):
-        found = [Reading([_one_call(call, binder) for call in inputs])]
+        found = [InputForm([_one_call(call, binder) for call in inputs])]
     else:
-        found = _list_readings(inputs, binder)
+        found = _list_forms(inputs, binder)
     try:
-        return [Reading([binder.canonical(*call) for call in calls], meaning) for calls, meaning in found]
+        return [InputForm([binder.canonical(*call) for call in calls], meaning) for calls, meaning in found]
     except TypeError as error:
         raise InputError(f"inputs do not fit the model's {binder}: {error}") from None
 
@@ -70,23 +70,23 @@ def _one_call(given: tuple[Any, ...] | Mapping[str, Any], binder: Binder) -> Cal
     return Call((given,), {}) if whole and single and not keywords else Call((), dict(given))
 
 
-def _list_readings(items: list[Any], binder: Binder) -> list[Reading]:
+def _list_forms(items: list[Any], binder: Binder) -> list[InputForm]:
     first = _first_parameter(binder)
-    arguments = Reading([Call(tuple(items), {})], "the arguments of one call: write (a, b)")
+    arguments = InputForm([Call(tuple(items), {})], "the arguments of one call: write (a, b)")
     if not all(isinstance(item, LEAF_TYPES) for item in items):
         return [arguments]
     takes_one = binder.accepts((items,), {})
     found = []
     if binder.accepts(tuple(items), {}) and first != "list":
         found.append(arguments)
-    # Beside a reading as arguments, examples are plausible only if alike, and for one required tensor.
+    # If it also fits as arguments, examples are plausible only if alike, and for one required tensor.
     alike = len({(item.dtype, len(_shape(item))) for item in items}) == 1
     rival = alike and (len(_required(binder)) == 1 or not binder.names)
     if takes_one and first != "list" and len(items) > 1 and (rival or not found):
         examples = [Call((item,), {}) for item in items]
-        found.append(Reading(examples, "several example calls: write [(a,), (b,)]"))
+        found.append(InputForm(examples, "several example calls: write [(a,), (b,)]"))
     if takes_one and first != "tensor":
-        found.append(Reading([Call((items,), {})], "one argument that is a list: write ([a, b],)"))
+        found.append(InputForm([Call((items,), {})], "one argument that is a list: write ([a, b],)"))
     return found or [arguments]
 
 

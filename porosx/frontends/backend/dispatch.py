@@ -1,4 +1,4 @@
-"""Route each call of a Dynamo graph to a compiled form that is right for its weights, sizes and numbers."""
+"""Route each call of a Dynamo graph to a specialisation that is right for its weights, sizes and numbers."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ _dumps: dict[Path, Iterator[int]] = defaultdict(itertools.count)
 Runner = Callable[..., Any]
 
 
-class _Forms(NamedTuple):
-    """The compiled forms that have the same weights built in."""
+class _Specialisations(NamedTuple):
+    """The compiled graphs that have the same weights built in."""
 
     weights: Fingerprint | None
     """None where the weights are inputs."""
@@ -50,14 +50,14 @@ class GraphDispatcher:
         self._inputs = self._positions(Role.INPUT)
         self._effects: GraphEffects | None = None
         self._weights: list[int] = []
-        self._forms: list[_Forms] = []
+        self._specialisations: list[_Specialisations] = []
         self._warned = False
         self._lock = threading.Lock()
 
     def call(self, *args: Any) -> Any:
         with self._lock:
             effects = self._effects or self._first_call(args)
-            runner = self._graph if effects is None or self._obstacle(effects) else self._runner(args)
+            runner = self._graph if effects is None or self._why_unsupported(effects) else self._runner(args)
         if runner is self._graph or effects is None or not any(effects.differentiable):
             return runner(*args)
         return Recomputed.apply(runner, self._graph, effects.differentiable, *args)
@@ -68,14 +68,14 @@ class GraphDispatcher:
             return None
         self._options()
         effects = observe(self._graph, args)
-        if obstacle := self._obstacle(effects):
-            self._decline(obstacle)
+        if reason := self._why_unsupported(effects):
+            self._decline(reason)
         self._weights = [index for index in self._positions(Role.WEIGHT) if index not in effects.written]
         self._effects = effects
         return effects
 
     @staticmethod
-    def _obstacle(effects: GraphEffects) -> str | None:
+    def _why_unsupported(effects: GraphEffects) -> str | None:
         if effects.switches_grad_mode:
             return "it leaves the grad mode changed"
         if any(effects.differentiable) and (effects.written or effects.random or effects.aliases):
@@ -83,33 +83,33 @@ class GraphDispatcher:
         return None
 
     def _runner(self, args: Sequence[Any]) -> Runner:
-        forms = self._forms_for(args)
+        entry = self._specialisations_for(args)
         # As text, so that NaN equals itself.
         numbers = [
             repr(args[i].item() if isinstance(args[i], torch.Tensor) else args[i]) for i in self._numbers
         ]
         key = (*numbers, *(args[index].shape for index in self._inputs))
-        if key not in forms.runners:
-            if len(forms.runners) == _SHAPES:
+        if key not in entry.runners:
+            if len(entry.runners) == _SHAPES:
                 return self._decline(
                     f"it is already compiled for {_SHAPES} other shapes or numbers; "
                     "for a range of shapes, use porosx.compile with porosx.Input"
                 )
-            forms.runners[key] = self._compile(args, [] if forms.weights is None else self._weights)
-        return forms.runners[key]
+            entry.runners[key] = self._compile(args, [] if entry.weights is None else self._weights)
+        return entry.runners[key]
 
-    def _forms_for(self, args: Sequence[Any]) -> _Forms:
-        if self._forms and self._forms[0].weights is None:
-            return self._forms[0]
+    def _specialisations_for(self, args: Sequence[Any]) -> _Specialisations:
+        if self._specialisations and self._specialisations[0].weights is None:
+            return self._specialisations[0]
         weights = Fingerprint([args[index] for index in self._weights])
-        for forms in self._forms:
-            if forms.weights == weights:
-                return forms
-        if len(self._forms) < _WEIGHT_SETS:
-            self._forms.append(_Forms(weights, {}))
+        for entry in self._specialisations:
+            if entry.weights == weights:
+                return entry
+        if len(self._specialisations) < _WEIGHT_SETS:
+            self._specialisations.append(_Specialisations(weights, {}))
         else:
-            self._forms = [_Forms(None, {})]
-        return self._forms[-1]
+            self._specialisations = [_Specialisations(None, {})]
+        return self._specialisations[-1]
 
     def _compile(self, args: Sequence[Any], weights: list[int]) -> Runner:
         fixed = {index: args[index] for index in sorted([*weights, *self._numbers])}

@@ -44,11 +44,11 @@ class OnnxLowerer:
         self._name = default_engine(aimed_at) if options.engine == "auto" else options.engine
         on_gpu = "cuda" in engine_class(self._name).devices
         self._low = options.compute_dtype or (source.stored_half if on_gpu else None)
-        self.setbacks: list[str] = []
+        self.fallbacks: list[str] = []
         ignored = [
             name for name in ("unsupport_op_list", "autotune", "long_to_int") if getattr(options, name)
         ]
-        self._remarks = [f"{name} has no effect on an ONNX model, which is one engine" for name in ignored]
+        self._notes = [f"{name} has no effect on an ONNX model, which is one engine" for name in ignored]
 
     def lower(self, stage: Callable[[str], None]) -> tuple[Compiled, Report, list[Call]]:
         """The compiled model, its report, and a call for each signature."""
@@ -74,7 +74,7 @@ class OnnxLowerer:
     def plan(self) -> Report:
         """The report, with nothing built."""
         groups = examples.gather(self._source, self._inputs, lambda call: None, self._options.is_dynamic)
-        engines = list(map(self._foresee, groups))
+        engines = list(map(self._predict_engine, groups))
         return self._report(groups, engines, self._low if engines[0] == self._name else None)
 
     @functools.cached_property
@@ -99,8 +99,8 @@ class OnnxLowerer:
             label, engine = f"{name} in {PRECISIONS[low]}", self._engine(name, low)
             stage(f"building for {label}")
             try:
-                obstacle = engine.unavailable() or self._obstacle(engine)
-                built = obstacle or build_segment(self._segment(group, low), engine, cache)
+                reason = engine.unavailable() or self._why_unsupported(engine)
+                built = reason or build_segment(self._segment(group, low), engine, cache)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # ONNX's own tools are foreign code.
@@ -108,7 +108,7 @@ class OnnxLowerer:
             if isinstance(built, Built):
                 if failures:
                     place = " on the CPU" if name == _FALLBACK else ""
-                    self.setbacks.append(f"it runs on {label}{place}. {'. '.join(failures)}")
+                    self.fallbacks.append(f"it runs on {label}{place}. {'. '.join(failures)}")
                 return built
             if self._options.require_full_compilation:
                 raise PorosError(f"require_full_compilation is set, and {label} failed: {built}")
@@ -116,22 +116,22 @@ class OnnxLowerer:
                 failures.append(f"{label} failed: {built}")
         raise EngineError(f"{self._source.name}: {'. '.join(failures)}")
 
-    def _obstacle(self, engine: Engine) -> str | None:
+    def _why_unsupported(self, engine: Engine) -> str | None:
         products = sorted(self._source.op_types & precision.PRODUCTS)
         strict = not engine.options.compute_dtype and not engine.options.use_nvidia_tf32
         if products and strict and (library := engine.forces_tf32()):
             return f"use_nvidia_tf32 is off, and {library} computes onnx::{products[0]} in TF32"
         return None
 
-    def _foresee(self, group: Examples) -> str:
+    def _predict_engine(self, group: Examples) -> str:
         """The engine that `_build` is expected to end on."""
         engine = self._engine(self._name, self._low)
         try:
-            if reason := self._obstacle(engine):
+            if reason := self._why_unsupported(engine):
                 raise EngineError(reason)
-            self._remarks += filter(None, [engine.parse_onnx(lambda: self._segment(group, None).model)])
+            self._notes += filter(None, [engine.parse_onnx(lambda: self._segment(group, None).model)])
         except EngineError as error:
-            self.setbacks.append(f"it would run on {_FALLBACK} on the CPU. {error}")
+            self.fallbacks.append(f"it would run on {_FALLBACK} on the CPU. {error}")
             return _FALLBACK
         return self._name
 
@@ -142,7 +142,7 @@ class OnnxLowerer:
         return Part(engine.name, engine.version(), built.plan, executable, None, self._device)
 
     def _report(self, groups: list[Examples], engines: list[str], low: torch.dtype | None) -> Report:
-        notes = list(dict.fromkeys(self.setbacks + self._remarks))
+        notes = list(dict.fromkeys(self.fallbacks + self._notes))
         report = describe.report(self._source, groups, engines, self._device, notes)
         report.precision = PRECISIONS[low]
         return report

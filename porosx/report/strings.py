@@ -1,4 +1,4 @@
-"""The words and figures that every form of a report shares. All of it is plain text."""
+"""Plain-text formatting that every output format of a report shares."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from porosx.report.records import TORCH, Check, Op, ReportData, Segment, TensorInfo
 
 
-class Fallback(NamedTuple):
+class FallbackGroup(NamedTuple):
     """The uses of one op that stay in PyTorch for one reason."""
 
     name: str
@@ -21,17 +21,17 @@ class Fallback(NamedTuple):
     """Each with the index of its segment."""
 
 
-def fallbacks(report: ReportData) -> list[Fallback]:
+def fallbacks(report: ReportData) -> list[FallbackGroup]:
     groups: dict[tuple[str, str, str], list[tuple[int, Op]]] = {}
     for index, segment in enumerate(report.segments):
         if segment.engine == TORCH:
             for op in segment.details:
                 groups.setdefault((op.name, op.reason or "", op.advice or ""), []).append((index, op))
-    return [Fallback(*key, uses) for key, uses in groups.items()]
+    return [FallbackGroup(*key, uses) for key, uses in groups.items()]
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters spelt out so that none can steer a terminal."""
+    """`text` on one line, with control characters escaped so that none can steer a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
@@ -117,7 +117,7 @@ def title(report: ReportData) -> str:
     return f"{report.model}: {report.engine} on {report.device}, {report.precision}"
 
 
-def facts(report: ReportData, limit: int | None = None) -> list[tuple[str, str]]:
+def overview(report: ReportData, limit: int | None = None) -> list[tuple[str, str]]:
     """The labelled lines that head a report."""
     engines = [segment for segment in report.segments if segment.engine != TORCH]
     lowered = sum(len(segment.details) for segment in engines)

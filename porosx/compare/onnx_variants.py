@@ -16,7 +16,7 @@ from porosx.calls.signature import Call
 from porosx.capture.onnx import examples
 from porosx.capture.onnx.source import OnnxSource
 from porosx.compare.config import Config
-from porosx.compare.subject import BuiltVariant, Setting, Variant, settings, to_half
+from porosx.compare.variants import BuiltVariant, Setting, Variant, settings, to_half
 from porosx.engines import engine_class, make_engine
 from porosx.engines.onnx import plans
 from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
@@ -27,20 +27,20 @@ from porosx.lowering.onnx import precision
 from porosx.options import PorosOptions
 
 
-class OnnxSubject:
+class OnnxVariants:
     def __init__(
         self, path: str | os.PathLike[str], inputs: Any, options: PorosOptions, config: Config | None
     ) -> None:
         self._source = source = OnnxSource.open(path)
         self._options = options
         self.name = source.name
-        self._spelt = examples.spell_out(
+        self._inputs = examples.spell_out(
             source, _configured(source, config) if config and inputs is None else inputs
         )
         self.device = choose_device(options, None, inputs)
         self._original = OnnxRuntimeExecutable(plans.serialise(source.editable()))
         groups = examples.gather(
-            source, self._spelt, lambda call: self._original.run(call.args), options.is_dynamic
+            source, self._inputs, lambda call: self._original.run(call.args), options.is_dynamic
         )
         self.examples = groups[-1]
         if config:
@@ -72,8 +72,8 @@ class OnnxSubject:
                 return (to_half(given) if setting.fp16_io else given).to(device, copy=True)
             return Input(min_shape=given.min_shape, opt_shape=given.opt_shape, max_shape=given.max_shape)
 
-        spelt = [tuple(map(convert, call)) for call in self._spelt]
-        module = compile_onnx(self._source_for(setting), spelt, options)
+        converted = [tuple(map(convert, call)) for call in self._inputs]
+        module = compile_onnx(self._source_for(setting), converted, options)
         files = _keep(module._compiled.programs[-1].parts[0].plan, folder / f"{setting.stem}{engine.suffix}")
         note = "on the CPU" if device != self.device else ""
         size = sum(file.stat().st_size for file in files)

@@ -1,4 +1,4 @@
-"""Build a graph's segments, and narrow each failure down to the ops that cause it."""
+"""Build a graph's segments, and bisect each failure down to the ops that cause it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_TRIAL_BUILDS = 64
 _ADVICE = "list the op in unsupport_op_list to skip this search, and report the fault"
 
 
-class Isolator:
+class Bisector:
     def __init__(
         self,
         partitioner: Partitioner,
@@ -50,12 +50,12 @@ class Isolator:
                 if isinstance(built, Built):
                     done[nodes] = piece, built
                 else:
-                    self._narrow(piece.nodes, built)
+                    self._bisect(piece.nodes, built)
 
     def _prepare(self, runs: Sequence[Sequence[fx.Node]]) -> list[tuple[Piece, Callable[[], Samples]]]:
         return prepare(self._partitioner, runs, self._samples, self._builder.engine.device)
 
-    def _narrow(self, nodes: list[fx.Node], failure: str) -> None:
+    def _bisect(self, nodes: list[fx.Node], failure: str) -> None:
         """Refuse or cut at least once among `nodes`, which fail together."""
         starts = [index for index, node in enumerate(nodes) if not ir.is_getitem(node)]
         if len(starts) == 1 or self._budget <= 0:
@@ -70,7 +70,7 @@ class Isolator:
         ]
         del results
         for half, reason in failed:
-            self._narrow(half, reason)
+            self._bisect(half, reason)
         if not failed:  # No op is at fault, only their fusion: two engines that each pass will do.
             self._cuts.add(nodes[middle])
             self.failures.append(

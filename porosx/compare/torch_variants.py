@@ -17,16 +17,16 @@ from porosx.calls.structure import Structure, flatten, map_tensors, walk
 from porosx.capture import Source, model_device
 from porosx.compare.config import Config
 from porosx.compare.exported import with_declared_types
-from porosx.compare.subject import BuiltVariant, Setting, Variant, settings, to_half
+from porosx.compare.variants import BuiltVariant, Setting, Variant, settings, to_half
 from porosx.engines.selection import choose_device, examples_device
 from porosx.errors import EngineError, InputError, PorosError
 from porosx.frontends import compiler, saving
 from porosx.options import PorosOptions
 from porosx.process import quiet
-from porosx.report import wording
+from porosx.report import strings
 
 
-class TorchSubject:
+class TorchVariants:
     def __init__(
         self, model: Any, inputs: Any, options: PorosOptions, config: Config | None, peers: Sequence[str]
     ) -> None:
@@ -101,7 +101,7 @@ class TorchSubject:
         reasons = "; ".join(dict.fromkeys(one.reason for one in report.segments if one.reason))
         if not report.coverage:
             raise EngineError(f"nothing runs in {setting.engine}: {reasons}")
-        notes = [f"{wording.share(report.coverage, 1)} of the ops run in it: {reasons}"] if reasons else []
+        notes = [f"{strings.share(report.coverage, 1)} of the ops run in it: {reasons}"] if reasons else []
         file = folder / f"{setting.stem}.pt"
         try:
             saving.save(module, file)

@@ -49,7 +49,7 @@ class Variant(NamedTuple):
     build: Callable[[], BuiltVariant]
 
 
-class Subject(Protocol):
+class ModelVariants(Protocol):
     name: str
     device: torch.device
     examples: Examples
