@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from porosx.passes import BUILT_IN, remove_dead_code, remove_duplicates, remove_no_ops
+from porosx.passes import BUILT_IN
+from porosx.passes.remove_dead_code import remove_dead_code
+from porosx.passes.remove_duplicates import remove_duplicates
+from porosx.passes.remove_no_ops import remove_no_ops
 from tests.support.graphs import graph_of
 from tests.support.rewrites import assert_same, checked, keep, ops, rewritten, run
 

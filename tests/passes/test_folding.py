@@ -6,7 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from porosx import ir
-from porosx.passes import BUILT_IN, fold_batch_norm, fold_constants, fold_scales
+from porosx.passes import BUILT_IN
+from porosx.passes.fold_batch_norm import fold_batch_norm
+from porosx.passes.fold_constants import fold_constants
+from porosx.passes.fold_scales import fold_scales
 from tests.support.graphs import graph_of
 from tests.support.rewrites import assert_same, checked, keep, module_graph, ops, rewritten, run
 

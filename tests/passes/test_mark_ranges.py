@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from porosx import ir
 from porosx.calls.signature import Range, ShapeRange
-from porosx.passes import mark_ranges
+from porosx.passes.mark_ranges import mark_ranges
 from tests.support.graphs import graph_of
 from tests.support.rewrites import rewritten
 

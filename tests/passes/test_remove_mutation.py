@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from porosx import ir
 from porosx.ir import aliasing
-from porosx.passes import BUILT_IN, remove_mutation
+from porosx.passes import BUILT_IN
+from porosx.passes.remove_mutation import remove_mutation
 from tests.support.graphs import graph_of
 from tests.support.rewrites import assert_same, checked, keep, nodes, ops, rewritten, run
 
