@@ -6,11 +6,16 @@ from torch import nn
 
 import porosx
 from porosx import ir
+from porosx.engines import engine_class
 from porosx.engines.inductor import InductorEngine
 from porosx.lowering import autotune
 from porosx.partition import Partitioner
 from tests.support.graphs import graph_of
 from tests.support.small import Function, assert_near, compiled, convnet, engines, image
+
+
+def tune_among(monkeypatch, *names):
+    monkeypatch.setattr(autotune, "engine_classes", lambda: list(map(engine_class, names)))
 
 
 def test_a_segment_is_cut_only_where_one_tensor_crosses():
@@ -66,7 +71,7 @@ def test_the_inductor_engine_goes_on_past_the_limit_of_recompilations():
 
 
 def test_inductor_is_not_tried_where_it_would_compile_while_serving(monkeypatch):
-    monkeypatch.setitem(autotune._RIVALS, "cpu", ("inductor",))
+    tune_among(monkeypatch, "inductor")
     built = []
     monkeypatch.setattr(InductorEngine, "build", lambda self, segment: built.append(segment) or b"")
     module = compiled(convnet(), [(image(size=n),) for n in (12, 32, 16)], is_dynamic=True, autotune=True)
@@ -77,7 +82,7 @@ def test_inductor_is_not_tried_where_it_would_compile_while_serving(monkeypatch)
 def test_a_mixed_plan_is_kept_where_it_measures_fastest_and_is_cached(monkeypatch):
     """The clock is scripted: each engine wins one part, and the mixed plan wins as a whole."""
     clock = iter([[3, 3], [1, 2], [2, 1], [3, 3, 2]])
-    monkeypatch.setitem(autotune._RIVALS, "cpu", ("onnxruntime", "openvino"))
+    tune_among(monkeypatch, "onnxruntime", "openvino")
     monkeypatch.setattr(autotune, "measure", lambda work, *_: [[run() for run in work], next(clock)][1])
     pytest.importorskip("openvino")
     model, x = convnet(), image()
@@ -101,7 +106,7 @@ def test_autotune_times_both_engines_and_stays_right():
 
 @pytest.mark.parametrize("option", ["autotune", "static_optimum"])
 def test_the_optimum_of_a_range_gets_a_static_engine_too(option, monkeypatch, tmp_path):
-    monkeypatch.setitem(autotune._RIVALS, "cpu", ())
+    tune_among(monkeypatch)
     model = convnet()
     module = compiled(model, [(image(batch=n),) for n in (1, 4, 2)], is_dynamic=True, **{option: True})
     porosx.save(module, tmp_path / "model.pt")
