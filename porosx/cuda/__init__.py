@@ -1,1 +1,1 @@
-"""The CUDA driver: private streams, graphs, copies inside them, parallel branches and timing."""
+"""CUDA through the driver API: private streams, graphs, copy kernels, parallel branches and timing."""

@@ -1,6 +1,6 @@
-"""Copies and fills inside a CUDA graph, as kernels.
+"""Kernels that replace the memcpy and memset nodes of a CUDA graph.
 
-Moving one end of a recorded copy costs the host far less than launching a copy beside the graph. And a graph
+Repointing a recorded copy costs the host far less than launching a copy beside the graph. And a graph
 of kernels alone launches in a few microseconds, and each of the driver's own fills adds about two.
 """
 
@@ -69,7 +69,7 @@ next:
 
 @functools.cache
 def load_kernels(index: int) -> dict[int, ctypes.c_void_p]:
-    """The kernel that stands in for each type of node."""
+    """The kernel that replaces each type of node."""
     module, kernels = ctypes.c_void_p(), {_COPY_NODE: ctypes.c_void_p(), _FILL_NODE: ctypes.c_void_p()}
     with torch.cuda.device(index):
         driver.call("cuModuleLoadData", ctypes.byref(module), KERNEL)
@@ -122,30 +122,27 @@ def with_kernels_only(graph: driver.Graph) -> driver.Graph:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor's bytes, as they lie, are its values in order."""
+    """Whether a tensor's raw bytes are its values in order."""
     return (
         type(tensor) is torch.Tensor and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
     )
 
 
-class _Node:
+class _CopyNode:
     def __init__(self, buffers: Sequence[torch.Tensor], inward: bool) -> None:
         self._addresses = [buffer.data_ptr() for buffer in buffers]
         rows = (field for one in buffers for field in (one.data_ptr(), one.data_ptr(), one.nbytes))
         self._table = (ctypes.c_uint64 * (3 * _PER_KERNEL))(*rows)
         self._moving = slice(int(inward), 3 * len(buffers), 3)
         self._arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self._table))
-        sizes, index = (
-            _grid_and_block(max(one.nbytes for one in buffers), len(buffers)),
-            current_device(),
-        )
+        sizes, index = _grid_and_block(max(one.nbytes for one in buffers), len(buffers)), current_device()
         stream, kernel = raw_stream(index), load_kernels(index)[_COPY_NODE]
         driver.call("cuLaunchKernel", kernel, *sizes, 0, ctypes.c_void_p(stream), self._arguments, None)
         self._node = driver.last_recorded(stream)
         self._launch = _launch(kernel, sizes, self._arguments)
         self._launch_address = driver.address(self._launch)
 
-    def aim(self, graph: driver.Graph, addresses: list[int]) -> None:
+    def set_addresses(self, graph: driver.Graph, addresses: list[int]) -> None:
         if addresses != self._addresses:
             self._addresses = []
             self._table[self._moving] = addresses  # type: ignore[assignment]
@@ -154,15 +151,15 @@ class _Node:
 
 
 class Copies:
-    """Records copies into dense `buffers`, or out of them. Until it is aimed, they do nothing."""
+    """Records copies into dense `buffers`, or out of them. Until `set_addresses`, they do nothing."""
 
     def __init__(self, buffers: Sequence[torch.Tensor], *, inward: bool) -> None:
         parts = (slice(start, start + _PER_KERNEL) for start in range(0, len(buffers), _PER_KERNEL))
-        self._nodes = [(part, _Node(buffers[part], inward)) for part in parts]
+        self._nodes = [(part, _CopyNode(buffers[part], inward)) for part in parts]
         if len(self._nodes) == 1:  # The usual case, in which every call of a model saves a step.
-            self.aim = self._nodes[0][1].aim  # type: ignore[method-assign]
+            self.set_addresses = self._nodes[0][1].set_addresses  # type: ignore[method-assign]
 
-    def aim(self, graph: driver.Graph, addresses: list[int]) -> None:
+    def set_addresses(self, graph: driver.Graph, addresses: list[int]) -> None:
         """Set each copy's other end, for later launches. A buffer's own address turns its copy off."""
         for part, node in self._nodes:
-            node.aim(graph, addresses[part])
+            node.set_addresses(graph, addresses[part])

@@ -1,4 +1,4 @@
-"""Private streams and CUDA graphs, through the driver.
+"""Private streams and CUDA graph capture, through the CUDA driver API.
 
 `torch.cuda.Stream` hands out streams from a pool that the user's threads share, and while
 `torch.cuda.CUDAGraph` captures, random ops fail in every other thread. Neither will do in a server.
@@ -82,7 +82,7 @@ def _new_stream(index: int) -> torch.cuda.ExternalStream:
     return torch.cuda.ExternalStream(handle.value or 0, device=index)
 
 
-beside_default_stream = functools.cache(take_stream)
+default_side_stream = functools.cache(take_stream)
 """Each GPU's one stream for work that its default stream cannot take."""
 
 
@@ -132,7 +132,7 @@ class MemoryPool:
         self._holds = 0
 
     @contextlib.contextmanager
-    def serving_this_thread(self) -> Iterator[None]:
+    def use_in_this_thread(self) -> Iterator[None]:
         torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._handle)
         self._holds += 1
         try:
@@ -158,7 +158,7 @@ class Graph:
         self._graph, self._executable = ctypes.c_void_p(), ctypes.c_void_p()
         self._driver = _driver()
         stream = ctypes.c_void_p(raw_stream(current_device()))
-        memory = pool.serving_this_thread() if pool else contextlib.nullcontext()
+        memory = pool.use_in_this_thread() if pool else contextlib.nullcontext()
         with gpu_setup, no_garbage_collection(), memory:
             call("cuStreamBeginCapture_v2", stream, _RELAXED)
             try:

@@ -1,4 +1,4 @@
-"""Time pieces of work against each other, as they would run when served."""
+"""Time several functions against each other, directly or as CUDA graphs, as they would run when served."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def measure(
     `replayed` times CUDA graphs of so many `calls`, in rounds that are spread over at least `seconds`.
     """
     if not replayed:
-        return _by_the_clock(work, device)
+        return _wall_clock(work, device)
     with _as_graphs(work, device, calls) as functions:
         rounds: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = []
         end = time.perf_counter() + seconds
@@ -52,7 +52,7 @@ def _between_events(function: Callable[[], Any]) -> tuple[torch.cuda.Event, torc
     return start, end
 
 
-def _by_the_clock(work: Work, device: torch.device, calls: int = 10) -> list[float]:
+def _wall_clock(work: Work, device: torch.device, calls: int = 10) -> list[float]:
     def wait() -> None:
         if device.type == "cuda":
             torch.cuda.current_stream().synchronize()

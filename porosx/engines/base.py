@@ -53,7 +53,7 @@ class Engine(ABC):
     reads_onnx: ClassVar[bool] = False
     """Whether it has `build_onnx`."""
     care = ""
-    """What an engine from `more_exact` does differently."""
+    """How an engine from `more_exact` raises precision, in words for the report and the cache key."""
 
     def __init__(self, options: PorosOptions, device: torch.device) -> None:
         self.options = options

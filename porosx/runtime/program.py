@@ -138,7 +138,7 @@ class Program:
             return node.target is engine_call
 
         # Engines share their activation memory, so they take turns.
-        return branches.forks(self.graph, lambda node: is_engine(node) or branches.is_work(node), is_engine)
+        return branches.forks(self.graph, lambda node: is_engine(node) or branches.is_kernel(node), is_engine)
 
     def _run_forked(self, sessions: Sequence[Session], *inputs: torch.Tensor) -> Sequence[Any]:
         def step(node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -75,9 +75,9 @@ class _CapturedCall:
         for index in self._on_gpu:
             tensor = inputs[index]
             sources.append((tensor if is_plain(tensor) else self._inputs[index].copy_(tensor)).data_ptr())
-        self._copy_in.aim(graph, sources)
+        self._copy_in.set_addresses(graph, sources)
         copies = list(starmap(empty_strided_cuda, self._layouts))
-        self._copy_out.aim(graph, list(map(torch.Tensor.data_ptr, copies)))
+        self._copy_out.set_addresses(graph, list(map(torch.Tensor.data_ptr, copies)))
         graph.launch(stream)
         if not self._written and len(copies) == len(graph.result):
             return copies

@@ -15,28 +15,31 @@ from tests.support.graphs import graph_of
 from tests.support.small import Function, assert_near, compiled, image
 
 
-def lanes_of(function, **options):
+def streams_of(function, **options):
     found = branches.forks(graph_of(function, torch.randn(4, 4)), **options)
-    return [{ir.op_name(node).removeprefix("aten::"): lane for node, lane in fork.items()} for fork in found]
+    return [
+        {ir.op_name(node).removeprefix("aten::"): stream_id for node, stream_id in fork.items()}
+        for fork in found
+    ]
 
 
-def test_each_branch_keeps_to_a_lane_between_two_junctions():
+def test_each_branch_keeps_to_a_stream_between_two_barriers():
     def twice(x):
         x = x.relu()
         x = x.sin().cos() + x.exp()
         return x.tanh() * x.abs()
 
-    assert lanes_of(twice) == [{"sin": 0, "cos": 0, "exp": 1}, {"tanh": 0, "abs": 1}]
+    assert streams_of(twice) == [{"sin": 0, "cos": 0, "exp": 1}, {"tanh": 0, "abs": 1}]
 
 
 def test_towers_and_heads_are_forked():
-    assert lanes_of(lambda x: x.sin().cos() + x.exp()) == [{"sin": 0, "cos": 0, "exp": 1}]
-    assert lanes_of(lambda x: ((y := x.relu()).sin(), y.exp())) == [{"sin": 0, "exp": 1}]
+    assert streams_of(lambda x: x.sin().cos() + x.exp()) == [{"sin": 0, "cos": 0, "exp": 1}]
+    assert streams_of(lambda x: ((y := x.relu()).sin(), y.exp())) == [{"sin": 0, "exp": 1}]
 
 
 def test_a_chain_and_views_are_not_forked():
-    assert lanes_of(lambda x: x + x.sin().cos()) == []
-    assert lanes_of(lambda x: x[0] * x[1] + x.t()) == []
+    assert streams_of(lambda x: x + x.sin().cos()) == []
+    assert streams_of(lambda x: x[0] * x[1] + x.t()) == []
 
 
 def test_nothing_overlaps_a_write():
@@ -45,14 +48,14 @@ def test_nothing_overlaps_a_write():
         x.add_(1)
         return before + x.cos()
 
-    assert lanes_of(writing) == []
+    assert streams_of(writing) == []
 
 
-def test_pinned_ops_share_the_first_lane():
+def test_pinned_ops_share_the_first_stream():
     def pinned(node):
         return ir.op_name(node) in ("aten::sin", "aten::cos")
 
-    (fork,) = lanes_of(lambda x: torch.cat([x.exp(), x.sin(), x.cos()]), pinned=pinned)
+    (fork,) = streams_of(lambda x: torch.cat([x.exp(), x.sin(), x.cos()]), pinned=pinned)
     assert fork == {"exp": 1, "sin": 0, "cos": 0}
 
 

@@ -1,4 +1,4 @@
-"""What the engines that run ONNX on the CPU have in common."""
+"""The base class of the engines that run ONNX on the CPU."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A segment as an ONNX model, the plan of every engine that runs ONNX.
+"""Export a segment as an ONNX model, the plan of every engine that runs ONNX.
 
 Its inputs are `input_0`, `input_1`, ... and its outputs `output_0`, ..., in the segment's order and with its
 types. A dynamic size stays dynamic, under the name of its symbol.

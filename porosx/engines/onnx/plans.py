@@ -1,4 +1,4 @@
-"""An ONNX model as bytes. Protobuf stops at 2 GiB, so a larger one is a zip of its graph and weights."""
+"""Serialise ONNX models. Protobuf stops at 2 GiB, so a larger one is a zip of its graph and weights."""
 
 from __future__ import annotations
 

@@ -16,8 +16,8 @@ from porosx.calls.signature import ShapeRange
 from porosx.engines.base import Engine, Executable
 from porosx.engines.onnx import plans
 from porosx.engines.tensorrt import library, onnx_parser, overlap, registry, support
-from porosx.engines.tensorrt.exactness import Exactness
 from porosx.engines.tensorrt.network import Network
+from porosx.engines.tensorrt.precision import MatmulPrecision
 from porosx.engines.tensorrt.sizes import static_number
 from porosx.engines.tensorrt.translate import describe, translate
 from porosx.engines.tensorrt.value import HALVES
@@ -31,7 +31,7 @@ class TensorRTEngine(Engine):
     suffix = ".plan"
     devices = ("cuda",)
     speed_passes = reads_onnx = True
-    _exactness = Exactness()
+    _precision = MatmulPrecision()
 
     def unavailable(self) -> str | None:
         if self.device.type != "cuda":
@@ -60,7 +60,7 @@ class TensorRTEngine(Engine):
         def fill(definition: Any, errors: list[str]) -> dict[str, ShapeRange]:
             nonlocal net  # It owns the weights, which must outlive the build.
             net = Network(library.load(), definition, self.options.long_to_int)
-            net.exactness, net.allows_tf32 = self._exactness, self.options.use_nvidia_tf32
+            net.precision, net.allows_tf32 = self._precision, self.options.use_nvidia_tf32
             ranges = _ranges(segment)
             translate(segment, net, errors)
             return ranges
@@ -95,10 +95,10 @@ class TensorRTEngine(Engine):
         dtypes = {t.dtype for node in ir.calls(segment) if ir.is_product(node) for t in ir.tensors(node)}
         halves = not dtypes.isdisjoint(HALVES)
         if halves or (torch.float32 in dtypes and self.options.use_nvidia_tf32):
-            for exactness in self._exactness.beyond(halves=halves):
-                careful = copy.copy(self)
-                careful._exactness, careful.care = exactness, str(exactness)
-                yield careful
+            for precision in self._precision.higher(halves=halves):
+                precise = copy.copy(self)
+                precise._precision, precise.care = precision, str(precision)
+                yield precise
 
     def _build_network(
         self, fill: Callable[[Any, list[str]], dict[str, ShapeRange]], explain: Callable[[list[str]], str]

@@ -179,7 +179,7 @@ class _Session:
             self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
         capturing = is_capturing()
         if not executable.overlap.serial or (reshaped and not capturing):  # A new shape cannot be recorded.
-            self._enqueue_beside_default_stream()
+            self._enqueue_on_side_stream()
         if reshaped and not capturing:
             executable.overlap.test(self._enqueue, tuple(self._input_shapes or ()), scratch, outputs)
         if executable.overlap.serial:
@@ -187,12 +187,12 @@ class _Session:
         if not capturing:
             self._done.record()
 
-    def _enqueue_beside_default_stream(self) -> None:
+    def _enqueue_on_side_stream(self) -> None:
         """On the default stream TensorRT would synchronise."""
         caller = torch.cuda.current_stream()
         if caller.cuda_stream:
             return self._enqueue()
-        side = driver.beside_default_stream(caller.device.index)
+        side = driver.default_side_stream(caller.device.index)
         side.wait_stream(caller)
         try:
             with torch.cuda.stream(side):

@@ -1,22 +1,18 @@
-"""The floor of `Network`: raw layers, constants, types and sizes."""
+"""The base class of `Network`: raw layers, constants, types and sizes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 from torch import fx
 
 from porosx.calls.signature import dtype_name
-from porosx.engines.tensorrt.exactness import Exactness
-from porosx.engines.tensorrt.value import Operand, Size, Value
+from porosx.engines.tensorrt.precision import MatmulPrecision
+from porosx.engines.tensorrt.value import Operand, Value
 from porosx.errors import EngineError
-
-if TYPE_CHECKING:
-    from porosx.engines.tensorrt.network import Network
 
 MAX_DIMS = 8
 TYPES = {
@@ -32,12 +28,12 @@ _STORED = {**TYPES, torch.uint8: "UINT8"}
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-class Layers:
+class NetworkBase:
     """A TensorRT network under construction."""
 
     node: fx.Node
     """The node being converted."""
-    exactness = Exactness()
+    precision = MatmulPrecision()
     allows_tf32 = False
 
     def __init__(self, trt: ModuleType, definition: Any, long_to_int: bool = False) -> None:
@@ -46,7 +42,6 @@ class Layers:
         self.definition = definition
         """TensorRT's `INetworkDefinition`."""
         self.long_to_int = long_to_int
-        self._self = cast("Network", self)
         self._types = {dtype: getattr(trt.DataType, name) for dtype, name in _STORED.items()}
         self._dtypes = {kind: dtype for dtype, kind in self._types.items()}
         self._weights: list[torch.Tensor] = []
@@ -78,7 +73,7 @@ class Layers:
         shape = tensor.shape
         if shape.__len__() < 0:  # How TensorRT marks a layer whose inputs do not fit it.
             raise EngineError("TensorRT could not work out the shape of a layer")
-        return Value(self._self, tensor, self._dtypes[tensor.dtype], [n if n >= 0 else None for n in shape])
+        return Value(self, tensor, self._dtypes[tensor.dtype], [n if n >= 0 else None for n in shape])
 
     def narrowed(self, dtype: torch.dtype) -> torch.dtype:
         """The type that stands for `dtype` inside this network."""
@@ -108,7 +103,7 @@ class Layers:
         narrowing = self.long_to_int and (data.dtype, dtype) == (torch.int64, torch.int32)
         if narrowing and not torch.equal(converted.long(), data):
             raise EngineError("a constant does not fit in int32, and long_to_int is set")
-        return Value(self._self, converted, dtype, converted.shape)
+        return Value(self, converted, dtype, converted.shape)
 
     def constant_tensor(self, tensor: torch.Tensor) -> Any:
         return self.layer("constant", tuple(tensor.shape), self.weights(tensor)).get_output(0)
@@ -159,13 +154,6 @@ class Layers:
         if symbol is not None:
             self._symbols[symbol] = size
         return size
-
-    def vector(self, sizes: Sequence[Size]) -> Value:
-        """Sizes as the 1-d tensor that layers take for a shape."""
-        if all(isinstance(size, int) for size in sizes):
-            return self.constant(torch.tensor(sizes, dtype=torch.int64, device="cpu"))
-        parts = [self._self.reshape(self.cast(size, torch.int64), [1]) for size in sizes]
-        return self._self.concat(parts, 0)
 
 
 def _unwrap(arg: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The one place that imports TensorRT, in either flavour, and that hears what it logs."""
+"""Loads TensorRT or TensorRT-RTX, and collects what it logs. No other module imports it."""
 
 from __future__ import annotations
 

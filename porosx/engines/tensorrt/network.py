@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from porosx.engines.tensorrt import division
-from porosx.engines.tensorrt.exactness import DROPPED_BY_TF32, nearest_tf32
-from porosx.engines.tensorrt.shaping import Shaping, product
+from porosx.engines.tensorrt.precision import DROPPED_BY_TF32, nearest_tf32
+from porosx.engines.tensorrt.shape_ops import ShapeOps, product
 from porosx.engines.tensorrt.value import HALVES, Operand, Size, Value
 
 _ON_BOOLEANS = {"SUM": "OR", "MAX": "OR", "PROD": "AND", "MIN": "AND"}
@@ -34,7 +33,7 @@ _COMPARISONS = ("EQUAL", "LESS", "GREATER")
 _ARITHMETIC = ("SUM", "SUB", "PROD", "DIV", "POW")
 
 
-class Network(Shaping):
+class Network(ShapeOps):
     """Operations are named by strings, which are the members of TensorRT's enums: `net.unary("EXP", x)`."""
 
     def elementwise(self, operation: str, a: Operand, b: Operand) -> Value:
@@ -114,7 +113,17 @@ class Network(Shaping):
 
     def divmod(self, a: Operand, b: Operand, floor: bool = True) -> tuple[Value, Value]:
         """The quotient rounded down, or else towards zero, and the remainder that goes with it."""
-        return division.divmod(self, a, b, floor)
+        # Layers of the result that is not used are dropped when the engine is built.
+        x, y = self.promote(a, b)
+        if x.is_floating_point:
+            quotient, remainder = _float_divmod(self, x.widened(), y.widened(), floor)
+            return quotient.to(x.dtype), remainder.to(x.dtype)
+        if floor and x.is_number and y.is_number:
+            quotient = x if b == 1 else self.elementwise("FLOOR_DIV", x, y)
+            return quotient, x - quotient * y
+        quotient = self.elementwise("DIV", x, y)
+        remainder = x - quotient * y
+        return _floor_adjusted(self, quotient, remainder, y) if floor else (quotient, remainder)
 
     def trunc(self, x: Value) -> Value:
         return self.where(x < 0, self.unary("CEIL", x), self.unary("FLOOR", x)) if x.is_floating_point else x
@@ -182,7 +191,7 @@ class Network(Shaping):
         return self.squeeze(self.add("reduce", self.unsqueeze(x, 0), kind, axes << 1, keepdim), 0)
 
     def is_unrolled(self, x: Value, dims: Iterable[int]) -> bool:
-        """Whether TensorRT would reduce these few elements as slices, which need shielding."""
+        """Whether TensorRT would reduce these few elements as slices, which `can_shield` guards."""
         return x.ndim > 0 and self.can_shield(x) and product(map(x.size, dims)) in range(2, 8)
 
     def softmax(self, x: Value, dim: int) -> Value:
@@ -195,19 +204,19 @@ class Network(Shaping):
         return self.like(x, self.squeeze(result, *range(rows.ndim - x.ndim)))
 
     def fence(self, x: Value) -> Value:
-        """`x`, behind a cheap op that TensorRT's rewrites do not see through."""
+        """`x`, behind an optimisation barrier: a cheap op that TensorRT's rewrites do not see through."""
         return self.maximum(x, -math.inf)
 
     def sums_too_many(self, x: Value, terms: Size | None) -> bool:
         """Whether a product of `x` must be widened. TensorRT may add up its terms in the half type."""
-        return x.dtype in HALVES and isinstance(terms, int) and terms >= self.exactness.long_sum
+        return x.dtype in HALVES and isinstance(terms, int) and terms >= self.precision.long_sum
 
     def factors(self, x: Value, weight: Value, round_both: bool = False) -> list[tuple[Value, Value]]:
         """The operands of the layers whose sum is a product of `x` and `weight`. Mostly there is one."""
         if x.dtype != torch.float32 or not self.allows_tf32:
             return [(x, weight)]
-        if not self.exactness.split:
-            round_both = round_both or self.exactness.rounded
+        if not self.precision.split:
+            round_both = round_both or self.precision.rounded
             return [(self._nearest_tf32(x, round_both), self._nearest_tf32(weight, round_both))]
         # TF32 holds a bfloat16 exactly. Between plain casts, TensorRT would not round at all.
         high, high_weight = (self.fence(one.to(torch.bfloat16)).to(x.dtype) for one in (x, weight))
@@ -270,3 +279,53 @@ def _fits(x: Operand, dtype: torch.dtype) -> bool:
         x = x.constant.item()
     info = torch.finfo(dtype)
     return x in (0, float("inf"), float("-inf")) or info.tiny <= abs(x) <= info.max
+
+
+def _float_divmod(net: Network, x: Value, y: Value, floor: bool) -> tuple[Value, Value]:
+    # x / y is rounded, so it can be off by one, or by more where it is large: 1.0 // 0.1 is 9, not 10.
+    # The remainder is exact, and a second round divides out what the first left.
+    quotient, remainder = _divide_once(net, x, y)
+    correction, remainder = _divide_once(net, remainder, y)
+    quotient = net.where(y.eq(0), quotient, quotient + correction)
+    if floor:
+        return _floor_adjusted(net, quotient, remainder, y)
+    over = _opposite_signs(remainder, x)
+    step = net.where(_opposite_signs(x, y), -1.0, 1.0)
+    return net.where(over, quotient - step, quotient), net.where(over, remainder + step * y, remainder)
+
+
+def _divide_once(net: Network, x: Value, y: Value) -> tuple[Value, Value]:
+    quotient = net.trunc(x / y)
+    return quotient, net.where(quotient.eq(0), x, residual(x, quotient, y))  # 0 * inf is not 0.
+
+
+def _floor_adjusted(net: Network, quotient: Value, remainder: Value, y: Value) -> tuple[Value, Value]:
+    """With a remainder that has the sign of the divisor."""
+    over = _opposite_signs(remainder, y)
+    return net.where(over, quotient - 1, quotient), net.where(over, remainder + y, remainder)
+
+
+def _opposite_signs(a: Value, b: Value) -> Value:
+    return ((a < 0) & (b > 0)) | ((a > 0) & (b < 0))
+
+
+def residual(x: Value, quotient: Value, y: Value) -> Value:
+    """`x - quotient * y` in float32, without the rounding of the product (Dekker's method)."""
+    for one in _dekker_split(quotient):
+        for other in _dekker_split(y):
+            x = x - one * other
+    return x
+
+
+def _dekker_split(x: Value) -> tuple[Value, Value]:
+    """Two parts of 12 bits each, whose products are exact."""
+    shifted = x * (2**12 + 1)
+    high = shifted - (shifted - x)
+    return high, x - high
+
+
+def rounded_quotient(net: Network, x: Value, y: Value) -> Value:
+    """`x / y` in float32, to the last bit, for results that are cut to whole numbers afterwards."""
+    quotient = x / y
+    correction = residual(x, quotient, y) / y
+    return net.where(abs(correction) < abs(quotient), quotient + correction, quotient)

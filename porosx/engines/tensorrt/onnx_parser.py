@@ -1,4 +1,4 @@
-"""An ONNX model through TensorRT's own parser."""
+"""Fill a TensorRT network from an ONNX model, with TensorRT's own parser."""
 
 from __future__ import annotations
 

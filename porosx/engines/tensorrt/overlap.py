@@ -1,4 +1,4 @@
-"""Guard against kernels that start before their inputs are written.
+"""Guard against races from programmatic dependent launch: kernels that read inputs not yet written.
 
 From Hopper on, TensorRT overlaps each kernel with the end of the last, and trusts it to wait before it reads.
 Some kernels of TensorRT-RTX do not. The API cannot turn the overlap off, but a CUDA graph has it as edges.

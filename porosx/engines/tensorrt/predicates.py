@@ -1,4 +1,4 @@
-"""Conditions that several converters decline under, and what such conditions are written with."""
+"""The `unless` predicates that several converters share, and helpers for writing them."""
 
 from __future__ import annotations
 

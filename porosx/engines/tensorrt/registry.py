@@ -1,4 +1,4 @@
-"""Which function converts which op, and how an op's arguments reach it."""
+"""The converter registry: which function converts which op, and how the op's arguments are bound."""
 
 from __future__ import annotations
 

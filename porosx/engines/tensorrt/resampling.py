@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from porosx.engines.tensorrt import division
-from porosx.engines.tensorrt.network import Network, polynomial
+from porosx.engines.tensorrt.network import Network, polynomial, rounded_quotient
 from porosx.engines.tensorrt.value import Size, Value
 
 
@@ -30,7 +29,7 @@ def step(net: Network, axis: Axis, align_corners: bool) -> Value:
     old, new = (axis.old - 1, net.maximum(axis.new - 1, 1)) if align_corners else (axis.old, axis.new)
     if isinstance(old, int) and isinstance(new, int):
         return net.constant(old / new)
-    return division.rounded_quotient(net, net.cast(old, torch.float32), net.cast(new, torch.float32))
+    return rounded_quotient(net, net.cast(old, torch.float32), net.cast(new, torch.float32))
 
 
 def _positions(net: Network, axis: Axis) -> Value:

@@ -1,4 +1,4 @@
-"""The nodes that compute numbers, such as sizes, rather than tensors."""
+"""Shape arithmetic: conversion of the nodes that compute numbers, such as sizes, rather than tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from porosx.engines.tensorrt.network import Network
-from porosx.engines.tensorrt.shaping import product
+from porosx.engines.tensorrt.shape_ops import product
 from porosx.engines.tensorrt.value import Operand, Size, Value
 from porosx.errors import EngineError
 from porosx.utils.compat import sym_sqrt

@@ -1,4 +1,4 @@
-"""Why an op cannot run in TensorRT. Nothing here needs TensorRT or a GPU."""
+"""The operator support check: why an op cannot run in TensorRT. It needs neither TensorRT nor a GPU."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A segment, node by node, as a TensorRT network."""
+"""Translate a segment into a TensorRT network, by calling each node's converter."""
 
 from __future__ import annotations
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
-
-if TYPE_CHECKING:
-    from porosx.engines.tensorrt.network import Network
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -22,13 +19,14 @@ class Value:
 
     def __init__(
         self,
-        net: Network,
+        net: Any,
         source: Any,
         dtype: torch.dtype,
         sizes: Sequence[Size | None],
         is_number: bool = False,
     ) -> None:
         self.net = net
+        """The `Network` that it belongs to."""
         self.dtype = dtype
         self.sizes = list(sizes)
         """What is known of the shape so far; None for a dynamic size that nobody has asked for."""

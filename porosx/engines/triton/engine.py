@@ -1,4 +1,4 @@
-"""The Triton engine. Its plan is the segment's graph, and its kernel cache the tile sizes measured."""
+"""The Triton engine. Its plan is the segment's graph, and its kernel cache holds the tuned tile sizes."""
 
 from __future__ import annotations
 
@@ -48,27 +48,30 @@ class TritonEngine(Engine):
         return graph_plan.pack(segment)
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
-        return Fused(graph_plan.unpack(plan, self.device), self.device, json.loads(kernel_cache or "{}"))
+        graph = graph_plan.unpack(plan, self.device)
+        return TritonExecutable(graph, self.device, json.loads(kernel_cache or "{}"))
 
 
-class Fused(Executable):
+class TritonExecutable(Executable):
     capturable = True
 
     def __init__(self, graph: fx.GraphModule, device: torch.device, choices: dict[str, Any]) -> None:
         from porosx.engines.triton.fusion import fuse
-        from porosx.engines.triton.kernels.common import Step
-        from porosx.engines.triton.kernels.rearrange import Rearrange
-        from porosx.engines.triton.tuning import Tuner
+        from porosx.engines.triton.kernels.common import FusedOp
+        from porosx.engines.triton.kernels.layout import LayoutTransform
+        from porosx.engines.triton.tuning import TileTuner
 
-        self.graph, self.tuner = graph, Tuner(device, choices)
+        self.graph, self.tuner = graph, TileTuner(device, choices)
         serialization.infer_values(graph)
         fuse(graph, self.tuner)
 
-        def works(node: fx.Node) -> bool:
-            step: Any = node.target
-            return branches.is_work(node) or (isinstance(step, Step) and not isinstance(step, Rearrange))
+        def has_kernel(node: fx.Node) -> bool:
+            op: Any = node.target
+            return branches.is_kernel(node) or (
+                isinstance(op, FusedOp) and not isinstance(op, LayoutTransform)
+            )
 
-        self._forks = branches.forks(graph, works)
+        self._forks = branches.forks(graph, has_kernel)
         self._constants = {aliasing.storage(tensor) for tensor in graph.buffers()}
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:

@@ -1,4 +1,4 @@
-"""Replace the ops of a graph by fused steps. An op with no kernel here stays, and runs as PyTorch's own."""
+"""Operator fusion: replace a graph's ops by fused ops. An op with no kernel here runs in PyTorch."""
 
 from __future__ import annotations
 
@@ -10,40 +10,40 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines.triton.formulas import run_ending_at, write
-from porosx.engines.triton.kernels.attention import MAX_HEAD, Attend
-from porosx.engines.triton.kernels.common import Ending, Step
-from porosx.engines.triton.kernels.formula import Formula
-from porosx.engines.triton.kernels.product import FEW_CHANNELS, Product
-from porosx.engines.triton.kernels.rearrange import Rearrange
-from porosx.engines.triton.kernels.reductions import MAX_NORMALISED, Mean, Normalise
-from porosx.engines.triton.kernels.window import MAX_TAPS, Slide
+from porosx.engines.triton.kernels.attention import MAX_HEAD, Attention
+from porosx.engines.triton.kernels.common import Epilogue, FusedOp
+from porosx.engines.triton.kernels.depthwise import MAX_TAPS, Depthwise
+from porosx.engines.triton.kernels.gemm import FEW_CHANNELS, Gemm
+from porosx.engines.triton.kernels.layout import LayoutTransform
+from porosx.engines.triton.kernels.pointwise import Pointwise
+from porosx.engines.triton.kernels.reductions import MAX_ROW_LENGTH, GlobalAvgPool, LayerNorm
 from porosx.engines.triton.patterns import (
     HALVES,
     as_floats,
     constant_weights,
-    ending_after,
     fake,
+    geometry_of,
     is_block_average,
     is_cast,
-    is_fixed,
+    is_constant_or_none,
     is_float,
-    is_move,
+    is_layout_op,
+    match_epilogue,
     only_user,
-    window_of,
     without_casts,
 )
+from porosx.engines.triton.pointwise_fusion import group_ending_at, to_instructions
 from porosx.engines.triton.rewrites import rewrite
-from porosx.engines.triton.tuning import Tuner
+from porosx.engines.triton.tuning import TileTuner
 from porosx.passes.average_in_stages import is_mean_of_image
 from porosx.passes.editing import aten, names, source
 
 
-def fuse(graph: fx.GraphModule, tuner: Tuner) -> None:
+def fuse(graph: fx.GraphModule, tuner: TileTuner) -> None:
     rewrite(graph)
     fuser = _Fuser(graph, tuner)
-    for rules, step in ((fuser.arithmetic, 1), (fuser.formulas, -1), (fuser.moves, 1)):
-        for node in list(ir.calls(graph))[::step]:
+    for rules, direction in ((fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1)):
+        for node in list(ir.calls(graph))[::direction]:
             if node.users and is_float(node) and not node._erased:
                 rules(node)
     for node in list(graph.graph.find_nodes(op="get_attr")):
@@ -55,13 +55,13 @@ def fuse(graph: fx.GraphModule, tuner: Tuner) -> None:
 
 
 class _Fuser:
-    def __init__(self, graph: fx.GraphModule, tuner: Tuner) -> None:
+    def __init__(self, graph: fx.GraphModule, tuner: TileTuner) -> None:
         self._graph, self._tuner = graph.graph, tuner
 
-    def _replace(self, node: fx.Node, step: Step, operands: Sequence[Any], **named: fx.Node) -> None:
-        function: Any = step
+    def _replace(self, node: fx.Node, fused_op: FusedOp, operands: Sequence[Any], **named: fx.Node) -> None:
+        function: Any = fused_op
         with self._graph.inserting_before(node):
-            name = type(step).__name__.lower()
+            name = type(fused_op).__name__.lower()
             fused = self._graph.create_node("call_function", function, tuple(operands), dict(named), name)
         fused.meta["val"] = fake(node)
         node.replace_all_uses_with(fused)
@@ -73,14 +73,14 @@ class _Fuser:
                 self._graph.erase_node(unused)
 
     def _fuse(
-        self, node: fx.Node, kind: Callable[..., Step], operands: Sequence[Any], *settings: Any
+        self, node: fx.Node, kind: Callable[..., FusedOp], operands: Sequence[Any], *settings: Any
     ) -> None:
-        """Replace an op, and those after it that can end its kernel."""
-        last, ending, residual = ending_after(node)
-        step = kind(self._tuner, ending, *settings)
-        self._replace(last, step, operands, **({"residual": residual} if residual else {}))
+        """Replace an op and its epilogue."""
+        last, epilogue, residual = match_epilogue(node)
+        fused_op = kind(self._tuner, epilogue, *settings)
+        self._replace(last, fused_op, operands, **({"residual": residual} if residual else {}))
 
-    def arithmetic(self, node: fx.Node) -> None:
+    def layers(self, node: fx.Node) -> None:
         rule = {
             **dict.fromkeys(names("conv1d conv2d conv3d convolution _convolution"), self._convolution),
             **dict.fromkeys(names("max_pool2d max_pool3d avg_pool2d avg_pool3d"), self._pool),
@@ -96,7 +96,7 @@ class _Fuser:
 
     def _linear(self, node: fx.Node, given: dict[str, Any]) -> None:
         if (weights := constant_weights(given)) and weights[0].ndim == 2:
-            self._fuse(node, Product, [given["input"]], *weights, None)
+            self._fuse(node, Gemm, [given["input"]], *weights, None)
 
     def _convolution(self, node: fx.Node, given: dict[str, Any]) -> None:
         x, weights = given["input"], constant_weights(given)
@@ -105,25 +105,25 @@ class _Fuser:
         weight, channels = weights[0], fake(x).shape[1]
         if weight.ndim != fake(x).ndim:
             return
-        window, groups = window_of(node, weight.shape[2:], given["stride"], given), given["groups"]
+        window, groups = geometry_of(node, weight.shape[2:], given["stride"], given), given["groups"]
         if groups == 1 and channels <= FEW_CHANNELS:
-            self._fuse(node, Product, [without_casts(x)], *weights, window)
+            self._fuse(node, Gemm, [without_casts(x)], *weights, window)
         elif groups == 1:
-            self._fuse(node, Product, _gated(x) if window.is_pointwise else [x], *weights, window)
+            self._fuse(node, Gemm, _gated(x) if window.is_pointwise else [x], *weights, window)
         elif not groups == channels == len(weight):
-            self._fuse(node, Product, [x], *weights, window, groups)
+            self._fuse(node, Gemm, [x], *weights, window, groups)
         elif weight[0].numel() <= MAX_TAPS:
-            self._fuse(node, Slide, [x], *weights, window)
+            self._fuse(node, Depthwise, [x], *weights, window)
 
     def _pool(self, node: fx.Node, given: dict[str, Any]) -> None:
         x, name = source(node), ir.op_name(node)
         if fake(node).ndim != 2 + int(name[-2]) or (is_block_average(node) and _is_only_averaged(node)):
             return
-        window = window_of(node, given["kernel_size"], given["stride"] or given["kernel_size"], given)
+        window = geometry_of(node, given["kernel_size"], given["stride"] or given["kernel_size"], given)
         if math.prod(window.taps) > MAX_TAPS:
             return
         if name.startswith("aten::max"):
-            return self._fuse(node, Slide, [x], None, None, window)
+            return self._fuse(node, Depthwise, [x], None, None, window)
         # What each sum is divided by depends on several options, and an image of ones shows it.
         ones, channels = torch.ones(1, 1, *fake(x).shape[2:], dtype=torch.float64), fake(x).shape[1]
         pool: Any = node.target
@@ -131,21 +131,23 @@ class _Fuser:
         factors = (pool(ones, *settings) / pool(ones, *settings[:-1], 1)).flatten().float()
         constants = (torch.ones(channels, 1, *window.taps), torch.zeros(channels), factors)
         weight, bias, factors = (one.to(fake(x).device) for one in constants)
-        return self._fuse(node, Slide, [without_casts(x, exact=True)], weight, bias, window, factors)
+        return self._fuse(node, Depthwise, [without_casts(x, exact=True)], weight, bias, window, factors)
 
     def _mean(self, node: fx.Node, given: dict[str, Any]) -> None:
-        of_clip = fake(node).shape[2:] == (1, 1, 1) and node.target is aten.adaptive_avg_pool3d.default
-        if of_clip or is_mean_of_image(node):
+        of_volume = fake(node).shape[2:] == (1, 1, 1) and node.target is aten.adaptive_avg_pool3d.default
+        if of_volume or is_mean_of_image(node):
             x = without_casts(source(node), exact=True)
-            self._fuse(node, Mean, [source(x) if is_block_average(x) else x], tuple(fake(node).shape))
+            self._fuse(
+                node, GlobalAvgPool, [source(x) if is_block_average(x) else x], tuple(fake(node).shape)
+            )
 
     def _layer_norm(self, node: fx.Node, given: dict[str, Any]) -> None:
         x, shape = source(node), given["normalized_shape"]
         weight, bias = given["weight"], given["bias"]
-        if len(shape) == 1 and shape[0] <= MAX_NORMALISED and all(map(is_fixed, (weight, bias))):
+        if len(shape) == 1 and shape[0] <= MAX_ROW_LENGTH and all(map(is_constant_or_none, (weight, bias))):
             ones = torch.ones(shape, device=fake(x).device)
             factors = as_floats(weight, ones), as_floats(bias, ones * 0)
-            self._fuse(node, Normalise, [without_casts(x, exact=True)], *factors, given["eps"])
+            self._fuse(node, LayerNorm, [without_casts(x, exact=True)], *factors, given["eps"])
 
     def _attention(self, node: fx.Node, given: dict[str, Any]) -> None:
         operands = [given[name] for name in ("query", "key", "value")]
@@ -164,39 +166,41 @@ class _Fuser:
         scaled = ir.op_name(query) == "aten::mul" and isinstance(query.args[1], int | float)
         if scaled and fake(source(query)).dtype == fake(query).dtype:
             operands[0], scale = source(query), scale * query.args[1]
-        step = Attend(self._tuner, Ending(fake(node).dtype), scale, (q[0], q[1]), given["is_causal"])
-        self._replace(last, step, [*operands, given["attn_mask"]])
+        fused_op = Attention(self._tuner, Epilogue(fake(node).dtype), scale, (q[0], q[1]), given["is_causal"])
+        self._replace(last, fused_op, [*operands, given["attn_mask"]])
 
-    def formulas(self, node: fx.Node) -> None:
-        if (run := run_ending_at(node)) and not _ends_a_move(run):
-            tensors, terms, numbers = write(run)
-            self._replace(node, Formula(self._tuner, Ending(fake(node).dtype), terms, numbers), tensors)
+    def pointwise(self, node: fx.Node) -> None:
+        if (group := group_ending_at(node)) and not _fits_layout_kernel(group):
+            tensors, code, numbers = to_instructions(group)
+            self._replace(node, Pointwise(self._tuner, Epilogue(fake(node).dtype), code, numbers), tensors)
 
-    def moves(self, node: fx.Node) -> None:
-        if not is_move(node):
+    def layout_ops(self, node: fx.Node) -> None:
+        if not is_layout_op(node):
             return
         chain = [node]
-        while (user := only_user(chain[-1])) and is_move(user):
+        while (user := only_user(chain[-1])) and is_layout_op(user):
             chain.append(user)
         ops = [(one.target, one.args[1:], one.kwargs) for one in chain if not is_cast(one)]
 
-        def moves(tensor: torch.Tensor) -> torch.Tensor:
+        def transform(tensor: torch.Tensor) -> torch.Tensor:
             for op, args, kwargs in ops:
                 tensor = op(tensor, *args, **kwargs)  # type: ignore[operator]
             return tensor
 
-        readers = [user.target for user in ending_after(chain[-1])[0].users]
-        for_images = any(isinstance(one, Mean) or getattr(one, "window", None) for one in readers)
-        self._fuse(chain[-1], Rearrange, [source(node)], moves, for_images)
+        readers = [user.target for user in match_epilogue(chain[-1])[0].users]
+        for_images = any(isinstance(one, GlobalAvgPool) or getattr(one, "window", None) for one in readers)
+        self._fuse(chain[-1], LayoutTransform, [source(node)], transform, for_images)
 
 
-def _ends_a_move(run: Sequence[fx.Node]) -> bool:
-    """Whether the kernel that moves a tensor can do all of these ops on the way."""
-    first = next((node for node in run if not is_cast(node)), None)
+def _fits_layout_kernel(group: Sequence[fx.Node]) -> bool:
+    """Whether a layout kernel can do all of these ops, as its epilogue or its casts."""
+    first = next((node for node in group if not is_cast(node)), None)
     if first is None:
         return True
-    moved = [one for one in first.all_input_nodes if is_move(one) and ending_after(one)[0] is run[-1]]
-    return any(all(is_cast(node) or node > one for node in run) for one in moved)
+    moved = [
+        one for one in first.all_input_nodes if is_layout_op(one) and match_epilogue(one)[0] is group[-1]
+    ]
+    return any(all(is_cast(node) or node > one for node in group) for one in moved)
 
 
 def _is_only_averaged(node: fx.Node) -> bool:
@@ -206,7 +210,7 @@ def _is_only_averaged(node: fx.Node) -> bool:
 
 
 def _gated(x: fx.Node) -> list[fx.Node]:
-    """An image as its two factors, where it is a product with one number for each channel."""
+    """`[image, gate]` if `x` is an image scaled per channel, as in squeeze-excite. Else `[x]`."""
     if x.target is aten.mul.Tensor and len(x.users) == 1 and len(x.all_input_nodes) == 2:
         for image, gate in (x.all_input_nodes, x.all_input_nodes[::-1]):
             shapes = fake(image).shape, fake(gate).shape

@@ -1,4 +1,4 @@
-"""What fusion looks for in a graph."""
+"""Pattern matching for fusion: casts, layout ops, activations, epilogues and constant weights."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines.triton.kernels.common import Ending
-from porosx.engines.triton.kernels.window import Window
+from porosx.engines.triton.kernels.common import Epilogue
+from porosx.engines.triton.kernels.depthwise import ConvGeometry
 from porosx.passes.editing import aten, names, source
 
 HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*HALVES, torch.float32)
 _ACTIVATIONS = names("relu relu6 hardsigmoid hardswish sigmoid tanh silu gelu")
-_MOVES = names("""reshape flatten unflatten squeeze unsqueeze permute transpose t movedim slice select narrow
-    expand roll flip pixel_shuffle pixel_unshuffle constant_pad_nd pad""")
+_LAYOUT_OPS = names("""reshape flatten unflatten squeeze unsqueeze permute transpose t movedim slice select
+    narrow expand roll flip pixel_shuffle pixel_unshuffle constant_pad_nd pad""")
 
 
 def fake(node: fx.Node) -> torch.Tensor:
@@ -28,7 +28,7 @@ def only_user(node: fx.Node) -> fx.Node | None:
 
 
 def is_float(node: fx.Node) -> bool:
-    """Whether a value is a tensor that the kernels can read and write: they count in 32 bits."""
+    """Whether a value is a tensor that the kernels can read and write: they index in 32 bits."""
     value = node.meta.get("val")
     return isinstance(value, torch.Tensor) and value.dtype in _FLOATS and 0 < value.numel() < 2**30
 
@@ -43,9 +43,9 @@ def without_casts(node: fx.Node, *, exact: bool = False) -> fx.Node:
     return source(node) if is_cast(node) and (not exact or fake(node).dtype == torch.float32) else node
 
 
-def is_move(node: fx.Node) -> bool:
+def is_layout_op(node: fx.Node) -> bool:
     """Whether each element of the result is zero, or one of the only input's."""
-    if ir.op_name(node) not in _MOVES:
+    if ir.op_name(node) not in _LAYOUT_OPS:
         return is_cast(node)
     if len(node.all_input_nodes) != 1 or not (is_float(node) and is_float(source(node))):
         return False
@@ -80,8 +80,8 @@ def _added_to(node: fx.Node, user: fx.Node | None) -> fx.Node | None:
     return others[0] if alike else None
 
 
-def ending_after(node: fx.Node) -> tuple[fx.Node, Ending, fx.Node | None]:
-    """The last of the ops that can end the kernel of `node`, what they do, and the residual that they add."""
+def match_epilogue(node: fx.Node) -> tuple[fx.Node, Epilogue, fx.Node | None]:
+    """The last op of the epilogue that follows `node`, the epilogue, and the residual that it adds."""
 
     def take_activation() -> str:
         nonlocal node
@@ -90,16 +90,16 @@ def ending_after(node: fx.Node) -> tuple[fx.Node, Ending, fx.Node | None]:
         node = user if user and name else node
         return name
 
-    first, second = take_activation(), ""
+    act1, act2 = take_activation(), ""
     if residual := _added_to(node, only_user(node)):
         node = next(iter(node.users))
-        second = take_activation()
+        act2 = take_activation()
     if (user := only_user(node)) and is_cast(user):
         node = user
-    return node, Ending(fake(node).dtype, first, second), residual
+    return node, Epilogue(fake(node).dtype, act1, act2), residual
 
 
-def is_fixed(node: fx.Node | None) -> bool:
+def is_constant_or_none(node: fx.Node | None) -> bool:
     return node is None or ir.is_constant(node)
 
 
@@ -110,7 +110,7 @@ def as_floats(node: fx.Node | None, default: torch.Tensor) -> torch.Tensor:
 def constant_weights(given: dict[str, Any], filter_axis: int = 0) -> tuple[torch.Tensor, torch.Tensor] | None:
     """A layer's weight and its bias in float32, if they are constants and the layer is a 16-bit one."""
     weight, bias = given["weight"], given["bias"]
-    if not (is_fixed(weight) and is_fixed(bias)) or fake(weight).dtype not in HALVES:
+    if not (is_constant_or_none(weight) and is_constant_or_none(bias)) or fake(weight).dtype not in HALVES:
         return None
     if bias is not None and fake(bias).ndim > 1:
         return None
@@ -118,11 +118,11 @@ def constant_weights(given: dict[str, Any], filter_axis: int = 0) -> tuple[torch
     return ir.attribute(weight), as_floats(bias, zeros)
 
 
-def window_of(node: fx.Node, taps: Any, stride: Any, given: dict[str, Any]) -> Window:
+def geometry_of(node: fx.Node, taps: Any, stride: Any, given: dict[str, Any]) -> ConvGeometry:
     out = fake(node).shape[2:]
 
     def each(numbers: Any) -> tuple[int, ...]:
         numbers = [numbers] if isinstance(numbers, int) else list(numbers)
         return tuple(map(int, numbers * (len(out) // len(numbers))))
 
-    return Window(*map(each, (taps, stride, given["padding"], given.get("dilation", 1), out)))
+    return ConvGeometry(*map(each, (taps, stride, given["padding"], given.get("dilation", 1), out)))

@@ -1,4 +1,4 @@
-"""Other spellings of ops, for which there are kernels."""
+"""Rewrites before fusion, which turn ops into equivalent ones that have kernels."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from torch import fx
 from porosx import ir
 from porosx.engines.triton.patterns import (
     constant_weights,
-    ending_after,
     fake,
+    geometry_of,
     is_float,
+    match_epilogue,
     only_user,
-    window_of,
 )
 from porosx.passes.editing import aten, replace, source
 
@@ -24,7 +24,7 @@ _CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 
 
 def rewrite(graph: fx.GraphModule) -> None:
-    for node in ir.calls(graph):  # Steps choose their own layouts, and nothing in a segment is written.
+    for node in ir.calls(graph):  # Fused ops choose their layouts, and a segment mutates nothing.
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
         elif node.target in (aten.contiguous.default, aten.clone.default):
@@ -38,7 +38,7 @@ def rewrite(graph: fx.GraphModule) -> None:
         ):
             _as_plain_convolution(graph, node)
     graph.graph.eliminate_dead_code()
-    _merge_siblings(graph)
+    _merge_parallel_linears(graph)
 
 
 def _as_linear(graph: fx.GraphModule, node: fx.Node) -> None:
@@ -48,7 +48,7 @@ def _as_linear(graph: fx.GraphModule, node: fx.Node) -> None:
     if not all(isinstance(one, fx.Node) and ir.is_constant(one) and fake(one).ndim == 1 for one in added):
         return
     last, after = node, only_user(node)
-    # Rows that are flattened only for the product keep their shape, so that its kernel can add a residual.
+    # Rows that are flattened only for the GEMM keep their shape, so that its epilogue can add a residual.
     if isinstance(x, fx.Node) and after and x.target is after.target is aten.reshape.default:
         rows, (depth, filters) = fake(source(x)).shape[:-1], fake(weight).shape
         if (fake(source(x)).shape, fake(after).shape) == ((*rows, depth), (*rows, filters)):
@@ -59,7 +59,7 @@ def _as_linear(graph: fx.GraphModule, node: fx.Node) -> None:
 
 
 def _as_plain_convolution(graph: fx.GraphModule, node: fx.Node) -> None:
-    """A transposed convolution is one filter for each place within a stride, with the results interleaved."""
+    """A transposed convolution is one filter for each phase of the stride, with the results interleaved."""
     given = ir.arguments(node)
     plain = is_float(node) and given["groups"] == 1 and set(given["dilation"]) == {1}
     if not plain or not (weights := constant_weights(given, filter_axis=1)):
@@ -67,7 +67,7 @@ def _as_plain_convolution(graph: fx.GraphModule, node: fx.Node) -> None:
     weight, bias = weights
     if weight.ndim != fake(node).ndim:
         return
-    sizes, strides, paddings, _, wanted = window_of(node, weight.shape[2:], given["stride"], given)
+    sizes, strides, paddings, _, wanted = geometry_of(node, weight.shape[2:], given["stride"], given)
     axes, taps, margins, starts = len(sizes), [], [], []
     for size, stride, padding, length, out in zip(
         sizes, strides, paddings, fake(source(node)).shape[2:], wanted, strict=True
@@ -81,9 +81,9 @@ def _as_plain_convolution(graph: fx.GraphModule, node: fx.Node) -> None:
 
     pads = [(0, count * stride - size) for count, stride, size in zip(taps, strides, sizes, strict=True)]
     split = [number for pair in zip(taps, strides, strict=True) for number in pair]
-    tap_axes, place_axes = range(2, 2 + 2 * axes, 2), range(3, 3 + 2 * axes, 2)
+    tap_axes, phase_axes = range(2, 2 + 2 * axes, 2), range(3, 3 + 2 * axes, 2)
     weight = F.pad(weight, sum(reversed(pads), ())).reshape(*weight.shape[:2], *split).flip(*tap_axes)
-    weight = weight.permute(*place_axes, 1, 0, *tap_axes).flatten(0, axes)
+    weight = weight.permute(*phase_axes, 1, 0, *tap_axes).flatten(0, axes)
     with graph.graph.inserting_before(node):
         bias = bias.repeat(math.prod(strides)).to(weight.dtype)
         constants = (ir.add_constant(graph, one) for one in (weight, bias))
@@ -105,8 +105,8 @@ def _interleaved(graph: fx.GraphModule, y: fx.Node, strides: tuple[int, ...]) ->
     return ir.add_call(graph, aten.reshape.default, y, [batch, -1, *grown])
 
 
-def _merge_siblings(graph: fx.GraphModule) -> None:
-    """Linear layers of one tensor, such as attention's three, become slices of one."""
+def _merge_parallel_linears(graph: fx.GraphModule) -> None:
+    """Horizontal fusion: linear layers of one tensor, such as Q, K and V, become slices of one."""
     for node in list(graph.graph.nodes):
         layers = [user for user in node.users if _is_bare_linear(user) and user.args[0] is node]
         if len(layers) < 2:
@@ -132,4 +132,4 @@ def _is_bare_linear(node: fx.Node) -> bool:
         return False
     _, weight, bias = ir.arguments(node).values()
     fixed = ir.is_constant(weight) and (bias is None or (ir.is_constant(bias) and fake(bias).ndim == 1))
-    return fixed and fake(weight).ndim == 2 and ending_after(node)[0] is node
+    return fixed and fake(weight).ndim == 2 and match_epilogue(node)[0] is node

@@ -1,4 +1,4 @@
-"""Choose each kernel's tile size by timing the candidates on the layer's own operands."""
+"""Kernel launch and autotuning: time each candidate tile size on the layer's own operands."""
 
 from __future__ import annotations
 
@@ -46,17 +46,20 @@ def _with_constant_sizes(kernel: Any) -> Any:
 
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
-    """Whether the GPU has what came with Hopper: kernels that overlap, and bulk copies."""
+    """Whether the GPU has Hopper's programmatic dependent launch and TMA."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @functools.cache
-def processors(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-class Tuner:
-    """Launches kernels. A problem that is not among `choices` is measured, and added."""
+class TileTuner:
+    """Launches kernels. A problem that is not among `choices` is measured, and added.
+
+    Saved files hold `choices`, so neither `str(problem)` nor the meaning of a tile's fields may change.
+    """
 
     def __init__(self, device: torch.device, choices: dict[str, Tile]) -> None:
         self.device = device

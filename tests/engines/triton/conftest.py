@@ -14,4 +14,4 @@ def runnable(device, monkeypatch):
     if device == "cpu" and triton.__version__.startswith("3.6."):
         pytest.skip("this Triton's interpreter fails with current NumPy")
     monkeypatch.setattr(tuning, "_measured", {})
-    monkeypatch.setattr(tiles, "TRIED", 2)
+    monkeypatch.setattr(tiles, "MAX_CANDIDATES", 2)

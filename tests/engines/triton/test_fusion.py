@@ -1,4 +1,4 @@
-"""Random programs of moves, pointwise ops and layers keep their results however they are fused."""
+"""Random programs of layout ops, pointwise ops and layers keep their results however they are fused."""
 
 import random
 

@@ -22,8 +22,8 @@ from porosx.engines.triton.kernels import tiles
 pytestmark = pytest.mark.usefixtures("runnable")
 
 
-def check(device, function, inputs, constants, steps, dtype=torch.float16):
-    """A shape stands for a random tensor. `steps` is all that may be left of the graph."""
+def check(device, function, inputs, constants, fused_ops, dtype=torch.float16):
+    """A shape stands for a random tensor. `fused_ops` is all that may be left of the graph."""
 
     def made(given, scale):
         if not isinstance(given, torch.Tensor):
@@ -40,7 +40,7 @@ def check(device, function, inputs, constants, steps, dtype=torch.float16):
         ir.op_name(n) if isinstance(n.target, ir.OpOverload) else type(n.target).__name__
         for n in ir.calls(executable.graph)
     ]
-    assert " ".join(left) == steps
+    assert " ".join(left) == fused_ops
     (got,) = executable.session()(inputs)
     (fake,) = ir.value(ir.outputs(graph))
     exact = function(*(t.float() if t.is_floating_point() else t for t in (*inputs, *constants)))
@@ -57,14 +57,14 @@ def test_a_program_is_fused_and_matches(device, name):
 
 
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, lambda x: F.gelu(x, approximate="tanh")])
-def test_activations_end_a_kernel(device, activation):
+def test_activations_are_epilogues(device, activation):
     x = torch.linspace(-12, 12, 64 * 16).view(64, 16).half()
-    check(device, lambda x, w: activation(F.linear(x, w)), [x], [torch.eye(16).half()], "Product")
+    check(device, lambda x, w: activation(F.linear(x, w)), [x], [torch.eye(16).half()], "Gemm")
 
 
 @pytest.mark.parametrize("name", POINTWISE)
-def test_pointwise_ops_make_one_formula(device, name):
-    check(device, POINTWISE[name], [(6, 21), (6, 21)], [], "Formula")
+def test_pointwise_ops_make_one_kernel(device, name):
+    check(device, POINTWISE[name], [(6, 21), (6, 21)], [], "Pointwise")
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -77,14 +77,16 @@ def test_transposed_convolutions(device, seed):
     padding, extra = [draw.randint(0, 2) for _ in taps], [draw.randrange(step) for step in stride]
     convolve = getattr(F, f"conv_transpose{axes}d")
     shapes = [(2, 8, *size)], [(8, 3, *taps), (3,)]
-    check(device, lambda *operands: convolve(*operands, stride, padding, extra), *shapes, "Product Rearrange")
+    check(
+        device, lambda *operands: convolve(*operands, stride, padding, extra), *shapes, "Gemm LayoutTransform"
+    )
 
 
 @pytest.mark.parametrize("settings", [(False, True), (True, True), (True, False), (True, True, 5)], ids=str)
 def test_average_pools(device, settings):
-    check(device, lambda x: F.avg_pool2d(x, 3, 2, 1, *settings), [(2, 8, 6, 9)], [], "Slide")
+    check(device, lambda x: F.avg_pool2d(x, 3, 2, 1, *settings), [(2, 8, 6, 9)], [], "Depthwise")
     clip = [torch.randn(2, 8, 4, 6, 3)]
-    check(device, lambda x: F.avg_pool3d(x, (3, 2, 2), 2, (1, 0, 1), *settings), clip, [], "Slide")
+    check(device, lambda x: F.avg_pool3d(x, (3, 2, 2), 2, (1, 0, 1), *settings), clip, [], "Depthwise")
 
 
 @pytest.mark.parametrize(
@@ -97,12 +99,12 @@ def test_bfloat16(device, name):
 
 
 @pytest.mark.parametrize("tile", tiles._TILES, ids=str)
-def test_every_tile_of_a_product(device, tile, monkeypatch):
-    if tile[-1] != tiles.THREADS and not tuning.is_hopper(torch.device(device)):
-        pytest.skip("bulk copies need Hopper")
-    monkeypatch.setattr(tiles, "for_product", lambda *problem: [tile])
-    check(device, F.linear, [(300, 328)], [(264, 328), (264,)], "Product")
-    if tile[-1] == tiles.THREADS:
+def test_every_tile_of_a_gemm(device, tile, monkeypatch):
+    if tile[-1] != tiles.POINTERS and not tuning.is_hopper(torch.device(device)):
+        pytest.skip("TMA needs Hopper")
+    monkeypatch.setattr(tiles, "for_gemm", lambda *problem: [tile])
+    check(device, F.linear, [(300, 328)], [(264, 328), (264,)], "Gemm")
+    if tile[-1] == tiles.POINTERS:
         check(device, *PROGRAMS["residual"])
         check(device, *PROGRAMS["wide groups"])
 

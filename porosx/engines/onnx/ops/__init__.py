@@ -1,1 +1,1 @@
-"""ATen ops as ONNX nodes: torch.onnx's functions, and forms of ours where those are missing or inexact."""
+"""ATen to ONNX translation: torch.onnx's functions, and ours where those are missing or inexact."""

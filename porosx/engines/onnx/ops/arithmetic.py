@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from onnx_ir import DataType, Value
 
-from porosx.engines.onnx.ops.values import Unsupported, cast, form, is_float, op
+from porosx.engines.onnx.ops.values import Unsupported, cast, is_float, op, translation
 from porosx.utils.compat import sym_sqrt
 
 aten = torch.ops.aten
@@ -20,19 +20,19 @@ def _scaled(x: Value, alpha: Any) -> Value:
     return x if not isinstance(alpha, Value) and alpha == 1 else op.Mul(x, cast(alpha, x.dtype))
 
 
-@form(aten.add.Tensor, aten.add.Scalar)
+@translation(aten.add.Tensor, aten.add.Scalar)
 def add(x: Value, y: Value, alpha: Any = 1) -> Value:
     if x.dtype == DataType.BOOL:
         return op.Or(x, op.And(y, cast(alpha, x.dtype)))
     return op.Add(x, _scaled(y, alpha))
 
 
-@form(aten.sub.Tensor, aten.sub.Scalar)
+@translation(aten.sub.Tensor, aten.sub.Scalar)
 def sub(x: Value, y: Value, alpha: Any = 1) -> Value:
     return op.Sub(x, _scaled(y, alpha))
 
 
-@form(aten.rsub.Tensor, aten.rsub.Scalar)
+@translation(aten.rsub.Tensor, aten.rsub.Scalar)
 def rsub(x: Value, y: Value, alpha: Any = 1) -> Value:
     return sub(y, x, alpha)
 
@@ -48,10 +48,10 @@ def _rounded_up(rest: Value, y: Value) -> Value:
     return op.And(op.Not(op.Equal(rest, zero)), op.Xor(op.Less(rest, zero), op.Less(y, zero)))
 
 
-form(aten.fmod)(_fmod)
+translation(aten.fmod)(_fmod)
 
 
-@form(aten.remainder)
+@translation(aten.remainder)
 def remainder(x: Value, y: Value) -> Value:
     if not is_float(x):
         return op.Mod(x, y)
@@ -59,7 +59,7 @@ def remainder(x: Value, y: Value) -> Value:
     return op.Where(_rounded_up(rest, y), op.Add(rest, y), rest)
 
 
-@form(aten.floor_divide)
+@translation(aten.floor_divide)
 def floor_divide(x: Value, y: Value) -> Value:
     rest = _fmod(x, y)
     step = op.Cast(_rounded_up(rest, y), to=x.dtype)
@@ -74,41 +74,41 @@ def _trunc(x: Value) -> Value:
     return op.Mul(op.Sign(x), op.Floor(op.Abs(x)))
 
 
-@form(aten.div)
+@translation(aten.div)
 def div(x: Value, y: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(x, y)
     return _trunc(op.Div(x, y)) if rounding_mode == "trunc" and is_float(x) else op.Div(x, y)
 
 
-@form(aten.pow)
+@translation(aten.pow)
 def power(x: Value, exponent: Value) -> Value:
     if not is_float(x):
         raise Unsupported("ONNX engines raise integers to a power through floats")
     return op.Pow(x, exponent)
 
 
-@form(aten.square)
+@translation(aten.square)
 def square(x: Value) -> Value:
     return op.Mul(x, x)
 
 
-@form(aten.bitwise_and, aten.__and__)
+@translation(aten.bitwise_and, aten.__and__)
 def bitwise_and(x: Value, y: Value) -> Value:
     return op.And(x, y) if x.dtype == DataType.BOOL else op.BitwiseAnd(x, y)
 
 
-@form(aten.bitwise_or, aten.__or__)
+@translation(aten.bitwise_or, aten.__or__)
 def bitwise_or(x: Value, y: Value) -> Value:
     return op.Or(x, y) if x.dtype == DataType.BOOL else op.BitwiseOr(x, y)
 
 
-@form(aten.bitwise_xor, aten.__xor__)
+@translation(aten.bitwise_xor, aten.__xor__)
 def bitwise_xor(x: Value, y: Value) -> Value:
     return op.Xor(x, y) if x.dtype == DataType.BOOL else op.BitwiseXor(x, y)
 
 
-@form(aten.gelu)
+@translation(aten.gelu)
 def gelu(x: Value, approximate: str) -> Value:
     """In the order of operations that runtimes recognise and fuse."""
     if approximate == "tanh":
@@ -119,14 +119,14 @@ def gelu(x: Value, approximate: str) -> Value:
     return op.Mul(op.Mul(x, cast(0.5, x.dtype)), op.Add(curve, cast(1, x.dtype)))
 
 
-@form(aten.softplus)
+@translation(aten.softplus)
 def softplus(x: Value, beta: float, threshold: float) -> Value:
     scaled = _scaled(x, beta)
     smooth = op.Div(op.Softplus(scaled), cast(beta, x.dtype))
     return op.Where(op.Greater(scaled, cast(threshold, x.dtype)), x, smooth)
 
 
-@form(aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
+@translation(aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
 def where(condition: Value, x: Value, y: Value) -> Value:
     condition = cast(condition, DataType.BOOL)
     if x.dtype == DataType.BOOL:
@@ -134,7 +134,7 @@ def where(condition: Value, x: Value, y: Value) -> Value:
     return op.Where(condition, x, y)
 
 
-@form(aten.masked_fill)
+@translation(aten.masked_fill)
 def masked_fill(x: Value, mask: Value, fill: Any) -> Value:
     return where(mask, cast(fill, x.dtype), x)
 

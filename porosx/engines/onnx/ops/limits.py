@@ -1,4 +1,4 @@
-"""Uses of ops that torch.onnx translates without complaint, but into something else than PyTorch computes."""
+"""Uses of ops to decline: torch.onnx translates them without error, but the result is not PyTorch's."""
 
 from __future__ import annotations
 

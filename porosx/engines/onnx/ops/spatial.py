@@ -11,7 +11,16 @@ import numpy as np
 import torch
 from onnx_ir import DataType, Value
 
-from porosx.engines.onnx.ops.values import FORMS, Unsupported, cast, constant, form, op, sizes, vector
+from porosx.engines.onnx.ops.values import (
+    TRANSLATIONS,
+    Unsupported,
+    cast,
+    constant,
+    op,
+    sizes,
+    translation,
+    vector,
+)
 
 aten = torch.ops.aten
 
@@ -29,7 +38,7 @@ def _batched(x: Value, axes: int, apply: Callable[[Value], Value]) -> Value:
     return apply(x) if len(sizes(x)) == axes + 2 else op.Squeeze(apply(op.Unsqueeze(x, [0])), [0])
 
 
-@form(aten.conv1d, aten.conv2d, aten.conv3d)
+@translation(aten.conv1d, aten.conv2d, aten.conv3d)
 def conv(x: Value, weight: Value, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Value:
     axes = len(sizes(weight)) - 2
     dilation = _each(dilation, axes)
@@ -44,7 +53,7 @@ def conv(x: Value, weight: Value, bias: Any, stride: Any, padding: Any, dilation
     return _batched(x, axes, lambda x: op.Conv(x, weight, bias, **window))
 
 
-@form(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+@translation(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 def conv_transpose(
     x: Value, weight: Value, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
 ) -> Value:
@@ -60,7 +69,7 @@ def conv_transpose(
     return _batched(x, axes, lambda x: op.ConvTranspose(x, weight, bias, group=groups, **window))
 
 
-@form(aten.convolution, aten._convolution)
+@translation(aten.convolution, aten._convolution)
 def convolution(x: Value, weight: Value, bias: Any, *settings: Any) -> Value:
     stride, padding, dilation, transposed, extra, groups = settings[:6]
     if transposed:
@@ -68,7 +77,7 @@ def convolution(x: Value, weight: Value, bias: Any, *settings: Any) -> Value:
     return conv(x, weight, bias, stride, padding, dilation, groups)
 
 
-@form(aten.batch_norm)
+@translation(aten.batch_norm)
 def batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, *settings: Any) -> Value:
     training, _, eps = settings[:3]
     if training:
@@ -216,12 +225,14 @@ def interpolate(axes: int, mode: str, x: Value, size: Any, align_corners: bool, 
 
 
 for _axes, _linear in enumerate(("linear", "bilinear", "trilinear"), start=1):
-    FORMS[getattr(aten, f"max_pool{_axes}d")] = functools.partial(max_pool, _axes)
-    FORMS[getattr(aten, f"avg_pool{_axes}d")] = functools.partial(avg_pool, _axes)
-    FORMS[getattr(aten, f"adaptive_avg_pool{_axes}d")] = functools.partial(adaptive_avg_pool, _axes)
-    FORMS[getattr(aten, f"upsample_nearest{_axes}d")] = functools.partial(nearest, _axes, False)
-    FORMS[getattr(aten, f"_upsample_nearest_exact{_axes}d")] = functools.partial(nearest, _axes, True)
-    FORMS[getattr(aten, f"upsample_{_linear}{_axes}d")] = functools.partial(interpolate, _axes, "linear")
-FORMS[aten._adaptive_avg_pool2d] = FORMS[aten.adaptive_avg_pool2d]
-FORMS[aten._adaptive_avg_pool3d] = FORMS[aten.adaptive_avg_pool3d]
-FORMS[aten.upsample_bicubic2d] = functools.partial(interpolate, 2, "cubic")
+    TRANSLATIONS[getattr(aten, f"max_pool{_axes}d")] = functools.partial(max_pool, _axes)
+    TRANSLATIONS[getattr(aten, f"avg_pool{_axes}d")] = functools.partial(avg_pool, _axes)
+    TRANSLATIONS[getattr(aten, f"adaptive_avg_pool{_axes}d")] = functools.partial(adaptive_avg_pool, _axes)
+    TRANSLATIONS[getattr(aten, f"upsample_nearest{_axes}d")] = functools.partial(nearest, _axes, False)
+    TRANSLATIONS[getattr(aten, f"_upsample_nearest_exact{_axes}d")] = functools.partial(nearest, _axes, True)
+    TRANSLATIONS[getattr(aten, f"upsample_{_linear}{_axes}d")] = functools.partial(
+        interpolate, _axes, "linear"
+    )
+TRANSLATIONS[aten._adaptive_avg_pool2d] = TRANSLATIONS[aten.adaptive_avg_pool2d]
+TRANSLATIONS[aten._adaptive_avg_pool3d] = TRANSLATIONS[aten.adaptive_avg_pool3d]
+TRANSLATIONS[aten.upsample_bicubic2d] = functools.partial(interpolate, 2, "cubic")

@@ -9,17 +9,17 @@ import torch
 from onnx_ir import DataType, Value
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
-from porosx.engines.onnx.ops.values import cast, form, is_float, op, sizes, vector
+from porosx.engines.onnx.ops.values import cast, is_float, op, sizes, translation, vector
 
 aten = torch.ops.aten
 
 
-@form(aten.reshape, aten.view.default, aten._unsafe_view)
+@translation(aten.reshape, aten.view.default, aten._unsafe_view)
 def reshape(x: Value, shape: list[Any]) -> Value:
     return op.Reshape(x, vector(shape), allowzero=1)
 
 
-@form(aten.squeeze)
+@translation(aten.squeeze)
 def squeeze(x: Value, dims: int | list[int] | None = None) -> Value:
     shape = sizes(x)
     asked = range(len(shape)) if dims is None else [dims] if isinstance(dims, int) else dims
@@ -27,34 +27,34 @@ def squeeze(x: Value, dims: int | list[int] | None = None) -> Value:
     return op.Squeeze(x, vector(axes)) if axes else x
 
 
-@form(aten.cat, aten.concat, aten.concatenate)
+@translation(aten.cat, aten.concat, aten.concatenate)
 def cat(parts: list[Value], dim: int) -> Value:
     # PyTorch lets an empty vector stand beside tensors of any rank.
     return op.Concat(*([part for part in parts if sizes(part) != [0]] or parts), axis=dim)
 
 
-@form(aten.copy)
+@translation(aten.copy)
 def copy(target: Value, source: Any, non_blocking: bool) -> Value:
     return op.Expand(cast(source, target.dtype), op.Shape(target))
 
 
-@form(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+@translation(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 def dropout(x: Value, share: float, train: bool) -> Value:
     """Only outside training: a random op never gets here."""
     return x
 
 
-@form(aten.amax)
+@translation(aten.amax)
 def amax(x: Value, dims: list[int], keepdim: bool) -> Value:
     return op.ReduceMax(x, vector(dims) if dims else None, keepdims=int(keepdim))
 
 
-@form(aten.amin)
+@translation(aten.amin)
 def amin(x: Value, dims: list[int], keepdim: bool) -> Value:
     return op.ReduceMin(x, vector(dims) if dims else None, keepdims=int(keepdim))
 
 
-@form(aten.scaled_dot_product_attention)
+@translation(aten.scaled_dot_product_attention)
 def attention(query: Value, key: Value, value: Value, mask: Value | None, *settings: Any) -> Value:
     if mask is None:
         return aten_scaled_dot_product_attention(query, key, value, None, *settings)

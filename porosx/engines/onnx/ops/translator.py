@@ -1,4 +1,4 @@
-"""FX nodes into an ONNX graph, one at a time, through torch.onnx's functions and recorder.
+"""Translate FX nodes into an ONNX graph, one at a time, with torch.onnx's functions and recorder.
 
 `torch.onnx.export` would trace the graph again, which takes seconds and may turn a dynamic size static. Our
 graphs already carry every shape and type, so this does only its last step.
@@ -29,7 +29,7 @@ from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from porosx import ir
 from porosx.engines.onnx.ops import arithmetic
-from porosx.engines.onnx.ops.values import FORMS, Unsupported, cast, computed_type, op, stored_type
+from porosx.engines.onnx.ops.values import TRANSLATIONS, Unsupported, cast, computed_type, op, stored_type
 
 aten = torch.ops.aten
 OPSET = 18
@@ -133,7 +133,7 @@ class Translator:
             dtype = node.meta["val"].dtype
             return cast(cast(self._convert(node.args[0]), stored_type(dtype)), computed_type(dtype))
         arguments = self._promoted(node)
-        if own := FORMS.get(target) or FORMS.get(packet):
+        if own := TRANSLATIONS.get(target) or TRANSLATIONS.get(packet):
             return own(*arguments.values())
         if target.name() not in default_registry or not default_registry[target.name()].overloads:
             raise Unsupported(f"ONNX has no form of {target.name()}")
@@ -169,7 +169,7 @@ class Translator:
 
 
 def _without_defaults(schema: Any, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """A call as an exported graph spells it, since the functions do not all take the later arguments."""
+    """A call as `torch.export` writes it, since the functions do not all take the later arguments."""
 
     def matters(argument: Any) -> bool:
         given = arguments[argument.name]

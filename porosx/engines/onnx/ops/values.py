@@ -1,4 +1,4 @@
-"""Types, constants and casts in an ONNX graph under construction, and the table of our own forms."""
+"""Types, constants and casts for building an ONNX graph, and the registry of our own translations."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from porosx.calls.signature import dtype_name
 from porosx.engines.onnx.dtypes import ONNX_TYPES, TORCH_TYPES
 
 op: Any = opset18
-Form = TypeVar("Form", bound=Callable[..., Any])
-FORMS: dict[Any, Callable[..., Any]] = {}
+Translation = TypeVar("Translation", bound=Callable[..., Any])
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 class Unsupported(Exception):
-    """An op has no exact ONNX form. The message is the reason that the report shows."""
+    """An op has no exact translation. The message is the reason that the report shows."""
 
 
-def form(*targets: Any) -> Callable[[Form], Form]:
-    """Register the ONNX form of overloads or whole ops. It takes every argument of the schema, in order."""
+def translation(*targets: Any) -> Callable[[Translation], Translation]:
+    """Register the translation of overloads or whole ops. It takes every schema argument, in order."""
 
-    def register(function: Form) -> Form:
-        FORMS.update(dict.fromkeys(targets, function))
+    def register(function: Translation) -> Translation:
+        TRANSLATIONS.update(dict.fromkeys(targets, function))
         return function
 
     return register

@@ -9,8 +9,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines.tensorrt import division
-from porosx.engines.tensorrt.network import Network
+from porosx.engines.tensorrt.network import Network, rounded_quotient
 from porosx.engines.tensorrt.registry import converter
 from porosx.engines.tensorrt.value import Operand, Value
 
@@ -50,7 +49,7 @@ def div(net: Network, a: Operand, b: Operand, rounding_mode: str | None = None) 
     if rounding_mode == "trunc" and net.result.is_floating_point():
         # An approximate 6 / 3 may be just below 2, so the quotient is refined before it is cut.
         x, y = (operand.widened() for operand in net.promote(a, b))
-        return net.trunc(division.rounded_quotient(net, x, y).to(net.result.dtype))
+        return net.trunc(rounded_quotient(net, x, y).to(net.result.dtype))
     return net.divmod(a, b, floor=rounding_mode == "floor")[0]
 
 

@@ -18,8 +18,8 @@ from porosx.engines.tensorrt.predicates import (
     not_floating,
 )
 from porosx.engines.tensorrt.registry import converter
+from porosx.engines.tensorrt.spatial import as_images, per_axis, per_channel, planar
 from porosx.engines.tensorrt.value import Value
-from porosx.engines.tensorrt.windows import as_images, per_axis, per_channel, planar
 
 aten = torch.ops.aten
 _PER_AXIS = ("stride_nd", "dilation_nd", "pre_padding", "post_padding")
@@ -66,7 +66,7 @@ def _is_depthwise(weight: Value, groups: int) -> bool:
 
 
 def _factors(net: Network, kind: str, x: Value, weight: Value, groups: int) -> list[tuple[Value, Value]]:
-    if _is_depthwise(weight, groups) and not net.exactness.split:  # Those kernels do not use TF32.
+    if _is_depthwise(weight, groups) and not net.precision.split:  # Those kernels do not use TF32.
         return [(x, weight)]
     # The kernels for an image's few channels cut its low bits off, where the others round.
     is_stem = kind == "convolution_nd" and groups == 1 and cast(int, x.size(1)) < 4

@@ -8,7 +8,7 @@ import torch
 
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import is_static
+from porosx.engines.tensorrt.shape_ops import is_static
 from porosx.engines.tensorrt.value import Operand, Size, Value
 
 aten = torch.ops.aten

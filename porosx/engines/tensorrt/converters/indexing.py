@@ -13,7 +13,7 @@ from torch import fx
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.predicates import fakes
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import product
+from porosx.engines.tensorrt.shape_ops import product
 from porosx.engines.tensorrt.value import Size, Value
 
 aten = torch.ops.aten

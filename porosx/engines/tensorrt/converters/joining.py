@@ -8,9 +8,9 @@ import torch
 
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import product
+from porosx.engines.tensorrt.shape_ops import product
+from porosx.engines.tensorrt.spatial import per_axis
 from porosx.engines.tensorrt.value import Size, Value
-from porosx.engines.tensorrt.windows import per_axis
 
 aten = torch.ops.aten
 

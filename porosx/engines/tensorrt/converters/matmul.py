@@ -13,7 +13,7 @@ from porosx.engines.tensorrt.predicates import (
     not_floating,
 )
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import product
+from porosx.engines.tensorrt.shape_ops import product
 from porosx.engines.tensorrt.value import Operand, Value
 
 aten = torch.ops.aten

@@ -15,9 +15,9 @@ from porosx.engines.tensorrt.predicates import (
     uses_extra_results,
 )
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import is_static, product
+from porosx.engines.tensorrt.shape_ops import is_static, product
+from porosx.engines.tensorrt.spatial import per_channel
 from porosx.engines.tensorrt.value import Size, Value
-from porosx.engines.tensorrt.windows import per_channel
 
 aten = torch.ops.aten
 

@@ -18,9 +18,9 @@ from porosx.engines.tensorrt.predicates import (
     uses_extra_results,
 )
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import is_static
+from porosx.engines.tensorrt.shape_ops import is_static
+from porosx.engines.tensorrt.spatial import as_images, per_axis, planar
 from porosx.engines.tensorrt.value import Size, Value
-from porosx.engines.tensorrt.windows import as_images, per_axis, planar
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ import torch
 from porosx.engines.tensorrt.converters.logic import isinf, isnan, truth
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import product
+from porosx.engines.tensorrt.shape_ops import product
 from porosx.engines.tensorrt.value import Size, Value
 
 aten = torch.ops.aten

@@ -14,10 +14,10 @@ from porosx.engines.tensorrt.predicates import (
 )
 from porosx.engines.tensorrt.registry import converter
 from porosx.engines.tensorrt.resampling import Axis
-from porosx.engines.tensorrt.shaping import is_static
+from porosx.engines.tensorrt.shape_ops import is_static
 from porosx.engines.tensorrt.sizes import scaled
+from porosx.engines.tensorrt.spatial import per_axis
 from porosx.engines.tensorrt.value import Size, Value
-from porosx.engines.tensorrt.windows import per_axis
 
 aten = torch.ops.aten
 

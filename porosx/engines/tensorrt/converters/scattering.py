@@ -9,7 +9,7 @@ from porosx.engines.tensorrt.converters.indexing import indexes_by_mask, merge_i
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.predicates import fakes
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import product
+from porosx.engines.tensorrt.shape_ops import product
 from porosx.engines.tensorrt.value import Operand, Size, Value
 
 aten = torch.ops.aten

@@ -13,10 +13,10 @@ from porosx.engines.tensorrt.predicates import (
     size_bounds,
 )
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import product
+from porosx.engines.tensorrt.shape_ops import product
 from porosx.engines.tensorrt.sizes import static_number
+from porosx.engines.tensorrt.spatial import per_axis
 from porosx.engines.tensorrt.value import Size, Value
-from porosx.engines.tensorrt.windows import per_axis
 
 aten = torch.ops.aten
 

@@ -13,7 +13,7 @@ from porosx.engines.tensorrt.converters.logic import isnan
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.predicates import fakes
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.shaping import product
+from porosx.engines.tensorrt.shape_ops import product
 from porosx.engines.tensorrt.value import Size, Value
 from porosx.passes.decompositions import size_bounds
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from porosx.engines.tensorrt import division
-from porosx.engines.tensorrt.network import Network, polynomial
+from porosx.engines.tensorrt.network import Network, polynomial, rounded_quotient
 from porosx.engines.tensorrt.registry import converter
 from porosx.engines.tensorrt.value import Value
 
@@ -120,7 +119,7 @@ def round_half_to_even(net: Network, x: Value, decimals: int = 0) -> Value:
     scale = 10.0 ** abs(decimals)
     if decimals > 0:
         return net.unary("ROUND", x * scale) / scale
-    quotient = division.rounded_quotient(net, x.widened(), net.constant(scale))
+    quotient = rounded_quotient(net, x.widened(), net.constant(scale))
     return net.unary("ROUND", quotient.to(x.dtype)) * scale
 
 

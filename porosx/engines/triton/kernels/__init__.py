@@ -1,1 +1,1 @@
-"""The kernels, each with the code that lays out its operands and offers its tile sizes."""
+"""The Triton kernels, each with the fused op that lays out its operands and lists its tile sizes."""

@@ -1,4 +1,4 @@
-"""What every kernel begins and ends with.
+"""What all kernels share: the base class of fused ops, the epilogue, and load hints.
 
 While tiles are being timed, sizes are arguments and not constants, so that layers share compiled kernels.
 """
@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from porosx.engines.triton.tuning import Tuner
+from porosx.engines.triton.tuning import TileTuner
 
 Pointer: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
@@ -30,24 +30,24 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """The ops after a kernel's own: an activation, perhaps a residual and another activation, and a cast."""
 
     dtype: torch.dtype
-    first: str = ""
-    second: str = ""
+    act1: str = ""
+    act2: str = ""
 
 
 @dataclass(eq=False)
-class Step:
+class FusedOp:
     """A fused op. It is called with its operands, of any strides, and the `residual` if it has one."""
 
-    tuner: Tuner
-    ending: Ending
+    tuner: TileTuner
+    epilogue: Epilogue
 
 
 def alignment(*numbers: int) -> int:
-    """How many elements, up to 8, can be moved at once where these are the sizes and strides."""
+    """How many elements, up to 8, one vectorised load can take, given these sizes and strides."""
     return math.gcd(8, *numbers)
 
 
@@ -58,13 +58,13 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def multiple(size: Block, of: tl.constexpr) -> Block:
-    """The same number, in a form from which the compiler learns that it can use wide loads."""
+    """The same number, in a form from which the compiler learns that it can vectorise loads."""
     return size // of * of
 
 
 @triton.jit
 def wait_for_inputs(hopper: tl.constexpr) -> None:
-    """A kernel starts while the last still runs. Before this it may touch only constants."""
+    """With dependent launch a kernel starts while the last still runs: before this, touch only constants."""
     if hopper:
         gdc_wait()
         gdc_launch_dependents()
@@ -82,7 +82,7 @@ def prefetch(weight: Pointer, count: Block, hopper: tl.constexpr) -> None:
 
 
 @triton.jit
-def _quick_tanh(x: Block, hopper: tl.constexpr) -> Block:
+def _fast_tanh(x: Block, hopper: tl.constexpr) -> Block:
     """Good to float16's last digit."""
     if hopper:
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
@@ -111,39 +111,33 @@ def activate(x: Block, name: tl.constexpr, hopper: tl.constexpr) -> Block:
         small = x * (1 - x * x * (1 / 3))
         x = tl.where(tl.abs(x) < 0.05, small, 2 * tl.sigmoid(2 * x) - 1)
     elif name == "silu":
-        x = 0.5 * x + 0.5 * x * _quick_tanh(0.5 * x, hopper)
+        x = 0.5 * x + 0.5 * x * _fast_tanh(0.5 * x, hopper)
     elif name == "gelu":  # A minimax fit, within 5e-5 of the form with erf.
         square = tl.minimum(x * x, 36.0)
         inner = x * (0.7975733 + square * (0.03691899 - square * 0.0003335073))
-        x = 0.5 * x + 0.5 * x * _quick_tanh(inner, hopper)
+        x = 0.5 * x + 0.5 * x * _fast_tanh(inner, hopper)
     elif name == "gelu_tanh":
-        x = 0.5 * x + 0.5 * x * _quick_tanh(x * (0.7978846 + 0.03567741 * x * x), hopper)
+        x = 0.5 * x + 0.5 * x * _fast_tanh(x * (0.7978846 + 0.03567741 * x * x), hopper)
     return x
 
 
 @triton.jit
-def finish(
-    x: Block, residual: Block, first: tl.constexpr, second: tl.constexpr, hopper: tl.constexpr
+def apply_epilogue(
+    x: Block, residual: Block, act1: tl.constexpr, act2: tl.constexpr, hopper: tl.constexpr
 ) -> Block:
-    x = activate(x, first, hopper)
+    x = activate(x, act1, hopper)
     if residual is not None:
-        x = activate(x + residual.to(tl.float32), second, hopper)
+        x = activate(x + residual.to(tl.float32), act2, hopper)
     return x
 
 
 @triton.jit
-def store(
-    x: Block,
-    out: Pointer,
-    residual: Pointer,
-    at: Block,
-    mask: Block,
-    first: tl.constexpr,
-    second: tl.constexpr,
-    hopper: tl.constexpr,
-) -> None:
+def store_result(
+    x: Block, out: Pointer, residual: Pointer, offset: Block, mask: Block,
+    act1: tl.constexpr, act2: tl.constexpr, hopper: tl.constexpr,
+) -> None:  # fmt: skip
     if residual is not None:
-        x = finish(x, tl.load(residual + at, mask), first, second, hopper)
+        x = apply_epilogue(x, tl.load(residual + offset, mask), act1, act2, hopper)
     else:
-        x = activate(x, first, hopper)
-    tl.store(out + at, x.to(out.dtype.element_ty), mask)
+        x = activate(x, act1, hopper)
+    tl.store(out + offset, x.to(out.dtype.element_ty), mask)

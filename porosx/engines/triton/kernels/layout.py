@@ -1,4 +1,4 @@
-"""Any chain of ops that only move, pad and cast one tensor, as one pass.
+"""The layout kernel: any chain of reshapes, permutes, slices, pads and casts of a tensor, as one gather.
 
 The chain is run once on the offsets of its input's elements, which tells where each result comes from.
 """
@@ -14,13 +14,13 @@ import torch
 import triton.language as tl
 
 from porosx.engines.triton.kernels.common import (
+    FusedOp,
     Pointer,
     Size,
-    Step,
     channels_last,
     kernel,
     multiple,
-    store,
+    store_result,
     wait_for_inputs,
 )
 from porosx.engines.triton.tuning import Launch, Tile
@@ -29,26 +29,26 @@ from porosx.ir import aliasing
 
 @kernel
 def _gather(
-    x: Pointer, table: Pointer, residual: Pointer, out: Pointer, runs: Size, period: Size, step: Size,
-    wide: tl.constexpr, tile: tl.constexpr, first: tl.constexpr, second: tl.constexpr, hopper: tl.constexpr,
+    x: Pointer, table: Pointer, residual: Pointer, out: Pointer, vectors: Size, period: Size, step: Size,
+    vec: tl.constexpr, tile: tl.constexpr, act1: tl.constexpr, act2: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
-    run, within = tl.program_id(0) * tile + tl.arange(0, tile)[:, None], tl.arange(0, wide)[None, :]
-    start = tl.load(table + run % period)
-    at = start * wide + run // period * multiple(step, wide) + within
+    vector, within = tl.program_id(0) * tile + tl.arange(0, tile)[:, None], tl.arange(0, vec)[None, :]
+    start = tl.load(table + vector % period)
+    offset = start * vec + vector // period * multiple(step, vec) + within
     wait_for_inputs(hopper)
-    value = tl.load(x + at, (run < runs) & (start >= 0), 0.0).to(tl.float32)
-    store(value, out, residual, run * wide + within, run < runs, first, second, hopper)
+    value = tl.load(x + offset, (vector < vectors) & (start >= 0), 0.0).to(tl.float32)
+    store_result(value, out, residual, vector * vec + within, vector < vectors, act1, act2, hopper)
 
 
-class _Table(NamedTuple):
+class _GatherTable(NamedTuple):
     starts: torch.Tensor
-    """Of each run of `wide` neighbours, counted in runs, or -1 for zeros. They repeat `step` further on."""
-    wide: int
+    """Of each vector of `vec` elements, in vectors, or -1 for zeros. Each repeat adds `step`."""
+    vec: int
     step: int
     shape: torch.Size
 
 
-def _tabulate(offsets: torch.Tensor, periods: set[int]) -> _Table:
+def _tabulate(offsets: torch.Tensor, periods: set[int]) -> _GatherTable:
     def follow(rows: torch.Tensor, distance: int) -> bool:
         """Whether each column is `distance` beyond the last, zeros staying zeros."""
         distances = torch.arange(rows.shape[1]).to(rows) * distance
@@ -62,48 +62,48 @@ def _tabulate(offsets: torch.Tensor, periods: set[int]) -> _Table:
             if follow(columns, distance):
                 flat, step = columns[:, 0].contiguous(), distance
                 break
-    wide = math.gcd(8, len(flat), step)
-    while (flat[::wide].clamp(min=0) % wide).any() or not follow(flat.view(-1, wide), 1):
-        wide //= 2
-    return _Table(flat[::wide] // wide, wide, step, offsets.shape)
+    vec = math.gcd(8, len(flat), step)
+    while (flat[::vec].clamp(min=0) % vec).any() or not follow(flat.view(-1, vec), 1):
+        vec //= 2
+    return _GatherTable(flat[::vec] // vec, vec, step, offsets.shape)
 
 
 @dataclass(eq=False)
-class Rearrange(Step):
-    moves: Callable[[torch.Tensor], torch.Tensor]
+class LayoutTransform(FusedOp):
+    chain: Callable[[torch.Tensor], torch.Tensor]
     """The chain without its casts."""
     for_images: bool = False
     """Whether the result is best laid out with its channels last."""
-    _tables: dict[tuple[int, ...], _Table | None] = field(default_factory=dict)
+    _tables: dict[tuple[int, ...], _GatherTable | None] = field(default_factory=dict)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         if x.stride() not in self._tables:
-            changes = residual is not None or self.ending.first or self.ending.dtype != x.dtype
+            changes = residual is not None or self.epilogue.act1 or self.epilogue.dtype != x.dtype
             self._tables[x.stride()] = self._table(x) if changes or not self._is_view(x) else None
         table = self._tables[x.stride()]
         if table is None:
-            return self.moves(x)
+            return self.chain(x)
         if residual is not None:
             residual = channels_last(residual) if self.for_images else residual.contiguous()
-        out = x.new_empty(table.shape, dtype=self.ending.dtype)
-        runs = out.numel() // table.wide
-        operands = (x, table.starts, residual, out, runs, len(table.starts), table.step, table.wide)
+        out = x.new_empty(table.shape, dtype=self.epilogue.dtype)
+        vectors = out.numel() // table.vec
+        operands = (x, table.starts, residual, out, vectors, len(table.starts), table.step, table.vec)
 
         def launch(tile: Tile) -> Launch:
-            arguments = (*operands, tile[0] // table.wide, self.ending.first, self.ending.second)
+            arguments = (*operands, tile[0] // table.vec, self.epilogue.act1, self.epilogue.act2)
             return Launch(_gather, math.ceil(out.numel() / tile[0]), arguments, {})
 
-        problem = ("rearrange", runs, table.wide, x.dtype, residual is None, *self.ending)
+        problem = ("rearrange", vectors, table.vec, x.dtype, residual is None, *self.epilogue)
         self.tuner.run(problem, lambda: [(512,), (2048,)], launch)
         return out.movedim(-1, 1) if self.for_images else out
 
     def _is_view(self, x: torch.Tensor) -> bool:
         probe = torch.empty_strided(x.shape, x.stride(), device="meta")
-        return aliasing.storage(self.moves(probe)) == aliasing.storage(probe)
+        return aliasing.storage(self.chain(probe)) == aliasing.storage(probe)
 
-    def _table(self, x: torch.Tensor) -> _Table:
+    def _table(self, x: torch.Tensor) -> _GatherTable:
         span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
         places = torch.arange(1, span + 1, dtype=torch.int32, device=x.device).as_strided(x.shape, x.stride())
-        offsets = self.moves(places) - 1
+        offsets = self.chain(places) - 1
         periods = {*x.shape[:1], *offsets.shape[:1]}
         return _tabulate(offsets.movedim(1, -1) if self.for_images else offsets, periods)

@@ -1,4 +1,4 @@
-"""The part of `Network` that moves elements without computing on them."""
+"""The shape ops of `Network`: reshape, permute, slice, pad, broadcast, concat and gather."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from porosx.engines.tensorrt.layers import MAX_DIMS, Layers
+from porosx.engines.tensorrt.layers import MAX_DIMS, NetworkBase
 from porosx.engines.tensorrt.value import Operand, Size, Value
 
 _UNPACKING = (torch.ops.aten.select.int, torch.ops.aten.unbind.int)
@@ -26,8 +26,15 @@ def is_static(sizes: Iterable[Any]) -> bool:
     return not any(isinstance(size, Value) for size in sizes)
 
 
-class Shaping(Layers):
+class ShapeOps(NetworkBase):
     """Every `dim` may be negative. What changes nothing adds no layer, and constants stay constants."""
+
+    def vector(self, sizes: Sequence[Size]) -> Value:
+        """Sizes as the 1-d tensor that layers take for a shape."""
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(torch.tensor(sizes, dtype=torch.int64, device="cpu"))
+        parts = [self.reshape(self.cast(size, torch.int64), [1]) for size in sizes]
+        return self.concat(parts, 0)
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         """One size may be -1."""
@@ -202,7 +209,8 @@ class Shaping(Layers):
 
     def _broadcast_size(self, a: Size, b: Size) -> Size:
         # The larger one, except that 0 wins over 1.
-        return self._self.maximum(a, b) * self._self.minimum(self._self.minimum(a, b), 1)
+        net: Any = self  # The subclass has the arithmetic.
+        return net.maximum(a, b) * net.minimum(net.minimum(a, b), 1)
 
     def broadcast(self, *values: Value) -> list[Value]:
         """Expanded to their common shape."""

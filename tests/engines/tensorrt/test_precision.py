@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from porosx.engines.tensorrt.exactness import nearest_tf32
+from porosx.engines.tensorrt.precision import nearest_tf32
 from porosx.verify import reference
 from tests.engines.tensorrt.tools import engine_for, needs_tensorrt
 from tests.support.graphs import graph_of
@@ -38,10 +38,10 @@ def test_in_a_half_type_the_longest_sums_are_widened_first():
 def test_in_float32_the_products_are_rounded_and_then_split():
     x, *weights = arguments()
     graph, engine = graph_of(layers, x, constants=weights), engine_for()
-    rounding, careful = engine.more_exact(graph)
+    rounding, precise = engine.more_exact(graph)
     assert "rounded" in rounding.care and rounding.build(graph)
-    assert len(careful.build(graph)) > 1.9 * len(engine.build(graph))
-    assert not list(careful.more_exact(graph))
+    assert len(precise.build(graph)) > 1.9 * len(engine.build(graph))
+    assert not list(precise.more_exact(graph))
 
 
 @pytest.mark.gpu
@@ -68,7 +68,7 @@ def test_rounded_operands_reach_a_product_of_two_inputs():
 def test_split_products_lose_far_less_than_tf32():
     x, *weights = arguments("cuda")
     graph = graph_of(layers, x, constants=weights)
-    _, careful = engine_for("cuda").more_exact(graph)
-    (got,) = careful.load(careful.build(graph)).session()([x])
+    _, precise = engine_for("cuda").more_exact(graph)
+    (got,) = precise.load(precise.build(graph)).session()([x])
     with reference.exact_float32():
         assert_near(got, layers(x, *weights), 5e-5)

@@ -1,4 +1,4 @@
-"""What convolution and pooling share: their layers want a batch, and two or three spatial dimensions."""
+"""Helpers for convolution and pooling, whose layers need a batch, and two or three spatial dimensions."""
 
 from __future__ import annotations
 

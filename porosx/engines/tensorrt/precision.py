@@ -1,4 +1,4 @@
-"""How carefully a network computes its convolutions and matrix products."""
+"""The precision settings of a network's convolutions and matrix products."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ DROPPED_BY_TF32 = 13  # bits
 
 
 @dataclass(frozen=True)
-class Exactness:
+class MatmulPrecision:
     long_sum: float = math.inf
     """A product in a half type that adds up this many terms or more is computed in float32."""
     rounded: bool = False
@@ -28,11 +28,11 @@ class Exactness:
             return ""
         return f"its sums of {self.long_sum} terms or more run in float32"
 
-    def beyond(self, *, halves: bool) -> list[Exactness]:
+    def higher(self, *, halves: bool) -> list[MatmulPrecision]:
         """The more exact settings for products in a half type, or else in float32; the fastest first."""
         if halves:
-            return [Exactness(terms) for terms in (4096, 1024, 1) if terms < self.long_sum]
-        ladder = [Exactness(), Exactness(rounded=True), Exactness(split=True)]
+            return [MatmulPrecision(terms) for terms in (4096, 1024, 1) if terms < self.long_sum]
+        ladder = [MatmulPrecision(), MatmulPrecision(rounded=True), MatmulPrecision(split=True)]
         return ladder[ladder.index(self) + 1 :] if self in ladder else []
 
 
