@@ -28,7 +28,7 @@ from torch.onnx._internal.exporter._tensors import SymbolicTensor
 from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from porosx import ir
-from porosx.engines.onnx.ops import arithmetic
+from porosx.engines.onnx.ops import arithmetic, spatial, tensors  # noqa: F401 (they register translations)
 from porosx.engines.onnx.ops.values import TRANSLATIONS, Unsupported, cast, computed_type, op, stored_type
 
 aten = torch.ops.aten
