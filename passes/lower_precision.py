@@ -15,7 +15,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.ir import aliasing
-from porosx.ir.fakes import Form
+from porosx.ir.fake_tensors import TensorMetadata
 from porosx.passes import overflow
 from porosx.passes import precision_rules as rules
 from porosx.passes.editing import aten, drop_constants, peaks, source
@@ -223,7 +223,7 @@ class _Caster:
     def _retyped(self, fake: torch.Tensor) -> Any:
         # Not by running the op again, which would give a data-dependent size a new symbol.
         mode, dtype = ir.fake_mode(self.graph), self.dtype if fake.dtype == torch.float32 else fake.dtype
-        if form := Form.of(fake):
+        if form := TensorMetadata.of(fake):
             return form._replace(dtype=dtype).fake(mode)
         with mode:
             return torch.empty_strided(fake.shape, fake.stride(), dtype=dtype, device=fake.device)

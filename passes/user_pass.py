@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from porosx import ir
 from porosx.errors import summary
-from porosx.ir.fakes import fake_of
+from porosx.ir.fake_tensors import fake_of
 from porosx.passes.editing import replace
 from porosx.passes.manager import PassContext
 from porosx.utils.compat import enable_python_dispatcher, tree_leaves, tree_map_only

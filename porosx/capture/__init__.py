@@ -1,4 +1,4 @@
-"""From a model to straight-line graphs of ATen ops."""
+"""Graph capture: from a model to straight-line FX graphs of ATen ops."""
 
 from porosx.capture.files import file_kind
 from porosx.capture.routes import captures

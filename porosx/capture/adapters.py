@@ -61,7 +61,7 @@ class ProgramModule(nn.Module):
 
 
 def split_at_control_flow(module: fx.GraphModule) -> None:
-    """Make a child of each stretch between a graph's `torch.cond`s and loops, so that it can be captured."""
+    """Make a child of each subgraph between a graph's `torch.cond`s and loops, so that it can be captured."""
     parts: dict[Any, int] = {}
     number = 0
     for node in module.graph.nodes:

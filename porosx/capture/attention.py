@@ -1,4 +1,4 @@
-"""torch's Transformer stacks look at their masks' contents, which a trace cannot. These hooks do without."""
+"""Hooks that make torch's Transformer stacks traceable: they read their masks, which a trace cannot."""
 
 from __future__ import annotations
 

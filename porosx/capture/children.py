@@ -1,4 +1,4 @@
-"""The last route: the parent stays in Python, and each child that can be captured is."""
+"""The last capture route: the parent module stays in Python, and its submodules are captured one by one."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ from porosx.capture.python_shell import (
 )
 from porosx.capture.scripting import capture_scripted, script
 from porosx.capture.source import Source
-from porosx.capture.torchscript import capture_script
-from porosx.capture.tracing import storage_id
+from porosx.capture.torchscript.capture import capture_script
 from porosx.errors import CaptureError, summary
+from porosx.ir.aliasing import storage
 from porosx.ir.captured import Capture, ShellOp
 from porosx.options import PorosOptions
 from porosx.utils.compat import TorchDispatchMode, disable_current_modes
@@ -47,7 +47,7 @@ def capture_children(
     for module in list(source.module.modules()):
         if isinstance(module, fx.GraphModule):
             split_at_control_flow(module)
-    search = _Search(source, groups, effects, options)
+    search = _ChildSearch(source, groups, effects, options)
     search.descend(source.module, source.module, groups)
     if not search.captured:
         reasons = [f"{path}: {why}" for path, why in search.reasons.items() if path]
@@ -67,7 +67,7 @@ def capture_children(
     return Capture("children", regions, source.module, shell, notes)
 
 
-class _Search:
+class _ChildSearch:
     def __init__(
         self, source: Source, groups: Sequence[Examples], effects: Effects, options: PorosOptions
     ) -> None:
@@ -88,9 +88,8 @@ class _Search:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # Whatever is wrong with one child, its siblings can be captured.
-                self.reasons[self.paths[child]] = (
-                    str(error) if isinstance(error, CaptureError) else summary(error)
-                )
+                why = str(error) if isinstance(error, CaptureError) else summary(error)
+                self.reasons[self.paths[child]] = why
                 if isinstance(child, torch.jit.ScriptModule):
                     continue
                 if _passed_object(examples):
@@ -120,21 +119,19 @@ class _Search:
         except Exception as error:
             raise CaptureError(f"it cannot run apart from its parent: {summary(error)}") from error
         # What the parent or a sibling writes is state too, although this child may only read it.
-        shared = set(map(storage_id, self.effects.written))
+        shared = set(map(storage, self.effects.written))
         held = [one for _, one in reachable(child, shared=True) if isinstance(one, torch.Tensor)]
-        state = [tensor for tensor in held if storage_id(tensor) in shared]
+        state = [tensor for tensor in held if storage(tensor) in shared]
         try:
             return capture_export(source, child, groups, effects, "export", path, state)
         except CaptureError as error:
-            if effects.python or len(set(map(storage_id, state))) > len(
-                set(map(storage_id, effects.written))
-            ):
+            if effects.python or len(set(map(storage, state))) > len(set(map(storage, effects.written))):
                 raise
             try:
-                twin: Any = script(child)
-                if twin.inlined_graph.findAllNodes("prim::SetAttr"):  # The parent would not see that.
+                scripted: Any = script(child)
+                if scripted.inlined_graph.findAllNodes("prim::SetAttr"):  # The parent would not see that.
                     raise CaptureError("it assigns an attribute")
-                return _within(path, capture_scripted(source, child, twin, groups, effects, self.options))
+                return _within(path, capture_scripted(source, child, scripted, groups, effects, self.options))
             except CaptureError:
                 raise error from None
 
@@ -159,16 +156,12 @@ class _Search:
 
         for call in self.calls:
             watcher.before, given = 0, call.clone()
-            # In inference mode ops arrive as the model spells them, such as `linear`, not `addmm`.
+            # In inference mode ops arrive as the model names them, such as `linear`, not `addmm`.
             with (
                 self.source.preserved(),
                 torch.inference_mode(),
-                torch.compiler.set_stance(
-                    "force_eager"
-                ),  # Dynamo would give up for good on what it met here.
-                contextlib.suppress(
-                    RuntimeError
-                ),  # A model that cannot run so has its ops listed up to there.
+                torch.compiler.set_stance("force_eager"),  # Dynamo would give up for good on what it met.
+                contextlib.suppress(RuntimeError),  # If it cannot run so, its ops are listed up to there.
             ):
                 _run_watching(self.source.module, given, list(self.captured), skip, watcher)
         found = list(watcher.ops.values()) or [ShellOp("prim::PythonOp", watcher.reason(""))]
@@ -279,13 +272,13 @@ def _computes(capture: Capture) -> bool:
     """False where every result is a view, which costs nothing and which the parent may write through."""
     for trace in capture.regions[0].traces:
         given = {
-            storage_id(t)
+            storage(t)
             for node in trace.graph.graph.nodes
             if node.op in ("placeholder", "get_attr")
             for t in ir.tensors(node)
         }
         results = [t for node in trace.graph.graph.output_node().all_input_nodes for t in ir.tensors(node)]
-        if all(storage_id(tensor) in given for tensor in results):
+        if all(storage(tensor) in given for tensor in results):
             return False
     return True
 

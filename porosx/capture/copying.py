@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from porosx.capture.objects import cell_value, global_names, reachable, slots
-from porosx.capture.state import is_dense, storage_key
+from porosx.capture.objects import cell_value, global_names, reachable, references
+from porosx.capture.state import is_dense
+from porosx.ir.aliasing import storage
 
 
 class Move:
@@ -32,7 +33,7 @@ class Move:
         if not is_dense(tensor):
             copied = tensor.detach().to(device, copy=True)
         else:
-            key = storage_key(tensor)
+            key = storage(tensor)
             if key not in self._storages:
                 whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
                 self._storages[key] = whole.to(device, copy=True).untyped_storage()
@@ -104,7 +105,7 @@ def _owned(model: Any) -> Iterator[tuple[str, Any]]:
         if not path.startswith(tuple(scripts)):
             yield path, one
             # `reachable` skips these, but a device must move and a Python module cannot be copied.
-            inside = (slot.value for slot in slots(one, shared=False))
+            inside = (ref.value for ref in references(one, shared=False))
             yield from ((path, part) for part in inside if isinstance(part, torch.device | types.ModuleType))
             if isinstance(one, torch.jit.ScriptModule):
                 scripts.append(path + ".")
@@ -114,7 +115,7 @@ def _can_copy(one: Any) -> bool:
     """Whether `deepcopy` takes it, given copies of whatever `reachable` finds inside."""
     if isinstance(one, fx.Graph | fx.Node):
         return True
-    inside = [slot.value for slot in slots(one, shared=False)]
+    inside = [ref.value for ref in references(one, shared=False)]
     inside += [value for part in inside if isinstance(part, dict) for value in part.values()]
     try:
         copy.deepcopy(one, {id(value): value for value in inside})
@@ -161,9 +162,9 @@ def _unbound_copy(function: types.FunctionType, modules: set[int]) -> types.Func
 
 def _rebind(function: types.FunctionType, modules: set[int], memo: dict[int, Any]) -> None:
     """Point an `_unbound_copy` at the copy of the model."""
-    for slot in slots(function, shared=True):
-        if slot.assign and _is_part(slot.value, modules):
-            slot.assign(copy.deepcopy(slot.value, memo))
+    for ref in references(function, shared=True):
+        if ref.assign and _is_part(ref.value, modules):
+            ref.assign(copy.deepcopy(ref.value, memo))
     if function.__defaults__:
         function.__defaults__ = tuple(
             copy.deepcopy(one, memo) if _is_part(one, modules) else one for one in function.__defaults__

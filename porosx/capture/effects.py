@@ -1,4 +1,4 @@
-"""What a call does besides computing its result, found by running the model and looking."""
+"""Side-effect detection, by running the model and comparing its state before and after."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import nn
 
 from porosx.calls.signature import Call
 from porosx.calls.structure import Structure, flatten, flatten_result
-from porosx.capture.objects import reachable, slots
+from porosx.capture.objects import reachable, references
 from porosx.capture.source import Source
 from porosx.capture.state import same
 
@@ -137,11 +137,11 @@ def _data(value: Any) -> list[Any]:
     """The numbers, strings and tensors inside a value. Functions and the like differ only in identity."""
     found: list[Any] = []
     for _, one in reachable([value], shared=False):
-        for slot in slots(one, shared=False):
-            if isinstance(slot.value, torch.Tensor):
-                found.append(slot.value.clone())
-            elif isinstance(slot.value, int | float | complex | str | np.ndarray | np.generic):
-                found.append(slot.value)
+        for ref in references(one, shared=False):
+            if isinstance(ref.value, torch.Tensor):
+                found.append(ref.value.clone())
+            elif isinstance(ref.value, int | float | complex | str | np.ndarray | np.generic):
+                found.append(ref.value)
     return found
 
 

@@ -1,4 +1,4 @@
-"""From a graph (see `porosx.ir`) back to TorchScript source.
+"""Code generation from a graph (see `porosx.ir`) to TorchScript source.
 
 Source is what a TorchScript file holds, so what compiles here is what loads elsewhere.
 """

@@ -22,10 +22,11 @@ from porosx.capture.adapters import parameters_of
 from porosx.capture.attention import traceable_transformers
 from porosx.capture.effects import Effects, find_effects
 from porosx.capture.location import raised_at
-from porosx.capture.recording import Recording
+from porosx.capture.recording import RecordingMode
 from porosx.capture.source import Source
-from porosx.capture.tracing import Tracer, storage_id, trace
+from porosx.capture.tracing import Tracer, trace
 from porosx.errors import CaptureError, summary
+from porosx.ir.aliasing import storage
 from porosx.ir.captured import Capture, Region, Trace
 from porosx.utils.compat import DataDependentOutputException, FakeTensor, size_oblivious
 
@@ -57,7 +58,7 @@ def capture_export(
             torch.jit.optimized_execution(False),
             traceable_transformers(module),
             _NonStrictTorchFunctionHandler(),
-            Recording(tracer, module, state, path).active(),
+            RecordingMode(tracer, module, state, path).active(),
         ):
             return call.run(module)
 
@@ -141,6 +142,6 @@ def _describe_split(traces: Sequence[Trace]) -> str:
 def _check_writes(traces: Sequence[Trace], effects: Effects) -> None:
     """A write through NumPy or a raw pointer changes the state in eager, and leaves no trace."""
     nodes = (node for one in traces for node in one.graph.graph.find_nodes(op="get_attr"))
-    state = {storage_id(ir.attribute(node)) for node in nodes if node.meta.get("state")}
-    if any(storage_id(tensor) not in state for tensor in effects.written):
+    state = {storage(ir.attribute(node)) for node in nodes if node.meta.get("state")}
+    if any(storage(tensor) not in state for tensor in effects.written):
         raise CaptureError("it writes to one of its tensors by other means than an operator")

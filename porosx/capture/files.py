@@ -1,4 +1,4 @@
-"""Model files: told apart by content, and read without running a pickle."""
+"""Detects the format of a model file by its content, and loads it without running a pickle."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where in the user's model the running Python is."""
+"""Source locations: the submodule and line of the user's model that is running."""
 
 from __future__ import annotations
 

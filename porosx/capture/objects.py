@@ -1,4 +1,4 @@
-"""Everything that a model can reach: submodules, attributes, closures, and the globals its code names."""
+"""Walks a model's object graph: submodules, attributes, closures, and the globals its code names."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from porosx.capture.torchscript.objects import field_accessors
+
 MISSING: Any = object()
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, types.ModuleType)
 _TABLES = (dict, collections.OrderedDict, set)  # Each module has a dozen, nearly all empty.
@@ -25,7 +27,7 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__) + os
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")  # Of any environment: one may borrow from another.
 
 
-class Slot(NamedTuple):
+class Reference(NamedTuple):
     """A place that holds a value: an attribute, an item, a closure's cell or a global."""
 
     label: str
@@ -44,14 +46,14 @@ def reachable(root: Any, *, shared: bool, name: str = "self") -> Iterator[tuple[
     while queue:
         path, holder = queue.popleft()
         yield path, holder
-        for label, value, _ in slots(holder, shared=shared):
+        for label, value, _ in references(holder, shared=shared):
             if not isinstance(value, _ATOMS) and value is not MISSING and id(value) not in seen:
                 seen[id(value)] = value
                 queue.append((join(path, label), value))
 
 
 def join(path: str, label: str) -> str:
-    """A longer path, spelt as the model's code would."""
+    """A longer path, written as in the model's code."""
     for table in ("._modules", "._parameters", "._buffers"):
         if path.endswith(table) and label.startswith("['"):
             return f"{path.removesuffix(table)}.{label[2:-2]}"
@@ -60,34 +62,34 @@ def join(path: str, label: str) -> str:
     return path + label
 
 
-def slots(holder: Any, *, shared: bool) -> Iterator[Slot]:
+def references(holder: Any, *, shared: bool) -> Iterator[Reference]:
     """The places directly inside an object."""
     if isinstance(holder, torch.Tensor) or (type(holder) in _TABLES and not holder):
         return
     if isinstance(holder, torch.jit.ScriptModule):
-        yield from _script_slots(holder)
+        yield from _script_references(holder)
         return
     if isinstance(holder, dict):
         for key, value in list(dict.items(holder)):
-            yield Slot(f"[{key!r}]", value, functools.partial(holder.__setitem__, key))
+            yield Reference(f"[{key!r}]", value, functools.partial(holder.__setitem__, key))
     elif isinstance(holder, list | collections.deque):
         for index, value in enumerate(holder):
-            yield Slot(f"[{index}]", value, functools.partial(holder.__setitem__, index))
+            yield Reference(f"[{index}]", value, functools.partial(holder.__setitem__, index))
     elif isinstance(holder, tuple | set | frozenset):
-        yield from (Slot(f"[{index}]", value) for index, value in enumerate(holder))
+        yield from (Reference(f"[{index}]", value) for index, value in enumerate(holder))
     elif isinstance(holder, types.MethodType):
-        yield from (Slot(".__self__", holder.__self__), Slot("", holder.__func__))
+        yield from (Reference(".__self__", holder.__self__), Reference("", holder.__func__))
     elif isinstance(holder, functools.partial):
-        yield from (Slot("", holder.func), Slot(".args", holder.args), Slot(".keywords", holder.keywords))
+        yield from map(Reference, ("", ".args", ".keywords"), (holder.func, holder.args, holder.keywords))
     elif isinstance(holder, types.FunctionType):
         if shared:
-            yield from _function_slots(holder)
+            yield from _function_references(holder)
     elif isinstance(holder, type) and shared:
-        yield from _class_slots(holder)
+        yield from _class_references(holder)
     if _has_attributes(holder):
-        yield from _attribute_slots(holder)
+        yield from _attribute_references(holder)
         if shared:
-            yield Slot(".__class__", type(holder))
+            yield Reference(".__class__", type(holder))
 
 
 def cell_value(cell: types.CellType) -> Any:
@@ -119,45 +121,45 @@ def _has_attributes(holder: Any) -> bool:
     return package not in sys.stdlib_module_names and package not in ("torch", "numpy", "_pytest")
 
 
-def _attribute_slots(holder: Any) -> Iterator[Slot]:
+def _attribute_references(holder: Any) -> Iterator[Reference]:
     if isinstance(attributes := getattr(holder, "__dict__", None), dict):
-        yield Slot(".__dict__", attributes)
+        yield Reference(".__dict__", attributes)
     for kind in type(holder).__mro__:
         for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
             if isinstance(member, types.MemberDescriptorType) and hasattr(holder, name):
-                yield Slot(f".{name}", getattr(holder, name), functools.partial(member.__set__, holder))
+                yield Reference(f".{name}", getattr(holder, name), functools.partial(member.__set__, holder))
 
 
-def _function_slots(function: types.FunctionType) -> Iterator[Slot]:
+def _function_references(function: types.FunctionType) -> Iterator[Reference]:
     users = _is_users(function.__code__.co_filename)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if users or isinstance(cell_value(cell), types.FunctionType):  # A library's decorator hides one.
-            yield Slot(f"<{name}>", cell_value(cell), functools.partial(setattr, cell, "cell_contents"))
+            yield Reference(f"<{name}>", cell_value(cell), functools.partial(setattr, cell, "cell_contents"))
     if users:
         space = function.__globals__
         for name in sorted(global_names(function.__code__) & space.keys()):
-            yield Slot(f"<{name}>", space[name], functools.partial(space.__setitem__, name))
-        yield from (Slot(".__defaults__", function.__defaults__), Slot(".__dict__", function.__dict__))
+            yield Reference(f"<{name}>", space[name], functools.partial(space.__setitem__, name))
+        yield from map(Reference, (".__defaults__", ".__dict__"), (function.__defaults__, function.__dict__))
 
 
-def _class_slots(kind: type) -> Iterator[Slot]:
+def _class_references(kind: type) -> Iterator[Reference]:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if kind.__module__ in sys.stdlib_module_names or not _is_users(file):
         return
-    yield from (Slot(f".__bases__[{index}]", base) for index, base in enumerate(kind.__bases__))
+    yield from (Reference(f".__bases__[{index}]", base) for index, base in enumerate(kind.__bases__))
     for name, value in list(vars(kind).items()):
         if isinstance(value, staticmethod | classmethod):
-            yield Slot(f".{name}", value.__func__)
+            yield Reference(f".{name}", value.__func__)
         elif isinstance(value, property):
-            yield Slot(f".{name}", value.fget)
+            yield Reference(f".{name}", value.fget)
         elif not name.startswith("__") or name == "__call__":
-            yield Slot(f".{name}", value, functools.partial(setattr, kind, name))
+            yield Reference(f".{name}", value, functools.partial(setattr, kind, name))
 
 
-def _script_slots(module: torch.jit.ScriptModule) -> Iterator[Slot]:
+def _script_references(module: torch.jit.ScriptModule) -> Iterator[Reference]:
     compiled = module._c
     children = dict(module._modules.items())
-    yield from (Slot(f".{name}", child) for name, child in children.items())
+    yield from (Reference(f".{name}", child) for name, child in children.items())
     kind: Any = torch._C.ConcreteModuleType.from_jit_type(compiled._type())
     types = {name: held for name, (held, _) in kind.get_attributes().items() if name not in children}
     objects = [name for name, held in types.items() if held.kind() in ("ClassType", "InterfaceType")]
@@ -165,8 +167,6 @@ def _script_slots(module: torch.jit.ScriptModule) -> Iterator[Slot]:
         # An enumeration or an optional object cannot be read where the source of its class is missing.
         with contextlib.suppress(RuntimeError):
             if name not in objects:
-                yield Slot(f".{name}", compiled.getattr(name), functools.partial(compiled.setattr, name))
+                yield Reference(f".{name}", compiled.getattr(name), functools.partial(compiled.setattr, name))
     if objects:
-        from porosx.capture.torchscript.objects import field_accessors  # That package imports this file.
-
-        yield from (Slot(f".{path}", read(), write) for path, read, write in field_accessors(module))
+        yield from (Reference(f".{path}", read(), write) for path, read, write in field_accessors(module))

@@ -1,4 +1,4 @@
-"""A shell in Python: the model's own code runs, and calls to some of its children are diverted."""
+"""The Python shell: the model's own code runs, and calls to its captured children are intercepted."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from porosx.calls.signature import Call
-from porosx.capture.torchscript.program import Program
+from porosx.capture.torchscript.program import ScriptProgram
 from porosx.ir.captured import Capture, ShellOp
 from porosx.utils.compat import is_any_autocast_enabled
 
@@ -122,7 +122,7 @@ class Child:
         """The same for a copy of the module. TorchScript regions stay tied to this one's state, if any."""
         original: Any = getattr(self.capture.original, "function", self.capture.original)
         tied = self.capture.route != "export" and bool(
-            Program(original).state or original.inlined_graph.findAllNodes("prim::SetAttr")
+            ScriptProgram(original).state or original.inlined_graph.findAllNodes("prim::SetAttr")
         )
         usable = self._usable and not tied and self._attributes.unchanged()
         return Child(module, self.capture, self._attributes.caches, usable)

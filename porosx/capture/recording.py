@@ -1,4 +1,4 @@
-"""What stands between a model's Python and the tracer, so that the recorded graph obeys `porosx.ir`."""
+"""The torch function mode between a model's Python and the tracer, which makes the graph obey `porosx.ir`."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 from porosx import ir
 from porosx.capture.location import Locator
-from porosx.capture.tracing import Tracer, storage_id
+from porosx.capture.tracing import Tracer
 from porosx.errors import CaptureError
-from porosx.ir.shape_functions import spelling
+from porosx.ir.aliasing import storage
+from porosx.ir.shape_functions import original_name
 from porosx.utils.compat import (
     DisableAutocast,
     FakeTensor,
@@ -46,7 +47,7 @@ _SWITCHES = {set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exi
 _NOISE = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "profiler::")
 
 
-class Recording(TorchFunctionMode):
+class RecordingMode(TorchFunctionMode):
     """Lifts the model's own tensors, notes where each op comes from, and inlines autocast."""
 
     def __init__(self, tracer: Tracer, root: nn.Module, state: Collection[Tensor], prefix: str) -> None:
@@ -54,7 +55,7 @@ class Recording(TorchFunctionMode):
         self._tracer = tracer
         self._graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
         self._locator = Locator(root, prefix)
-        self._state = set(map(storage_id, state))
+        self._state = set(map(storage, state))
         self._in_python = True
 
     @contextlib.contextmanager
@@ -108,7 +109,7 @@ class Recording(TorchFunctionMode):
     def _is_constant(self, tensor: Tensor) -> bool:
         with self._tracer.suspended():
             is_fake = isinstance(tensor, FakeTensor)
-            return not is_fake and storage_id(tensor) not in self._state
+            return not is_fake and storage(tensor) not in self._state
 
     def _call(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if func in _RECURRENT and isinstance(args[3], bool):  # Otherwise it is a packed sequence.
@@ -123,7 +124,7 @@ class Recording(TorchFunctionMode):
                 raise CaptureError("it assigns to a tensor's .data")
             return args[0].detach()
         if func in _LAYERS:
-            return self._tracer.repeats.call(func, args, kwargs, lambda: func(*args, **kwargs), views=False)
+            return self._tracer.cache.call(func, args, kwargs, lambda: func(*args, **kwargs), views=False)
         return func(*args, **kwargs)
 
     def _inline(self, op: HigherOrderOperator, args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -145,7 +146,7 @@ class Recording(TorchFunctionMode):
                 ops.append(node)
         place = self._locator.here() if ops else ("", "")
         for node in ops:
-            node.meta["origin"] = ir.Origin(spelling(node), *place)
+            node.meta["origin"] = ir.Origin(original_name(node), *place)
             if is_any_autocast_enabled():
                 self._cast_arguments(node)
 
@@ -186,13 +187,8 @@ class Recording(TorchFunctionMode):
 def _sampling(x: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: bool | None) -> list[Any]:
     """The arguments of `F.grid_sample` as its op takes them."""
     interpolation = ("bilinear", "nearest", "bicubic").index(mode)
-    return [
-        x,
-        grid,
-        interpolation,
-        ("zeros", "border", "reflection").index(padding_mode),
-        bool(align_corners),
-    ]
+    padding = ("zeros", "border", "reflection").index(padding_mode)
+    return [x, grid, interpolation, padding, bool(align_corners)]
 
 
 def _is_autocast(node: fx.Node, result: Tensor) -> bool:

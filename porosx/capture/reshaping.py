@@ -1,4 +1,4 @@
-"""TorchScript returns plain containers, and some models return more when scripted. This restores eager's."""
+"""Restores eager's output structure: TorchScript returns plain containers, and sometimes more results."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The ways to capture a model, best first."""
+"""The capture routes (export, script, children), tried best first."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from porosx.capture.effects import find_effects
 from porosx.capture.exporting import capture_export
 from porosx.capture.scripting import capture_scripted, script
 from porosx.capture.source import Source
-from porosx.capture.torchscript import capture_script
+from porosx.capture.torchscript.capture import capture_script
 from porosx.errors import CaptureError, InputError, summary
 from porosx.ir.captured import Capture
 from porosx.options import PorosOptions

@@ -16,7 +16,7 @@ from porosx.calls.structure import flatten, unflatten
 from porosx.capture.effects import Effects, agree
 from porosx.capture.reshaping import Reshaping
 from porosx.capture.source import Source
-from porosx.capture.torchscript import capture_script
+from porosx.capture.torchscript.capture import capture_script
 from porosx.errors import CaptureError, summary
 from porosx.ir.captured import Capture, Region, Shell, ShellOp, Trace
 from porosx.options import PorosOptions
@@ -48,7 +48,7 @@ class ReshapedShell:
 
 
 def script(module: nn.Module) -> torch.jit.ScriptModule:
-    """A scripted twin that shares the module's tensors."""
+    """A scripted module that shares the module's tensors."""
     if module._forward_hooks or module._forward_pre_hooks:
         raise CaptureError("it has forward hooks of its own")
     if any(

@@ -15,11 +15,12 @@ from torch.export import ExportedProgram
 from porosx.capture import files
 from porosx.capture.adapters import FunctionModule, ProgramModule, parameters_of
 from porosx.capture.copying import Move, private_copy, retarget_script
-from porosx.capture.objects import reachable, slots
-from porosx.capture.state import Snapshot, is_dense, storage_key
-from porosx.capture.torchscript import module_of
+from porosx.capture.objects import reachable, references
+from porosx.capture.state import Snapshot, is_dense
+from porosx.capture.torchscript.building import module_of
 from porosx.capture.training import leave_training_mode
 from porosx.errors import CaptureError, FileError, PorosError, summary, warn
+from porosx.ir.aliasing import storage
 from porosx.process import preserved_generators, quiet
 
 
@@ -31,7 +32,7 @@ class Source:
         self.name = name
         self.device = model_device(module)
         self.parameters = parameters_of(module)
-        self._twins: list[nn.Module] = []
+        self._variants: list[nn.Module] = []
         self._written: dict[int, torch.Tensor] = {}
         self._offloaded: list[tuple[Callable[[Any], None], torch.Tensor, torch.device]] = []
 
@@ -62,13 +63,13 @@ class Source:
         """Whether the model is a graph already, so that there is nothing to script."""
         return isinstance(self.module, ProgramModule | torch.fx.GraphModule)
 
-    def track(self, twin: nn.Module) -> None:
+    def track(self, variant: nn.Module) -> None:
         """Have `preserved` and `offload` cover another form of the model, such as its scripted one."""
-        self._twins.append(twin)
+        self._variants.append(variant)
 
     def snapshot(self, part: nn.Module | None = None) -> Snapshot:
         """The state now, of the whole model or of one submodule."""
-        roots = [self.module, *self._twins] if part is None else [part]
+        roots = [self.module, *self._variants] if part is None else [part]
         return Snapshot(roots, self._generator_device(), self._written)
 
     @contextlib.contextmanager
@@ -82,12 +83,12 @@ class Source:
 
     def offload(self, keep: Iterable[torch.Tensor] = ()) -> None:
         """Give the model host copies of its weights, except those in `keep`. No tensor is changed."""
-        kept = {storage_key(tensor) for tensor in [*keep, *self._written.values()] if is_dense(tensor)}
+        kept = {storage(tensor) for tensor in [*keep, *self._written.values()] if is_dense(tensor)}
         move = Move(None, torch.device("cpu"))
         hosted: dict[int, torch.Tensor] = {}
         with torch.inference_mode(False):
-            for assign, tensor in list(self._tensor_slots()):
-                if is_dense(tensor) and not tensor.is_cpu and storage_key(tensor) not in kept:
+            for assign, tensor in list(self._tensor_references()):
+                if is_dense(tensor) and not tensor.is_cpu and storage(tensor) not in kept:
                     if id(tensor) not in hosted:
                         hosted[id(tensor)] = move.tensor(tensor)
                     assign(hosted[id(tensor)])
@@ -103,9 +104,9 @@ class Source:
             assign(back[id(tensor)])
         self._offloaded = []
 
-    def _tensor_slots(self) -> Iterator[tuple[Callable[[Any], None], torch.Tensor]]:
-        for _, holder in reachable([self.module, *self._twins], shared=False):
-            for _, value, assign in slots(holder, shared=False):
+    def _tensor_references(self) -> Iterator[tuple[Callable[[Any], None], torch.Tensor]]:
+        for _, holder in reachable([self.module, *self._variants], shared=False):
+            for _, value, assign in references(holder, shared=False):
                 if assign and isinstance(value, torch.Tensor):
                     yield assign, value
 
@@ -151,11 +152,8 @@ def _name(model: Any) -> str:
         return getattr(model, "original_name", type(model).__name__)
     if isinstance(model, torch.jit.ScriptFunction):
         return str(model.name)
-    return (
-        type(model).__name__
-        if isinstance(model, nn.Module)
-        else getattr(model, "__name__", type(model).__name__)
-    )
+    kind = type(model).__name__
+    return kind if isinstance(model, nn.Module) else getattr(model, "__name__", kind)
 
 
 def _copy(model: Any, device: torch.device | None) -> nn.Module:

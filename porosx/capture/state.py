@@ -1,4 +1,4 @@
-"""A record of a model's state and of the random generators, to see what a call changes and to undo it."""
+"""Snapshots of a model's state and of the random generators, to see what a call changes and to undo it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from porosx.capture.objects import MISSING, Slot, join, reachable, slots
+from porosx.capture.objects import MISSING, Reference, join, reachable, references
 
 # Forward hardly ever writes a parameter, so a large model's are only watched, not backed up.
 _PARAMETER_BUDGET = 64 << 20
@@ -123,11 +123,6 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def storage_key(tensor: torch.Tensor) -> int:
-    """Equal for dense tensors that share memory."""
-    return tensor.untyped_storage()._cdata
-
-
 class _SavedTensor:
     def __init__(self, path: str, tensor: torch.Tensor, back_up: bool) -> None:
         self.path, self.tensor, self._alias = path, tensor, tensor.detach()
@@ -218,8 +213,8 @@ def _contents(holder: Any) -> Any:
     return _assignable(holder) or None
 
 
-def _assignable(holder: Any) -> dict[str, Slot]:
-    return {slot.label: slot for slot in slots(holder, shared=True) if slot.assign}
+def _assignable(holder: Any) -> dict[str, Reference]:
+    return {ref.label: ref for ref in references(holder, shared=True) if ref.assign}
 
 
 def _unchanged(a: Any, b: Any, copied: bool) -> bool:
@@ -254,9 +249,9 @@ def _differences(path: str, holder: Any, saved: Any) -> dict[str, Any]:
         }
     copied = isinstance(holder, torch.jit.ScriptModule)
     return {
-        path + label: slot.value
-        for label, slot in _assignable(holder).items()
-        if label not in saved or not _unchanged(slot.value, saved[label].value, copied)
+        path + label: ref.value
+        for label, ref in _assignable(holder).items()
+        if label not in saved or not _unchanged(ref.value, saved[label].value, copied)
     }
 
 

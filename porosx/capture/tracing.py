@@ -1,4 +1,4 @@
-"""Run a function on fake tensors and record it as a graph that obeys `porosx.ir`."""
+"""The tracer: runs a function on fake tensors and records it as a graph that obeys `porosx.ir`."""
 
 from __future__ import annotations
 
@@ -13,22 +13,18 @@ from torch.fx.experimental import proxy_tensor
 from porosx import ir
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import Structure, flatten
-from porosx.capture.repeats import Repeats
+from porosx.capture.trace_cache import TraceCache
 from porosx.errors import CaptureError
+from porosx.ir.aliasing import storage
 from porosx.ir.captured import Trace
-from porosx.ir.evaluator import Fakes
-from porosx.ir.fakes import fake_of
+from porosx.ir.fake_evaluator import FakeEvaluator
+from porosx.ir.fake_tensors import fake_of
 from porosx.ir.shape_functions import shape_function
 from porosx.ir.symbols import Point, evaluate
 from porosx.process import quiet
 from porosx.utils.compat import tree_leaves, tree_map_only
 
 Flatten = Callable[[Any], tuple[list[Any], Structure]]
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors, real or fake, that share memory."""
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def written_arguments(op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -48,15 +44,15 @@ def _parameters(op: ir.OpOverload) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(p.name for p in parameters), tuple(written)
 
 
-class Tracer(Fakes):
-    """`Fakes` that records what is done with them."""
+class Tracer(FakeEvaluator):
+    """A `FakeEvaluator` that records the ops that it runs."""
 
     def __init__(self) -> None:
         super().__init__()
         self._attributes: dict[fx.Node, torch.Tensor] = {}
         self._marked: fx.Node | None = None
         self._recorder: Any = None
-        self.repeats: Repeats
+        self.cache: TraceCache
 
     def mark(self, origin: ir.Origin | None) -> None:
         newest = None
@@ -76,7 +72,7 @@ class Tracer(Fakes):
     ) -> fx.GraphModule:
         def recorded(*tensors: torch.Tensor) -> tuple[Any, ...]:
             self._recorder = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-            self.repeats = Repeats(self._recorder, self.mode)
+            self.cache = TraceCache(self._recorder, self.mode)
             return tuple(map(self._lift, function(*tensors)))
 
         graph = proxy_tensor.make_fx(recorded, tracing_mode="symbolic", pre_dispatch=True)(*inputs)
@@ -93,10 +89,10 @@ class Tracer(Fakes):
         self._recorder.root._buffers[name] = fake
         node = self._recorder.graph.create_node("get_attr", name)
         self._attributes[node] = tensor
-        self.repeats.track(fake, node)
+        self.cache.track(fake, node)
 
     def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return self.repeats.call(op, args, kwargs, lambda: self._trace(op, args, kwargs), views=True)
+        return self.cache.call(op, args, kwargs, lambda: self._trace(op, args, kwargs), views=True)
 
     def _trace(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if shape_function(op, args) is None:
@@ -124,9 +120,9 @@ class Tracer(Fakes):
                 node.meta.setdefault("origin", ir.Origin(ir.op_name(node)))
 
     def _attach_constants(self, graph: fx.GraphModule, state: Iterable[torch.Tensor]) -> None:
-        known = {storage_id(tensor) for tensor in state}
+        known = {storage(tensor) for tensor in state}
         written = {
-            storage_id(tensor)
+            storage(tensor)
             for node in ir.calls(graph)
             if isinstance(node.target, ir.OpOverload)
             for arg in written_arguments(node.target, node.args, node.kwargs)
@@ -137,7 +133,7 @@ class Tracer(Fakes):
                 node.meta["val"] = fake_of(self.mode, ir.attribute(node))
                 continue
             tensor = self._attributes[node]
-            if storage_id(tensor) in known or storage_id(node.meta["val"]) in written:
+            if storage(tensor) in known or storage(node.meta["val"]) in written:
                 node.meta["state"] = True
             graph._buffers[node.target] = tensor if node.meta.get("state") else tensor.detach()
 
@@ -160,7 +156,7 @@ def trace(
     function: Callable[[Tracer, Call], Any],
     examples: Examples,
     state: Iterable[torch.Tensor] = (),
-    take_apart: Flatten = flatten,
+    flatten_outputs: Flatten = flatten,
 ) -> tuple[Trace, list[str]]:
     """The trace of `function(tracer, call)`, and a note for each way in which it is narrower than asked.
 
@@ -169,7 +165,7 @@ def trace(
     state = list(state)
     attempts = []
     for hints in _hints(examples):
-        attempts.append(_trace_at(function, examples, state, hints, take_apart))
+        attempts.append(_trace_at(function, examples, state, hints, flatten_outputs))
         if len(attempts[-1].examples) == len(examples.calls):
             break
     best = max(attempts, key=lambda attempt: len(attempt.examples))
@@ -197,14 +193,13 @@ def _trace_at(
     examples: Examples,
     state: list[torch.Tensor],
     hints: Mapping[str, int],
-    take_apart: Flatten,
+    flatten_outputs: Flatten,
 ) -> Trace:
     tracer, structures = Tracer(), []
 
     def flat(*tensors: torch.Tensor) -> list[Any]:
-        leaves, structure = take_apart(
-            function(tracer, Call.unflatten(tensors, examples.signature.structure))
-        )
+        call = Call.unflatten(tensors, examples.signature.structure)
+        leaves, structure = flatten_outputs(function(tracer, call))
         structures.append(structure)
         return leaves
 
@@ -214,7 +209,7 @@ def _trace_at(
             if ir.op_name(node) in ("aten::squeeze", "aten::squeeze_copy"):  # It takes no symbol to be 1.
                 for size in node.all_input_nodes[0].meta["val"].shape:
                     tracer.sizes.suspect(size != 1)
-        signature = tracer.sizes.settle(examples.signature, lambda point: _is_right_at(graph, point))
+        signature = tracer.sizes.specialize(examples.signature, lambda point: _is_right_at(graph, point))
     for node, spec in zip(ir.placeholders(graph), signature.tensors, strict=True):
         if not ir.is_static(node.meta["val"]):
             node.meta["range"] = signature.shape_range(spec)
@@ -224,7 +219,7 @@ def _trace_at(
 
 def _is_right_at(graph: fx.GraphModule, point: Point) -> bool:
     """Whether, at these sizes, the graph runs and each tensor has the shape that its symbols promise."""
-    fakes = Fakes()
+    fakes = FakeEvaluator()
     known: dict[Any, int | None] = {}
 
     def concrete(size: Any) -> int | None:

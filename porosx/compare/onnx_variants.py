@@ -34,7 +34,7 @@ class OnnxVariants:
         self._source = source = OnnxSource.open(path)
         self._options = options
         self.name = source.name
-        self._inputs = examples.spell_out(
+        self._inputs = examples.canonical_inputs(
             source, _configured(source, config) if config and inputs is None else inputs
         )
         self.device = choose_device(options, None, inputs)
@@ -97,7 +97,7 @@ def _configured(source: OnnxSource, config: Config) -> tuple[Input, ...]:
     for port in source.inputs:
         if port.name in keys:
             specs.append(config.inputs[keys[port.name]])
-            if found := examples.misfit(port, specs[-1]):
+            if found := examples.shape_mismatch(port, specs[-1]):
                 field = ("min_shape", "use_shape", "max_shape")[found[0]]
                 raise config.error(f"input.{keys[port.name]}.{field}", found[1])
             continue

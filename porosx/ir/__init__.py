@@ -1,4 +1,4 @@
-"""The graph that every stage works on, and the few operations on it that they share.
+"""The intermediate representation: its invariants, and the operations on it that all stages share.
 
 A graph is an `fx.GraphModule` whose
 
@@ -35,7 +35,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from porosx.calls.signature import ShapeRange
-from porosx.ir.fakes import fake_of
+from porosx.ir.fake_tensors import fake_of
 from porosx.process import preserved_generators
 from porosx.utils import compat
 from porosx.utils.compat import FakeTensorMode, enable_python_dispatcher, tree_leaves
@@ -49,7 +49,7 @@ class Origin:
     """One op of the user's model. Nodes that share an `Origin` object count as one op."""
 
     op: str
-    """As the model spells it, without an in-place underscore: `aten::relu`."""
+    """As the model names it, without an in-place underscore: `aten::relu`."""
     module: str = ""
     """The path of the submodule that ran it: `layer1.0.conv1`."""
     source: str = ""

@@ -1,4 +1,4 @@
-"""What an op does besides computing its result, and which values may share memory."""
+"""Alias and side-effect analysis: what an op writes or draws, and which values may share memory."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ def alias_groups(graph: fx.GraphModule) -> dict[fx.Node, int]:
 
 
 def reads_layout(node: fx.Node) -> bool:
-    """Whether an op's result depends on how its argument lies in memory."""
+    """Whether an op's result depends on its argument's strides."""
     return node.target is torch.ops.aten.view.dtype or ir.op_name(node) in _LAYOUT_READERS
 
 

@@ -1,4 +1,4 @@
-"""What capture hands to the rest of the compiler."""
+"""The result of capture: traces, regions, and the shell around them."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ class Trace:
 
 @dataclass
 class Region:
-    """A stretch of the model with no data-dependent control flow. A plain model is one region."""
+    """A part of the model with no data-dependent control flow. A plain model is one region."""
 
     name: str
     traces: list[Trace]
     original: Callable[..., Any]
-    """The same stretch for any arguments, unspecialised. It shares the model's state with the traces."""
+    """The same part for any arguments, unspecialised. It shares the model's state with the traces."""
 
 
 @dataclass(frozen=True)

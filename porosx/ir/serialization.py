@@ -14,7 +14,7 @@ from porosx.calls.signature import Range, ShapeRange, dtype_name
 from porosx.errors import FileError
 from porosx.ir import engine_call
 from porosx.ir.arithmetic import ARITHMETIC, number_type
-from porosx.ir.evaluator import Fakes
+from porosx.ir.fake_evaluator import FakeEvaluator
 from porosx.process import quiet
 from porosx.utils.compat import size_oblivious
 
@@ -104,7 +104,7 @@ def decode(
     entries: Sequence[dict[str, Any]], tensors: Sequence[torch.Tensor], place: Place, *, on_host: bool = False
 ) -> fx.GraphModule:
     """The graph, with fake values on its inputs and constants only. `place` says where a device now is."""
-    graph, fakes = fx.Graph(), Fakes()
+    graph, fakes = fx.Graph(), FakeEvaluator()
     nodes: list[fx.Node] = []
     constants: dict[str, torch.Tensor] = {}
     symbols: dict[str, Any] = {}
@@ -155,7 +155,7 @@ def decode(
 
 def infer_values(graph: fx.GraphModule) -> None:
     """Give each op of a decoded graph its fake value, which only building an engine needs."""
-    fakes: Fakes = graph.meta["fakes"]
+    fakes: FakeEvaluator = graph.meta["fakes"]
     with quiet(), size_oblivious():
         for node in ir.calls(graph):
             args, kwargs = ir.value(node.args), ir.value(node.kwargs)
@@ -165,7 +165,9 @@ def infer_values(graph: fx.GraphModule) -> None:
                 node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def _fake_input(data: dict[str, Any], fakes: Fakes, symbols: dict[str, Any], place: Place) -> dict[str, Any]:
+def _fake_input(
+    data: dict[str, Any], fakes: FakeEvaluator, symbols: dict[str, Any], place: Place
+) -> dict[str, Any]:
     """Each distinct expression becomes a symbol. A size that has no bound gets an arbitrary one."""
     shapes = ShapeRange(*map(tuple, data["range"])) if data["range"] else None
     shape = []

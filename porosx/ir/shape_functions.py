@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from porosx import ir
-from porosx.ir.fakes import Form
+from porosx.ir.fake_tensors import TensorMetadata
 from porosx.utils.compat import is_any_autocast_enabled
 
 aten = torch.ops.aten
@@ -44,13 +44,13 @@ def _like_input(x: Tensor, *args: Any) -> Tensor:
 def _is_plain_batch_norm(x: Tensor, *rest: Any) -> bool:
     """Whether the result is sure to be like `x`. PyTorch finds that out through a dozen ops."""
     *vectors, training, _, eps, _ = rest
-    form = Form.of(x)
-    if training is not False or form is None or x.ndim < 2 or not x.is_contiguous() or not x.numel():
+    metadata = TensorMetadata.of(x)
+    if training is not False or metadata is None or x.ndim < 2 or not x.is_contiguous() or not x.numel():
         return False
     if is_any_autocast_enabled() or not x.is_floating_point() or not isinstance(eps, float):
         return False
-    expected = Form(form.shape[1:2], (1,), 0, form.dtype, form.device)
-    return eps > 0 and all(vector is not None and Form.of(vector) == expected for vector in vectors)
+    expected = TensorMetadata(metadata.shape[1:2], (1,), 0, metadata.dtype, metadata.device)
+    return eps > 0 and all(vector is not None and TensorMetadata.of(vector) == expected for vector in vectors)
 
 
 def shape_function(op: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
@@ -60,7 +60,7 @@ def shape_function(op: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
     return _SHAPE_FUNCTIONS.get(op)
 
 
-def spelling(node: fx.Node) -> str:
+def original_name(node: fx.Node) -> str:
     """An op's name as the model had it before `traceable`."""
     return "aten::grid_sampler" if node.target is aten.grid_sampler_2d.default else ir.op_name(node)
 

@@ -1,4 +1,4 @@
-"""Symbolic sizes, and which of the assumptions made about them while tracing matter.
+"""Symbolic shapes, and the pruning of the guards that tracing records on them.
 
 PyTorch records a guard whenever code looks at a symbolic size. Most are incidental (which CPU kernel
 to use, whether a tensor counts as contiguous), and keeping them would shrink the user's range for nothing.
@@ -136,14 +136,14 @@ class SymbolicSizes:
         values = np.nan_to_num(evaluate(expr, self._points(expr.free_symbols)[0]), posinf=0, neginf=0)
         return Range(int(np.min(values)), int(evaluate(expr, self.hints)), int(np.max(values)))
 
-    def settle(self, signature: Signature, is_right_at: Callable[[Point], bool]) -> Signature:
+    def specialize(self, signature: Signature, is_right_at: Callable[[Point], bool]) -> Signature:
         """`signature`, narrowed to the sizes that the traced graph is right for."""
         dimensions, equations = self._merge_symbols()
         free = {self._named[name]: name for name in dimensions.values() if isinstance(name, str)}
-        required = self._unsettled(self._required)
+        required = self._undecided(self._required)
         assumed = [*(guard.expr for guard in self.env.guards), *self._suspected]
-        guards = [guard for guard in self._unsettled(assumed) if guard not in required]
-        kept = [*required, *self._that_matter(guards, required, list(free), is_right_at)]
+        guards = [guard for guard in self._undecided(assumed) if guard not in required]
+        kept = [*required, *self._necessary_guards(guards, required, list(free), is_right_at)]
         self._forget_guards()
         kept = [guard for guard in kept if not self._becomes_range(guard)]
         names = {symbol: sympy.Symbol(name, integer=True) for symbol, name in free.items()}
@@ -178,13 +178,13 @@ class SymbolicSizes:
         low, high = max(low, old.min), min(high, old.max)
         self.ranges[symbol] = Range(low, old.opt if low <= old.opt <= high else self.hints[symbol], high)
 
-    def _unsettled(self, guards: Iterable[sympy.Basic]) -> list[sympy.Basic]:
+    def _undecided(self, guards: Iterable[sympy.Basic]) -> list[sympy.Basic]:
         replaced = dict.fromkeys(self.env.replace(guard) for guard in guards)
         return [
             guard for guard in replaced if guard.free_symbols and guard.free_symbols <= self.ranges.keys()
         ]
 
-    def _that_matter(
+    def _necessary_guards(
         self,
         guards: list[sympy.Basic],
         required: list[sympy.Basic],
@@ -215,10 +215,10 @@ class SymbolicSizes:
             )
             others = sum((~holds[guard]).astype(int) for guard in pending)
             alone = {g: np.argmin(np.where(inside & ~holds[g], others, np.inf)) for g in suspects}
-            guilty = next((guard for guard in suspects if not right(alone[guard])), suspects[0])
-            kept.append(guilty)
-            pending.remove(guilty)
-            inside &= holds[guilty]
+            culprit = next((guard for guard in suspects if not right(alone[guard])), suspects[0])
+            kept.append(culprit)
+            pending.remove(culprit)
+            inside &= holds[culprit]
 
     def _becomes_range(self, guard: sympy.Basic) -> bool:
         """Fold a guard that only cuts off the ends of one symbol's range into that range."""

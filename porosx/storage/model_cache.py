@@ -15,7 +15,7 @@ from porosx.calls.inputs import Input
 from porosx.calls.inputs.forms import LEAF_TYPES, adopt_foreign_inputs
 from porosx.calls.structure import flatten, walk
 from porosx.capture import Source
-from porosx.capture.torchscript.identity import identity
+from porosx.capture.torchscript.cache_key import script_cache_key
 from porosx.engines import Engine
 from porosx.ir import serialization
 from porosx.lowering.cache import EngineCache, key_for, plan_digest
@@ -41,7 +41,7 @@ class ModelCache:
         options = engine.options
         if not isinstance(source.module, torch.jit.ScriptModule) or options.dump_dir or user_passes():
             return None
-        model = identity(source.module)
+        model = script_cache_key(source.module)
         leaves, structure = flatten(adopt_foreign_inputs(inputs), LEAF_TYPES)
         if model is None or any(part[0] == "opaque" for _, part in walk(structure)):
             return None

@@ -11,7 +11,7 @@ import torch
 
 from porosx.calls.signature import dtype_name
 from porosx.ir.aliasing import as_bytes
-from porosx.ir.fakes import Form
+from porosx.ir.fake_tensors import TensorMetadata
 
 
 def pack(data: Any, tensors: Sequence[torch.Tensor]) -> list[bytes | memoryview]:
@@ -19,7 +19,7 @@ def pack(data: Any, tensors: Sequence[torch.Tensor]) -> list[bytes | memoryview]
     layouts: list[Any] = []
     pieces, others = [], []
     for tensor in (tensor.cpu() for tensor in tensors):
-        if Form.of(tensor) and tensor.is_contiguous() and tensor.numel():
+        if TensorMetadata.of(tensor) and tensor.is_contiguous() and tensor.numel():
             layouts.append([dtype_name(tensor.dtype), tensor.shape, tensor.stride(), tensor.nbytes])
             pieces.append(as_bytes(tensor).numpy().data)
         else:

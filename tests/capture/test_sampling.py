@@ -32,5 +32,6 @@ def test_it_is_lowered_unless_it_is_listed(scripted, device):
 
 
 def test_other_libraries_can_still_give_that_op_a_shape_function():
-    program = "import porosx.frontends.compiler, torch; torch.library.register_fake('aten::cudnn_grid_sampler', max)"
+    register = "torch.library.register_fake('aten::cudnn_grid_sampler', max)"
+    program = f"import porosx.frontends.compiler, torch; {register}"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 import porosx
-from porosx.capture.torchscript import ScriptShell, module_of
+from porosx.capture.torchscript.building import module_of
+from porosx.capture.torchscript.shell import ScriptShell
 from tests.support.scripts import Captured, reloaded
 
 
@@ -261,7 +262,7 @@ def test_aliasing_and_exits_across_regions(source):
     assert captured.hits
 
 
-def test_small_stretches_stay_in_the_shell_with_a_reason():
+def test_small_subgraphs_stay_in_the_shell_with_a_reason():
     captured = function(view_written_later, up(), threshold=-1).check(up(), -up())
     assert not captured.capture.regions
     assert all("few small ops" in op.reason for op in captured.shell.ops if op.name == "aten::exp")
@@ -308,7 +309,7 @@ def test_python_calls_and_objects_end_a_region():
     )
 
 
-def test_a_forced_branch_may_fail_on_the_example(device):
+def test_a_speculated_branch_may_fail_on_the_example(device):
     class Lookup(Layers):
         def forward(self, x, index):
             if bool(index.max() < 2):

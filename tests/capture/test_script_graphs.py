@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from porosx import ir
 from porosx.calls.signature import Range, ShapeRange
-from porosx.capture.torchscript import module_of
+from porosx.capture.torchscript.building import module_of
 from tests.support.scripts import Captured, reloaded
 
 

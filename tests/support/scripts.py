@@ -9,7 +9,7 @@ import torch
 from porosx import PorosOptions, ir
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import flatten, unflatten
-from porosx.capture.torchscript import capture_script
+from porosx.capture.torchscript.capture import capture_script
 
 
 def reloaded(module):

@@ -15,10 +15,10 @@ from porosx.capture.onnx.source import OnnxSource, Port
 from porosx.errors import InputError
 
 CPU = torch.device("cpu")
-Spelt = list[tuple[torch.Tensor | Input, ...]]
+Calls = list[tuple[torch.Tensor | Input, ...]]
 
 
-def spell_out(source: OnnxSource, inputs: Any) -> Spelt:
+def canonical_inputs(source: OnnxSource, inputs: Any) -> Calls:
     """Each example call as one tensor or typed `Input` for each of the model's inputs.
 
     None stands for the shapes in the file.
@@ -34,7 +34,7 @@ def spell_out(source: OnnxSource, inputs: Any) -> Spelt:
     if not inputs:
         raise InputError("inputs is an empty list; give a tensor, an array or an Input for each input")
     calls = [in_order(names, call if isinstance(call, tuple) else (call,), {}) for call in inputs]
-    return [tuple(map(_fitted, source.inputs, call)) for call in calls]
+    return [tuple(map(_checked, source.inputs, call)) for call in calls]
 
 
 def declared_input(port: Port) -> Input:
@@ -43,7 +43,7 @@ def declared_input(port: Port) -> Input:
     return Input([int(size) for size in port.shape], dtype=port.dtype)
 
 
-def misfit(port: Port, spec: Input) -> tuple[int, str] | None:
+def shape_mismatch(port: Port, spec: Input) -> tuple[int, str] | None:
     """Which of `spec.shapes` the file rules out, and why."""
     if port.shape is None:
         return None
@@ -58,7 +58,7 @@ def misfit(port: Port, spec: Input) -> tuple[int, str] | None:
     return None
 
 
-def _fitted(port: Port, given: Any) -> torch.Tensor | Input:
+def _checked(port: Port, given: Any) -> torch.Tensor | Input:
     given = from_numpy(given) if is_numpy(given) else given
     if not isinstance(given, torch.Tensor | Input):
         kind = type(given).__name__
@@ -67,7 +67,7 @@ def _fitted(port: Port, given: Any) -> torch.Tensor | Input:
     if spec.dtype is not None and spec.dtype != port.dtype:
         types = f"{dtype_name(spec.dtype)}, and the model takes {dtype_name(port.dtype)}"
         raise InputError(f"the input {port.name!r} is {types}; convert it")
-    if found := misfit(port, spec):
+    if found := shape_mismatch(port, spec):
         raise InputError(f"the input {port.name!r} {found[1]}")
     if isinstance(given, torch.Tensor):
         return given
@@ -76,7 +76,7 @@ def _fitted(port: Port, given: Any) -> torch.Tensor | Input:
     )
 
 
-def gather(source: OnnxSource, spelt: Spelt, run: Callable[[Call], Any], is_dynamic: bool) -> list[Examples]:
+def gather(source: OnnxSource, calls: Calls, run: Callable[[Call], Any], is_dynamic: bool) -> list[Examples]:
     """The groups of calls, on the CPU."""
     binder = OnnxBinder([port.name for port in source.inputs], CPU)
-    return gather_examples(spelt, binder, run, torch.Tensor.cpu, CPU, is_dynamic=is_dynamic)
+    return gather_examples(calls, binder, run, torch.Tensor.cpu, CPU, is_dynamic=is_dynamic)

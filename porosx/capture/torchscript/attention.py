@@ -1,25 +1,23 @@
-"""The fused fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, as ordinary ops."""
+"""Decompositions of the fused fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from porosx.capture.torchscript.nodes import Stuck
+from porosx.capture.torchscript.nodes import GraphBreak
+from porosx.capture.torchscript.op_builder import OpBuilder
 from porosx.utils.compat import tree_leaves
-
-if TYPE_CHECKING:
-    from porosx.capture.torchscript.symbolic import SymbolicWorld
 
 aten = torch.ops.aten
 _KEY_PADDING = 1
 
 
 def multi_head_attention(
-    world: SymbolicWorld,
+    builder: OpBuilder,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -34,7 +32,7 @@ def multi_head_attention(
     average_weights: bool,
     mask_type: int | None,
 ) -> tuple[Tensor, Tensor | None]:
-    op = world.op
+    op = builder.op
 
     def thirds(tensor: Tensor, dim: int) -> list[Tensor]:
         return [op(aten.slice.Tensor, tensor, dim, start, start + width) for start in (0, width, 2 * width)]
@@ -71,7 +69,7 @@ def multi_head_attention(
 
 
 def encoder_layer(
-    world: SymbolicWorld,
+    builder: OpBuilder,
     x: Tensor,
     width: int,
     heads: int,
@@ -93,12 +91,12 @@ def encoder_layer(
     mask: Tensor | None,
     mask_type: int | None,
 ) -> Tensor:
-    op = world.op
+    op = builder.op
 
-    def attend(y: Tensor) -> Tensor:
+    def attention(y: Tensor) -> Tensor:
         projections = qkv_weight, qkv_bias, out_weight, out_bias
         return multi_head_attention(
-            world, y, y, y, width, heads, *projections, mask, False, False, mask_type
+            builder, y, y, y, width, heads, *projections, mask, False, False, mask_type
         )[0]
 
     def feed_forward(y: Tensor) -> Tensor:
@@ -108,7 +106,7 @@ def encoder_layer(
         )
         return op(aten.linear.default, y, down_weight, down_bias)
 
-    for block, *norm in ((attend, norm1_weight, norm1_bias), (feed_forward, norm2_weight, norm2_bias)):
+    for block, *norm in ((attention, norm1_weight, norm1_bias), (feed_forward, norm2_weight, norm2_bias)):
         if norm_first:
             x = op(aten.add.Tensor, x, block(op(aten.layer_norm.default, x, [width], *norm, eps)))
         else:
@@ -116,21 +114,21 @@ def encoder_layer(
     return x
 
 
-class Padding:
+class NestedTensorRewriter:
     """`nn.TransformerEncoder` packs a batch whose padding is all at the end into a nested tensor.
 
     That gives the same as the masked, dense computation, except for zeros in the padding. So the batch
     is taken to be such a one, stays dense, and gets its zeros only if it really is.
     """
 
-    def __init__(self, world: SymbolicWorld) -> None:
-        self._world = world
+    def __init__(self, builder: OpBuilder) -> None:
+        self._builder = builder
         self._checked = False
         self._packed: dict[int, tuple[Tensor, Tensor]] = {}
 
     def intercept(self, kind: str, args: list[Any]) -> Any:
         """The result of an op that makes or takes such a nested tensor; else `NotImplemented`."""
-        op = self._world.op
+        op = self._builder.op
         if kind == "aten::_nested_tensor_from_mask_left_aligned":
             self._checked = True
             return True
@@ -142,13 +140,13 @@ class Padding:
         x, padded = self._packed.get(id(args[0]), (None, None))
         if kind == "aten::_transformer_encoder_layer_fwd" and padded is not None and args[-2] is None:
             masked: list[Any] = [*args[:-2], padded, _KEY_PADDING]
-            return self._pack(encoder_layer(self._world, *masked), padded)
+            return self._pack(encoder_layer(self._builder, *masked), padded)
         if kind == "aten::to_padded_tensor" and padded is not None and args[2] is not None:
             after_padding = op(aten.gt.Scalar, op(aten.cumsum.default, padded, 1), 0)
             at_end = op(aten.all.default, op(aten.eq.Tensor, after_padding, padded))
             blank = op(aten.unsqueeze.default, op(aten.logical_and.default, padded, at_end), 2)
             return op(aten.masked_fill.Scalar, x, blank, args[1])
-        raise Stuck("it takes a nested tensor")
+        raise GraphBreak("it takes a nested tensor")
 
     def _pack(self, x: Tensor, padded: Tensor) -> Tensor:
         self._packed[id(x)] = x, padded

@@ -1,4 +1,4 @@
-"""Making ScriptModules out of graphs."""
+"""Builds TorchScript nodes, and ScriptModules from graphs."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ def module_with(
 
     `parameters` are the schema's arguments that give those their names and defaults.
     """
-    # A method can only be made from source. This one calls a stand-in with the right type, whose
+    # A method can only be made from source. This one calls a stub with the right type, whose
     # call is then replaced by the graph.
-    stand_in: Graph = torch._C.Graph()
-    stand_in.registerOutput(add(stand_in, "prim::Uninitialized", [], next(graph.outputs()).type()).output())
-    scope = {"stand_in": torch._C._create_function_from_graph("stand_in", stand_in)}
+    stub: Graph = torch._C.Graph()
+    stub.registerOutput(add(stub, "prim::Uninitialized", [], next(graph.outputs()).type()).output())
+    scope = {"stub": torch._C._create_function_from_graph("stub", stub)}
     types = [value.type() for value in graph.inputs()][len(children) :]
-    module = _defined(children, types, parameters, "stand_in()", scope)
+    module = _defined(children, types, parameters, "stub()", scope)
 
     body: Graph = module._c._get_method("forward").graph
     this, *arguments = body.inputs()

@@ -1,4 +1,4 @@
-"""From a ScriptModule to regions."""
+"""The entry point of the TorchScript frontend: from a ScriptModule to regions."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from porosx.capture.state import Snapshot
 from porosx.capture.torchscript import building, nodes
 from porosx.capture.torchscript.interpreter import Interpreter
 from porosx.capture.torchscript.objects import OBJECT_KINDS
-from porosx.capture.torchscript.program import Program
+from porosx.capture.torchscript.program import ScriptProgram
 from porosx.capture.torchscript.regions import capture_regions
-from porosx.capture.torchscript.symbolic import SymbolicWorld
+from porosx.capture.torchscript.symbolic_evaluator import SymbolicEvaluator
 from porosx.capture.tracing import Tracer, trace
 from porosx.ir.captured import Capture, Region
 from porosx.options import PorosOptions
@@ -29,8 +29,8 @@ def capture_script(
     route: str = "torchscript",
 ) -> Capture:
     """Capture `module.forward`: as one region if it is straight-line code, else as a shell around several."""
-    program = Program(building.with_hooks(module))
-    # Whatever stops a single graph, the survey meets it again and gives it as the reason for the shell.
+    program = ScriptProgram(building.with_hooks(module))
+    # Whatever stops a single graph, the graph break analysis meets it again and reports it.
     with contextlib.suppress(Exception):
         if nodes.kinds(next(program.graph.outputs()).type()).isdisjoint(OBJECT_KINDS):
             return _whole(program, groups, route, module)
@@ -46,10 +46,10 @@ def capture_script(
 
 
 def _whole(
-    program: Program, groups: Sequence[Examples], route: str, module: torch.jit.ScriptModule
+    program: ScriptProgram, groups: Sequence[Examples], route: str, module: torch.jit.ScriptModule
 ) -> Capture:
     def forward(tracer: Tracer, call: Call) -> Any:
-        interpreter = Interpreter(SymbolicWorld(program, tracer), program.arguments(call))
+        interpreter = Interpreter(SymbolicEvaluator(program, tracer), program.arguments(call))
         interpreter.run(program.graph.nodes())
         return interpreter.read(program.graph.outputs())[0]
 

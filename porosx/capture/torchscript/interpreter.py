@@ -1,4 +1,4 @@
-"""Runs a TorchScript graph node by node in Python, on real values or on fakes."""
+"""The TorchScript interpreter: it follows control flow, and gives each other node to an evaluator."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from porosx.capture.torchscript import nodes
-from porosx.capture.torchscript.nodes import Block, Node, Stuck, Value
+from porosx.capture.torchscript.concrete_evaluator import ConcreteEvaluator
+from porosx.capture.torchscript.nodes import Block, GraphBreak, Node, Value
 from porosx.capture.torchscript.primitives import plain
-from porosx.capture.torchscript.symbolic import SymbolicWorld
-from porosx.capture.torchscript.worlds import World
+from porosx.capture.torchscript.symbolic_evaluator import SymbolicEvaluator
 
 UNROLL_LIMIT = 64
-"""A loop over tensors with more rounds than this stays a loop."""
-_ROUNDS_LIMIT = 10_000
+"""A loop over tensors with more iterations than this stays a loop."""
+_TRIP_LIMIT = 10_000
 
 
 class Interpreter:
-    def __init__(self, world: World, values: dict[Value, Any]) -> None:
-        self.world = world
+    def __init__(self, evaluator: ConcreteEvaluator, values: dict[Value, Any]) -> None:
+        self.evaluator = evaluator
         self.values = values
         self.failed: Node | None = None
         """The innermost node that has raised."""
@@ -37,7 +37,7 @@ class Interpreter:
             elif node.kind() == "prim::Loop":
                 results = self.loop(node, 0, *args)
             else:
-                results = self.world.apply(node, args)
+                results = self.evaluator.apply(node, args)
         except Exception:
             self.failed = self.failed or node
             raise
@@ -54,13 +54,13 @@ class Interpreter:
         self.run(nodes.body(block))
         return self.read(nodes.results(block))
 
-    def loop(self, node: Node, first: int, rounds: Any, again: Any, *carried: Any) -> list[Any]:
-        """Run a loop from round `first` to its end."""
+    def loop(self, node: Node, first: int, trips: Any, again: Any, *carried: Any) -> list[Any]:
+        """Run a loop from iteration `first` to its end."""
         (body,) = node.blocks()
         index, state = first, list(carried)
-        while self.world.decide(again) and self.world.decide(plain(index < rounds)):
-            if isinstance(self.world, SymbolicWorld):
-                check_unrollable(node, index, rounds)
+        while self.evaluator.decide(again) and self.evaluator.decide(plain(index < trips)):
+            if isinstance(self.evaluator, SymbolicEvaluator):
+                check_unrollable(node, index, trips)
             again, *state = self.block(body, [index, *state])
             index += 1
         return state
@@ -69,16 +69,16 @@ class Interpreter:
         """The branch that every valid call takes."""
         then, otherwise = nodes.blocks(node)
         is_check = isinstance(condition, torch.SymBool) and raises(then) != raises(otherwise)
-        if is_check and isinstance(self.world, SymbolicWorld):
-            self.world.fakes.sizes.require(torch.sym_not(condition) if raises(then) else condition)
+        if is_check and isinstance(self.evaluator, SymbolicEvaluator):
+            self.evaluator.fakes.sizes.require(torch.sym_not(condition) if raises(then) else condition)
             return otherwise if raises(then) else then
-        return then if self.world.decide(condition) else otherwise
+        return then if self.evaluator.decide(condition) else otherwise
 
     def merges(self, node: Node, condition: Any) -> bool:
         """Whether a branch is part of a condition on sizes, such as `a and b`, and becomes one with it."""
-        if not isinstance(condition, torch.SymBool) or not isinstance(self.world, SymbolicWorld):
+        if not isinstance(condition, torch.SymBool) or not isinstance(self.evaluator, SymbolicEvaluator):
             return False
-        return _only_combines_conditions(node) and self.world.fakes.sizes.decide(condition) is None
+        return _only_combines_conditions(node) and self.evaluator.fakes.sizes.decide(condition) is None
 
     def _branch(self, node: Node, condition: Any) -> list[Any]:
         if not self.merges(node, condition):
@@ -87,14 +87,14 @@ class Interpreter:
         return [plain((condition & a) | (torch.sym_not(condition) & b)) for a, b in pairs]
 
 
-def check_unrollable(node: Node, index: int, rounds: Any) -> None:
-    """Raise `Stuck` if a loop that has reached round `index` should not be unrolled."""
-    counted = isinstance(rounds, int) and rounds < 2**62
-    too_many = index == (0 if counted and rounds > UNROLL_LIMIT else UNROLL_LIMIT)
+def check_unrollable(node: Node, index: int, trips: Any) -> None:
+    """Raise `GraphBreak` if a loop that has reached iteration `index` should not be unrolled."""
+    counted = isinstance(trips, int) and trips < 2**62
+    too_many = index == (0 if counted and trips > UNROLL_LIMIT else UNROLL_LIMIT)
     if too_many and any(map(nodes.is_tensor, nodes.defines([node]))):
-        raise Stuck(f"the loop runs more than {UNROLL_LIMIT} times")
-    if index == _ROUNDS_LIMIT:
-        raise Stuck(f"the loop runs more than {_ROUNDS_LIMIT} times")
+        raise GraphBreak(f"the loop runs more than {UNROLL_LIMIT} times")
+    if index == _TRIP_LIMIT:
+        raise GraphBreak(f"the loop runs more than {_TRIP_LIMIT} times")
 
 
 def raises(block: Block) -> bool:

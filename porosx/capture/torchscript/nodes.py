@@ -1,4 +1,4 @@
-"""Reading TorchScript's graph: its nodes, their schemas, and where they come from."""
+"""Accessors for TorchScript's IR (nodes, schemas and source locations), and inlining."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Block = Any
 Node = Any
 Value = Any
 Type = Any
-Steps = tuple[tuple[str, Type], ...]
+AttributePath = tuple[tuple[str, Type], ...]
 
 _MODULE = "name_of_module"
 _SUBMODULE = "porosx::Submodule"
@@ -29,12 +29,12 @@ _LOCATION = re.compile(r'File "(.+?)", line (\d+)|^(\S.*?)\((\d+)\): ', re.MULTI
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
-class Stuck(Exception):
-    """A node cannot be part of a straight-line graph. The message is the reason that the report shows."""
+class GraphBreak(Exception):
+    """A node cannot be part of a straight-line graph. The report shows the message as the reason."""
 
 
 def reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Stuck) else f"it cannot be traced: {summary(error, 200)}"
+    return str(error) if isinstance(error, GraphBreak) else f"it cannot be traced: {summary(error, 200)}"
 
 
 # Each of TorchScript's iterators ends with a C++ exception, which is slow. These five never get that far.
@@ -148,7 +148,7 @@ def forward_schema(module: Any) -> torch.FunctionSchema:
     return module.forward.schema
 
 
-def _submodule(module: Any, steps: Steps) -> Any:
+def _submodule(module: Any, steps: AttributePath) -> Any:
     for name, of in steps:
         if of.kind() != "ClassType" or not has_child(module, name):
             return None
@@ -156,7 +156,7 @@ def _submodule(module: Any, steps: Steps) -> Any:
     return module
 
 
-def attribute_path(value: Value, root: Value) -> Steps | None:
+def attribute_path(value: Value, root: Value) -> AttributePath | None:
     """The attributes that lead from `root` to `value`, or None if it is reached in another way."""
     if value is root:
         return ()
@@ -211,6 +211,10 @@ def kinds(of: Type) -> set[str]:
 
 def is_tensor(value: Value) -> bool:
     return value.type().kind() == "TensorType"
+
+
+def holds_tensor(value: Value) -> bool:
+    return "TensorType" in kinds(value.type())
 
 
 def origin(node: Node) -> ir.Origin:

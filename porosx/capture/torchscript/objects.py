@@ -1,4 +1,4 @@
-"""The objects that a TorchScript program touches, as the interpreter sees them."""
+"""The interpreter's object model: submodules, class instances and enumerations."""
 
 from __future__ import annotations
 
@@ -11,35 +11,35 @@ from typing import Any
 import torch
 
 from porosx.capture.torchscript import building, nodes
-from porosx.capture.torchscript.nodes import Graph, Node, Steps, Type, Value
+from porosx.capture.torchscript.nodes import AttributePath, Graph, Node, Type, Value
 
 OBJECT_KINDS = {"ClassType", "InterfaceType", "EnumType"}
 _FIELDS: weakref.WeakKeyDictionary[Any, dict[str, tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
-class Instance:
+class LocalObject:
     """An object that the program made itself."""
 
     fields: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Member:
+class EnumMember:
     """A member of an enumeration."""
 
     name: str
     value: Any
 
 
-class Held:
+class ObjectRef:
     """A submodule of the model, or an object that one holds.
 
     Python cannot receive such an object where the source of its class is missing, so it is known by
     the way to it from the nearest module.
     """
 
-    def __init__(self, module: Any, steps: Steps = ()) -> None:
+    def __init__(self, module: Any, steps: AttributePath = ()) -> None:
         self.module = module
         self._steps = steps
         self._fields: dict[str, Any] = {}
@@ -49,7 +49,7 @@ class Held:
             self._fields[name] = self._read(name, of)
         return self._fields[name]
 
-    def is_at_hand(self, name: str, of: Type) -> bool:
+    def is_loaded(self, name: str, of: Type) -> bool:
         """Whether `get` is sure to run no code."""
         if name in self._fields:
             return True
@@ -63,23 +63,23 @@ class Held:
 
     def _read(self, name: str, of: Type) -> Any:
         if not self._steps and nodes.has_child(self.module, name):
-            return Held(self.module.getattr(name))
+            return ObjectRef(self.module.getattr(name))
         if not self._steps and nodes.kinds(of).isdisjoint(OBJECT_KINDS):
             return self.module.getattr(name)
         steps = (*self._steps, (name, of))
         graph, value = _path_graph(self.module._type(), steps)
         if of.kind() == "EnumType":
-            return Member(*_run(graph, _name_and_value(graph, value), self.module))
+            return EnumMember(*_run(graph, _name_and_value(graph, value), self.module))
         if of.kind() == "OptionalType" and of.getElementType().kind() == "ClassType":
             is_none = graph.insert("aten::__is__", [value, graph.insertConstant(None)])
-            return None if _run(graph, is_none, self.module) else Held(self.module, steps)
-        return Held(self.module, steps) if of.kind() == "ClassType" else _run(graph, value, self.module)
+            return None if _run(graph, is_none, self.module) else ObjectRef(self.module, steps)
+        return ObjectRef(self.module, steps) if of.kind() == "ClassType" else _run(graph, value, self.module)
 
 
-def member_of(constant: Node) -> Member:
+def member_of(constant: Node) -> EnumMember:
     graph: Graph = torch._C.Graph()
     clone = graph.insertNode(graph.createClone(constant, lambda value: value))
-    return Member(*_run(graph, _name_and_value(graph, clone.output())))
+    return EnumMember(*_run(graph, _name_and_value(graph, clone.output())))
 
 
 def field_accessors(
@@ -98,7 +98,7 @@ def field_accessors(
     ]
 
 
-def _fields(module: Any) -> Iterator[Steps]:
+def _fields(module: Any) -> Iterator[AttributePath]:
     for method in module._method_names():
         graph = nodes.inlined(module._get_method(method).graph)
         for node in [*graph.findAllNodes("prim::GetAttr"), *graph.findAllNodes("prim::SetAttr")]:
@@ -112,7 +112,7 @@ def _fields(module: Any) -> Iterator[Steps]:
                 yield (*steps, (node.s("name"), of))
 
 
-def _accessors(module: Type, steps: Steps) -> tuple[Any, Any]:
+def _accessors(module: Type, steps: AttributePath) -> tuple[Any, Any]:
     reader, value = _path_graph(module, steps)
     reader.registerOutput(value)
     writer, owner = _path_graph(module, steps[:-1])
@@ -123,7 +123,7 @@ def _accessors(module: Type, steps: Steps) -> tuple[Any, Any]:
     return create("read", reader), create("write", writer)
 
 
-def _path_graph(module: Type, steps: Steps) -> tuple[Graph, Value]:
+def _path_graph(module: Type, steps: AttributePath) -> tuple[Graph, Value]:
     """A graph that takes a module, and the attribute at the end of `steps` in it."""
     graph: Graph = torch._C.Graph()
     value = graph.addInput().setType(module)

@@ -15,7 +15,7 @@ import torch
 
 from porosx import ir
 from porosx.capture.torchscript import nodes
-from porosx.capture.torchscript.nodes import Stuck
+from porosx.capture.torchscript.nodes import GraphBreak
 from porosx.utils.compat import sym_sqrt
 
 Table = dict[str, Callable[..., Any]]
@@ -31,7 +31,7 @@ def plain(number: Any) -> Any:
 
 def _index(index: Any) -> Any:
     if isinstance(index, ir.SYMBOLIC):
-        raise Stuck("it indexes a list by a size that varies")
+        raise GraphBreak("it indexes a list by a size that varies")
     return index
 
 
@@ -47,7 +47,7 @@ def _equal(a: Any, b: Any) -> Any:
     if isinstance(a, list | tuple):
         return len(a) == len(b) and _all(map(_equal, a, b))
     if isinstance(a, torch.Tensor | dict):
-        raise Stuck("it compares the values of tensors")
+        raise GraphBreak("it compares the values of tensors")
     return a == b
 
 
@@ -67,7 +67,7 @@ def _set_item(container: Any, key: Any, item: Any) -> Any:
 def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def extreme(*operands: Any) -> Any:
         if len(operands) == 2 and isinstance(operands[0], list):
-            raise Stuck("it orders lists of sizes that vary")
+            raise GraphBreak("it orders lists of sizes that vary")
         return functools.reduce(pick, operands[0] if len(operands) == 1 else operands)
 
     return extreme

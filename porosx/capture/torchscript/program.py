@@ -1,4 +1,4 @@
-"""A module's `forward` as one inlined graph, and what can be known about it without running it.
+"""A module's `forward` as one inlined graph, with the static analysis of its attributes and state.
 
 The graph is not frozen: it reads tensors and changing attributes from the module itself, so everything
 built from it shares the module's state.
@@ -16,9 +16,9 @@ import torch
 from porosx import ir
 from porosx.calls.signature import Call
 from porosx.capture.torchscript import building, nodes
-from porosx.capture.torchscript.aliases import Aliases, Key, attribute_key, holds_container
+from porosx.capture.torchscript.alias_analysis import AliasAnalysis, Key, attribute_key, holds_container
 from porosx.capture.torchscript.nodes import Graph, Node, Value
-from porosx.capture.torchscript.objects import Held, Member
+from porosx.capture.torchscript.objects import EnumMember, ObjectRef
 from porosx.errors import InputError
 from porosx.utils.compat import tree_leaves
 
@@ -28,10 +28,10 @@ UNSET = torch.empty(0, device="cpu")
 """The value of a tensor variable that a `return` or a `raise` has skipped."""
 
 
-class Program:
+class ScriptProgram:
     def __init__(self, module: torch.jit.ScriptModule) -> None:
         self.module = module
-        self.root = Held(module._c)
+        self.root = ObjectRef(module._c)
         self.graph = _inlined(module, "forward")
         # The model's other public methods stay callable, and may change what `forward` reads.
         others = [name for name in module._c._method_names() if name != "forward" and name[0] != "_"]
@@ -43,11 +43,11 @@ class Program:
             self._fold_settings(graph)
         self._assigned.clear()  # Some were in branches that are now gone.
         self._find_assignments(graphs)
-        self._forward_assignments()
-        self.aliases = Aliases(self.graph)
+        self._forward_stores()
+        self.aliases = AliasAnalysis(self.graph)
         self.state: list[torch.Tensor] = []
         for graph in graphs:
-            self._find_writes(graph, self.aliases if graph is self.graph else Aliases(graph))
+            self._find_writes(graph, self.aliases if graph is self.graph else AliasAnalysis(graph))
 
     def changes(self, node: Node) -> bool:
         """Whether a GetAttr may give another value from one call to the next."""
@@ -62,8 +62,8 @@ class Program:
             return not self.changes(node) and self.is_fixed(node.input())
         return value in self._roots
 
-    def is_free(self, node: Node) -> bool:
-        """Whether a node can be repeated anywhere."""
+    def is_invariant(self, node: Node) -> bool:
+        """Whether a node can be recomputed anywhere."""
         kind = node.kind()
         return kind == "prim::Constant" or (kind == "prim::GetAttr" and self.is_fixed(node.output()))
 
@@ -89,17 +89,17 @@ class Program:
         return values
 
     def prepare_for_splitting(self) -> None:
-        """Make every value fit to cross a region's border, and move what regions repeat out of their way."""
+        """Make every value fit to cross a region's boundary, and hoist the invariant nodes."""
         graph = self.graph
         for node in graph.findAllNodes("prim::Uninitialized"):
             for use in list(node.output().uses()):
                 with graph.insert_point_guard(node):
                     use.user.replaceInput(use.offset, _placeholder(graph, node.output().type()))
             node.destroy()
-        for node in reversed([node for node in nodes.walk(graph.nodes()) if self.is_free(node)]):
+        for node in reversed([node for node in nodes.walk(graph.nodes()) if self.is_invariant(node)]):
             if node is not (first := next(iter(graph.nodes()))):
                 node.moveBefore(first)
-        self.aliases = Aliases(graph)
+        self.aliases = AliasAnalysis(graph)
 
     def _find_assignments(self, graphs: list[Graph]) -> None:
         for graph in graphs:
@@ -117,8 +117,8 @@ class Program:
                     value.replaceAllUsesWith(graph.insertConstant(self.resolve(value)))
         torch._C._jit_pass_constant_propagation_immutable_types(graph)  # type: ignore[attr-defined]
 
-    def _forward_assignments(self) -> None:
-        """Where `forward` reads back what it has just assigned, use the value itself."""
+    def _forward_stores(self) -> None:
+        """Store-to-load forwarding: where `forward` reads back what it has just assigned, use the value."""
         stores = collections.defaultdict(list)
         for node in self.graph.findAllNodes("prim::SetAttr"):
             stores[attribute_key(node)].append(node)
@@ -130,17 +130,17 @@ class Program:
             (store,) = stores[attribute_key(load)]
             owners = store.inputsAt(0), load.input()
             same = all(map(self.is_fixed, owners)) and self.resolve(owners[0]) is self.resolve(owners[1])
-            if same and _comes_first(store, load):
+            if same and _dominates(store, load):
                 load.output().replaceAllUsesWith(store.inputsAt(1))
                 load.destroy()
 
-    def _find_writes(self, graph: Graph, aliases: Aliases) -> None:
+    def _find_writes(self, graph: Graph, aliases: AliasAnalysis) -> None:
         written = set().union(*(aliases.sources(value) for _, value in aliases.tensor_writes))
-        edited = {aliases.family(value) for _, value in aliases.container_writes}
+        edited = {aliases.alias_set(value) for _, value in aliases.container_writes}
         for node in graph.findAllNodes("prim::GetAttr"):
             key: Key = attribute_key(node)
             value = node.output()
-            if holds_container(value) and aliases.family(key) in edited:
+            if holds_container(value) and aliases.alias_set(key) in edited:
                 self._assigned.add(key)
             if key in written and self.is_fixed(value):
                 self.state += [t for t in tree_leaves(self.resolve(value)) if isinstance(t, torch.Tensor)]
@@ -167,11 +167,8 @@ def _assigns_itself(node: Node) -> bool:
     if not nodes.is_tensor(node.inputsAt(1)) or ir.out_of_place(update.kind()) == update.kind():
         return False
     read = update.inputsAt(0).node()
-    if (
-        read.kind() != "prim::GetAttr"
-        or read.s("name") != node.s("name")
-        or read.input() is not node.inputsAt(0)
-    ):
+    same_name = read.kind() == "prim::GetAttr" and read.s("name") == node.s("name")
+    if not same_name or read.input() is not node.inputsAt(0):
         return False
     between = node.prev()
     while between is not read and between.kind() not in ("prim::SetAttr", "prim::Return"):
@@ -181,7 +178,7 @@ def _assigns_itself(node: Node) -> bool:
     return between is read
 
 
-def _comes_first(first: Node, then: Node) -> bool:
+def _dominates(first: Node, then: Node) -> bool:
     """Whether every way to `then` leads through `first`."""
     while then is not None and then.owningBlock() is not first.owningBlock():
         then = then.owningBlock().owningNode()
@@ -214,7 +211,7 @@ def _converted(value: Any, of: nodes.Type) -> Any:
     if kind == "TupleType":
         return nodes.make_tuple(of, [_converted(*pair) for pair in zip(value, of.elements(), strict=True)])
     if isinstance(value, enum.Enum):
-        return Member(value.name, value.value)
+        return EnumMember(value.name, value.value)
     if kind == "IntType" and isinstance(value, torch.dtype):
         return nodes.dtype_code(value)
     if isinstance(value, int | float | str):

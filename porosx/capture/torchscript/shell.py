@@ -1,4 +1,4 @@
-"""The TorchScript that stays around the regions."""
+"""The shell: the TorchScript that remains once each region is outlined into a module of its own."""
 
 # No `from __future__ import annotations`: TorchScript reads those of `_call_region` as objects.
 import contextvars
@@ -11,8 +11,8 @@ import torch
 
 from porosx.capture.torchscript import building, nodes
 from porosx.capture.torchscript.nodes import Graph, Node, Value
-from porosx.capture.torchscript.program import Program
-from porosx.capture.torchscript.split import Stretch
+from porosx.capture.torchscript.program import ScriptProgram
+from porosx.capture.torchscript.region_formation import ScriptSubgraph
 from porosx.errors import CaptureError, FileError
 from porosx.ir.captured import ShellOp
 
@@ -137,26 +137,28 @@ def _children(model: ScriptModule, regions: Sequence[ScriptModule]) -> dict[str,
     return {_MODEL: model, **{f"region_{index}": region for index, region in enumerate(regions)}}
 
 
-def build_shell(program: Program, stretches: Sequence[Stretch], ops: Sequence[ShellOp]) -> ScriptShell:
-    """Move each stretch into a module of its own. This uses up the program's graph."""
+def build_shell(
+    program: ScriptProgram, subgraphs: Sequence[ScriptSubgraph], ops: Sequence[ShellOp]
+) -> ScriptShell:
+    """Move each subgraph into a module of its own. This uses up the program's graph."""
     graph = program.graph
-    regions = [_region_module(program, stretch) for stretch in stretches]
+    regions = [_region_module(program, subgraph) for subgraph in subgraphs]
     count = len(list(graph.inputs()))
-    views = _unwritten_views(program, stretches)
+    views = _unwritten_views(program, subgraphs)
     results: dict[Value, Value] = {}
-    for stretch, region in zip(stretches, regions, strict=True):
+    for subgraph, region in zip(subgraphs, regions, strict=True):
         callee = graph.addInput().setType(region._c._type())
-        types = [value.type() for value in stretch.outputs]
-        with graph.insert_point_guard(stretch.nodes[0]):
-            call = building.add(graph, "prim::CallMethod", [callee, *stretch.inputs], torch.TupleType(types))
+        types = [value.type() for value in subgraph.outputs]
+        with graph.insert_point_guard(subgraph.nodes[0]):
+            call = building.add(graph, "prim::CallMethod", [callee, *subgraph.inputs], torch.TupleType(types))
             call.s_("name", "forward")
             if types:
                 unpacked = building.add(graph, "prim::TupleUnpack", call.outputs(), *types)
-                results.update(zip(stretch.outputs, unpacked.outputs(), strict=True))
+                results.update(zip(subgraph.outputs, unpacked.outputs(), strict=True))
     for old, new in results.items():
         old.replaceAllUsesWith(new)
-    for stretch in reversed(stretches):
-        for node in reversed(stretch.nodes):
+    for subgraph in reversed(subgraphs):
+        for node in reversed(subgraph.nodes):
             node.destroy()
     for node in views:  # An engine may lay out a result otherwise than PyTorch, and `view` would refuse it.
         with graph.insert_point_guard(node):
@@ -168,23 +170,23 @@ def build_shell(program: Program, stretches: Sequence[Stretch], ops: Sequence[Sh
     return ScriptShell(building.module_with(_children(program.module, regions), graph, parameters), ops)
 
 
-def _region_module(program: Program, stretch: Stretch) -> ScriptModule:
+def _region_module(program: ScriptProgram, subgraph: ScriptSubgraph) -> ScriptModule:
     graph: Graph = torch._C.Graph()
     values = {
-        old: graph.addInput().setType(old.type()) for old in [next(program.graph.inputs()), *stretch.inputs]
+        old: graph.addInput().setType(old.type()) for old in [next(program.graph.inputs()), *subgraph.inputs]
     }
-    for node in [*stretch.borrowed, *stretch.nodes]:
+    for node in [*subgraph.recomputed, *subgraph.nodes]:
         clone = graph.insertNode(graph.createClone(node, values.__getitem__))
         values.update(zip(node.outputs(), clone.outputs(), strict=True))
-    graph.registerOutput(building.pack(graph, [values[value] for value in stretch.outputs]))
+    graph.registerOutput(building.pack(graph, [values[value] for value in subgraph.outputs]))
     return building.module_with({_MODEL: program.module}, graph)
 
 
-def _unwritten_views(program: Program, stretches: Sequence[Stretch]) -> list[Node]:
+def _unwritten_views(program: ScriptProgram, subgraphs: Sequence[ScriptSubgraph]) -> list[Node]:
     """The shell's calls of `view` that might as well copy."""
     aliases = program.aliases
     written = set().union(*(aliases.sources(value) for _, value in aliases.tensor_writes))
-    covered = {node for stretch in stretches for node in nodes.walk(stretch.nodes)}
+    covered = {node for subgraph in subgraphs for node in nodes.walk(subgraph.nodes)}
     return [
         node
         for node in program.graph.findAllNodes("aten::view")

@@ -37,7 +37,7 @@ class OnnxLowerer:
             *others, last = (f'"{engine.name}"' for engine in engine_classes() if engine.reads_onnx)
             raise OptionError(f'an ONNX model runs on {", ".join(others)} or {last}, not "{options.engine}"')
         self._source, self._options = source, options
-        self._inputs = examples.spell_out(source, inputs)
+        self._inputs = examples.canonical_inputs(source, inputs)
         self._device = choose_device(options, None, inputs, building=building)
         self._home = home if (home := examples_device(inputs)) != self._device else None
         aimed_at = torch.device("cuda") if options.device == "GPU" else self._device

@@ -1,4 +1,4 @@
-"""Record a call that has been traced before, on tensors of the same fixed sizes, without tracing it again."""
+"""The trace cache: replays a call already traced on tensors of the same static shapes."""
 
 from __future__ import annotations
 
@@ -11,35 +11,35 @@ from torch.fx.experimental import proxy_tensor
 
 from porosx import ir
 from porosx.ir.aliasing import storage
-from porosx.ir.fakes import Form
+from porosx.ir.fake_tensors import TensorMetadata
 from porosx.utils.compat import DisableTorchFunction, FakeTensor, FakeTensorMode, is_any_autocast_enabled
 
 _PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-class _Unusual(Exception):
+class _Uncacheable(Exception):
     """An argument has more to it than a key can hold."""
 
 
-class _Outcome(NamedTuple):
+class _CachedCall(NamedTuple):
     op: ir.OpOverload
     arguments: Any
     """The node's, which the dispatcher has normalised."""
     operands: list[fx.Node]
     """The node that stands in them for each tensor of the call."""
-    form: Form
+    meta: TensorMetadata
     viewed: int | None
     """The tensor whose memory the result shares."""
     returned: bool
     """Whether the result is that tensor itself."""
 
 
-class Repeats:
+class TraceCache:
     """The calls of one trace that left one node and gave one tensor. Most of a model's calls repeat one."""
 
     def __init__(self, recorder: Any, mode: FakeTensorMode) -> None:
         self._recorder, self._mode = recorder, mode
-        self._outcomes: dict[Hashable, _Outcome] = {}
+        self._calls: dict[Hashable, _CachedCall] = {}
 
     def call(
         self,
@@ -59,9 +59,9 @@ class Repeats:
         with DisableTorchFunction():
             memory = [storage(tensor) for tensor in tensors]
             key = key, tuple(map(memory.index, memory)), tuple(map(operands.index, operands))
-            if key in self._outcomes:
-                return self._repeat(self._outcomes[key], tensors, operands)
-        forms, last = [Form.of(tensor) for tensor in tensors], self._last()
+            if key in self._calls:
+                return self._replay(self._calls[key], tensors, operands)
+        metas, last = [TensorMetadata.of(tensor) for tensor in tensors], self._last()
         result = run()
         node = self._last()
         if node.prev is not last or not _is_pure_trace(node, operands) or not self._is_ordinary(result):
@@ -69,37 +69,37 @@ class Repeats:
         if self._recorder.tensor_tracker[result].proxy.node is not node:
             return result
         with DisableTorchFunction():
-            intact = forms == [Form.of(t) for t in tensors] and memory == [storage(t) for t in tensors]
+            intact = metas == list(map(TensorMetadata.of, tensors)) and memory == list(map(storage, tensors))
             viewed = memory.index(storage(result)) if storage(result) in memory else None
         same = [index for index, tensor in enumerate(tensors) if tensor is result]
-        form = Form.of(result)
-        if intact and form and (views if viewed is not None else not form.offset):
+        meta = TensorMetadata.of(result)
+        if intact and meta and (views if viewed is not None else not meta.offset):
             assert isinstance(node.target, ir.OpOverload)
-            self._outcomes[key] = _Outcome(
-                node.target, (node.args, node.kwargs), operands, form, same[0] if same else viewed, bool(same)
+            self._calls[key] = _CachedCall(
+                node.target, (node.args, node.kwargs), operands, meta, same[0] if same else viewed, bool(same)
             )
         return result
 
     def track(self, fake: torch.Tensor, node: fx.Node) -> None:
         """Make `node` stand for a fake from now on."""
-        proxy, form = fx.Proxy(node, self._recorder), Form.of(fake)
-        if form is None:
+        proxy, meta = fx.Proxy(node, self._recorder), TensorMetadata.of(fake)
+        if meta is None:
             proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=self._recorder)
             return
-        node.meta["val"] = form.fake(self._mode, fake.untyped_storage())  # A later op may reshape `fake`.
+        node.meta["val"] = meta.fake(self._mode, fake.untyped_storage())  # A later op may reshape `fake`.
         proxy_tensor.set_proxy_slot(fake, self._recorder, proxy_tensor._ProxyTensor(proxy, None))
 
-    def _repeat(self, outcome: _Outcome, tensors: list[FakeTensor], operands: list[fx.Node]) -> torch.Tensor:
-        swap = dict(zip(outcome.operands, operands, strict=True))
-        args, kwargs = fx.node.map_arg(outcome.arguments, swap.__getitem__)
-        name = outcome.op.overloadpacket.__name__
+    def _replay(self, cached: _CachedCall, tensors: list[FakeTensor], operands: list[fx.Node]) -> FakeTensor:
+        swap = dict(zip(cached.operands, operands, strict=True))
+        args, kwargs = fx.node.map_arg(cached.arguments, swap.__getitem__)
+        name = cached.op.overloadpacket.__name__
         graph = self._recorder.graph
-        node = graph.create_node("call_function", outcome.op, args, kwargs, graph._target_to_str(name))
-        viewed = None if outcome.viewed is None else tensors[outcome.viewed]
-        if viewed is not None and outcome.returned:
+        node = graph.create_node("call_function", cached.op, args, kwargs, graph._target_to_str(name))
+        viewed = None if cached.viewed is None else tensors[cached.viewed]
+        if viewed is not None and cached.returned:
             result = viewed
         else:
-            result = outcome.form.fake(self._mode, None if viewed is None else viewed.untyped_storage())
+            result = cached.meta.fake(self._mode, None if viewed is None else viewed.untyped_storage())
         self.track(result, node)
         return result
 
@@ -125,16 +125,16 @@ class Repeats:
                 return value.hex()  # which tells the zeros apart
             if isinstance(value, list | tuple):
                 return type(value), *map(describe, value)
-            if self._is_ordinary(value) and (form := Form.of(value)):
+            if self._is_ordinary(value) and (meta := TensorMetadata.of(value)):
                 tensors.append(value)
-                return form
-            raise _Unusual
+                return meta
+            raise _Uncacheable
 
         if is_any_autocast_enabled():
             return None
         try:
             described = describe((args, *kwargs.items()))
-        except _Unusual:
+        except _Uncacheable:
             return None
         return (function, described, torch.get_default_dtype()) if tensors else None
 

@@ -1,4 +1,4 @@
-"""Which values of a TorchScript graph may share memory, and which nodes write to them.
+"""Alias analysis: which values of a TorchScript graph may share memory, and which nodes write to them.
 
 TorchScript's own analysis puts every attribute and list element into one set, so a single in-place op
 there would make all the weights look mutable.
@@ -53,19 +53,19 @@ def _is_generic(schema: str) -> bool:
     return _GENERIC.search(schema.partition("(")[2]) is not None
 
 
-class _Parameter(NamedTuple):
+class _SchemaArgument(NamedTuple):
     name: str
     aliased: bool
     written: bool
 
 
 @functools.cache
-def _parameters(schema: str) -> list[_Parameter] | None:
+def _parameters(schema: str) -> list[_SchemaArgument] | None:
     parsed = nodes.parse(schema)
     if parsed is None:
         return None
     marks = [(one.name, one.alias_info) for one in parsed.arguments]
-    return [_Parameter(name, info is not None, info is not None and info.is_write) for name, info in marks]
+    return [_SchemaArgument(name, at is not None, at is not None and at.is_write) for name, at in marks]
 
 
 def _holds_memory(value: Value) -> bool:
@@ -76,7 +76,7 @@ def _always_false(value: Value) -> bool:
     return value.node().kind() == "prim::Constant" and not value.toIValue()
 
 
-class Aliases:
+class AliasAnalysis:
     """A conservative analysis that ignores the order of nodes."""
 
     def __init__(self, graph: Graph) -> None:
@@ -103,7 +103,7 @@ class Aliases:
                 pending += new
         return found
 
-    def family(self, value: Value | Key) -> Hashable:
+    def alias_set(self, value: Value | Key) -> Hashable:
         """Equal for values that may be, or hold, the same list or dict."""
         return self._containers[value]
 
@@ -132,7 +132,7 @@ class Aliases:
     def _operator(
         self,
         node: Node,
-        parameters: list[_Parameter],
+        parameters: list[_SchemaArgument],
         generic: bool,
         inputs: list[Value],
         outputs: list[Value],

@@ -1,4 +1,4 @@
-"""The short cuts that tracing takes on fixed sizes give the graph that it would have recorded anyway."""
+"""The trace cache and the fast paths for static shapes give the graph that tracing would have recorded."""
 
 import pytest
 import torch
@@ -7,11 +7,11 @@ from torch import nn
 from porosx import ir
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.capture import Source, captures
-from porosx.capture.repeats import Repeats
+from porosx.capture.trace_cache import TraceCache
 from porosx.capture.tracing import Tracer
 from porosx.ir import aliasing, shape_functions
-from porosx.ir.evaluator import Fakes
-from porosx.ir.fakes import Form, fake_of
+from porosx.ir.fake_evaluator import FakeEvaluator
+from porosx.ir.fake_tensors import TensorMetadata, fake_of
 from porosx.options import PorosOptions
 
 aten = torch.ops.aten
@@ -36,7 +36,10 @@ def describe(graph):
     return [
         (
             node.format_node(),
-            [(Form.of(t), memory.setdefault(aliasing.storage(t), len(memory))) for t in ir.tensors(node)],
+            [
+                (TensorMetadata.of(t), memory.setdefault(aliasing.storage(t), len(memory)))
+                for t in ir.tensors(node)
+            ],
             ir.origin(node) and ir.origin(node).module,
         )
         for node in graph.graph.nodes
@@ -53,11 +56,11 @@ def test_the_graph_is_the_same_without_them(form, monkeypatch):
         assert capture.shell is None
         return describe(capture.regions[0].traces[0].graph)
 
-    repeated, repeat = [], Repeats._repeat
-    monkeypatch.setattr(Repeats, "_repeat", lambda *args: repeated.append(1) or repeat(*args))
+    repeated, repeat = [], TraceCache._replay
+    monkeypatch.setattr(TraceCache, "_replay", lambda *args: repeated.append(1) or repeat(*args))
     quick = graph()
     assert repeated
-    monkeypatch.setattr(Repeats, "_key", lambda *args: None)
+    monkeypatch.setattr(TraceCache, "_key", lambda *args: None)
     monkeypatch.setattr(shape_functions, "_is_plain_batch_norm", lambda *args: False)
     assert quick == graph()
 
@@ -75,15 +78,15 @@ def test_fakes_keep_their_device():
 
 
 def test_fakes_share_memory_where_their_tensors_do():
-    mode, table = Fakes().mode, torch.zeros(4, 6)
+    mode, table = FakeEvaluator().mode, torch.zeros(4, 6)
     tensors = [table, table[1:, ::2], table.clone()]
     fakes = [fake_of(mode, tensor) for tensor in tensors]
-    assert list(map(Form.of, fakes)) == list(map(Form.of, tensors))
+    assert list(map(TensorMetadata.of, fakes)) == list(map(TensorMetadata.of, tensors))
     assert aliasing.storage(fakes[0]) == aliasing.storage(fakes[1]) != aliasing.storage(fakes[2])
 
 
 def test_a_view_that_cannot_be_made_is_refused():
-    fakes = Fakes()
+    fakes = FakeEvaluator()
     x = fakes.call(aten.t.default, [torch.zeros(2, 3)], {})
     with pytest.raises((RuntimeError, ValueError), match="view"):
         fakes.call(aten.view.default, [x, [6]], {})

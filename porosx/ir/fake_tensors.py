@@ -1,4 +1,4 @@
-"""Fake tensors of fixed sizes, made directly: several times faster than through a fake mode's dispatch."""
+"""Fake tensors of static shapes, made directly: several times faster than through a fake mode's dispatch."""
 
 from __future__ import annotations
 
@@ -30,15 +30,11 @@ _STORAGES: weakref.WeakKeyDictionary[FakeTensorMode, _Storages] = weakref.WeakKe
 @contextlib.contextmanager
 def undispatched() -> Iterator[None]:
     """Inside, ops go straight to their kernels, past every mode and every subclass of tensors."""
-    with (
-        DisableTorchFunction(),
-        DisableTorchDispatch(),
-        DisablePythonDispatcher(),
-    ):
+    with DisableTorchFunction(), DisableTorchDispatch(), DisablePythonDispatcher():
         yield
 
 
-class Form(NamedTuple):
+class TensorMetadata(NamedTuple):
     """All that there is to know about an ordinary tensor of fixed sizes, besides its memory."""
 
     shape: tuple[int, ...]
@@ -48,7 +44,7 @@ class Form(NamedTuple):
     device: torch.device
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Form | None:
+    def of(tensor: torch.Tensor) -> TensorMetadata | None:
         """None for a tensor, real or fake, that is symbolic, sparse or in any other way special."""
         if type(tensor) not in (FakeTensor, torch.Tensor):
             return None
@@ -59,10 +55,10 @@ class Form(NamedTuple):
                 return None
             offset = int(tensor.storage_offset())
             device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
-            return Form(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, device)
+            return TensorMetadata(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, device)
 
     def fake(self, mode: FakeTensorMode, storage: torch.UntypedStorage | None = None) -> FakeTensor:
-        """A fake of this form, in another fake's storage, or else at the start of a new one."""
+        """A fake with this metadata, in another fake's storage, or else at the start of a new one."""
         with undispatched():
             return FakeTensor(mode, self.meta(storage), self.device)
 
@@ -73,33 +69,32 @@ class Form(NamedTuple):
         return empty.set_(storage, self.offset, self.shape, self.strides)
 
 
-class Mode(FakeTensorMode):
+class FastFakeMode(FakeTensorMode):
     """Leaves views of fixed sizes to PyTorch's kernels, where its base class works them out in Python."""
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func in _VIEWS and not kwargs and (form := self._plain_form(*args)):
-            with (
-                contextlib.suppress(RuntimeError, IndexError),
-                undispatched(),
-            ):  # The base class words errors.
-                return FakeTensor(self, func(form.meta(args[0].untyped_storage()), *args[1:]), form.device)
+        if func in _VIEWS and not kwargs and (metadata := self._plain_metadata(*args)):
+            # The base class words errors.
+            with contextlib.suppress(RuntimeError, IndexError), undispatched():
+                view = func(metadata.meta(args[0].untyped_storage()), *args[1:])
+                return FakeTensor(self, view, metadata.device)
         return super().dispatch(func, types, args, kwargs or {})
 
-    def _plain_form(self, tensor: Any, *rest: Any) -> Form | None:
+    def _plain_metadata(self, tensor: Any, *rest: Any) -> TensorMetadata | None:
         if type(tensor) is not FakeTensor or tensor.fake_mode is not self or tensor.constant is not None:
             return None
         numbers = (number for arg in rest for number in (arg if isinstance(arg, list | tuple) else [arg]))
-        return Form.of(tensor) if all(number is None or type(number) is int for number in numbers) else None
+        return TensorMetadata.of(tensor) if all(n is None or type(n) is int for n in numbers) else None
 
 
 def fake_of(mode: FakeTensorMode, tensor: torch.Tensor) -> torch.Tensor:
     """The fake for a real tensor. Tensors that share memory have fakes that do."""
-    form = Form.of(tensor)
-    if form is None or isinstance(tensor, FakeTensor):
+    metadata = TensorMetadata.of(tensor)
+    if metadata is None or isinstance(tensor, FakeTensor):
         return mode.from_tensor(tensor, static_shapes=True)
     storages = _STORAGES.setdefault(mode, weakref.WeakKeyDictionary())
     with DisableTorchFunction():
         real = tensor.untyped_storage()
     if real not in storages:
         storages[real] = torch.UntypedStorage(real.nbytes(), device="meta")
-    return form.fake(mode, storages[real])
+    return metadata.fake(mode, storages[real])

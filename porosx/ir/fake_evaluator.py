@@ -1,4 +1,4 @@
-"""Run ops on fake tensors, to learn the shapes of their results."""
+"""Shape propagation: runs ops on fake tensors, to learn the shapes of their results."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from porosx import ir
 from porosx.calls.signature import Signature
-from porosx.ir.fakes import Form, Mode, fake_of, undispatched
+from porosx.ir.fake_tensors import FastFakeMode, TensorMetadata, fake_of, undispatched
 from porosx.ir.shape_functions import shape_function, traceable
 from porosx.ir.symbols import SymbolicSizes
 from porosx.utils.compat import (
@@ -22,12 +22,12 @@ from porosx.utils.compat import (
 )
 
 
-class Fakes:
+class FakeEvaluator:
     """Fake tensors of one mode, and ops on them."""
 
     def __init__(self, sizes: SymbolicSizes | None = None) -> None:
         self.sizes = sizes or SymbolicSizes()
-        self.mode = Mode(shape_env=self.sizes.env, allow_fallback_kernels=False)
+        self.mode = FastFakeMode(shape_env=self.sizes.env, allow_fallback_kernels=False)
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -50,7 +50,7 @@ class Fakes:
             return tensor
         if id(tensor) not in self._constants:
             with undispatched():
-                is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and Form.of(tensor.detach())
+                is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and TensorMetadata.of(tensor.detach())
             with undispatched() if is_plain else self.suspended():
                 fake = fake_of(self.mode, tensor.detach())
                 self._constants[id(tensor)] = tensor, fake

@@ -1,4 +1,4 @@
-"""What a node without blocks does to real values."""
+"""The concrete evaluator: runs a node without blocks on real values."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import torch
 
 from porosx import ir
 from porosx.capture.torchscript import building, nodes, primitives
-from porosx.capture.torchscript.aliases import is_generic
-from porosx.capture.torchscript.nodes import Node, Stuck, Type
-from porosx.capture.torchscript.objects import Held, Instance, Member, member_of
-from porosx.capture.torchscript.program import Program
-from porosx.capture.tracing import storage_id
+from porosx.capture.torchscript.alias_analysis import is_generic
+from porosx.capture.torchscript.nodes import GraphBreak, Node, Type
+from porosx.capture.torchscript.objects import EnumMember, LocalObject, ObjectRef, member_of
+from porosx.capture.torchscript.program import ScriptProgram
+from porosx.ir.aliasing import storage
 from porosx.utils.compat import tree_leaves, tree_map_only
 
 _CHECKS_VALUES = re.compile("multinomial|bernoulli|poisson|cross_entropy|assert")
@@ -33,19 +33,19 @@ _CLASSES: dict[str, Any] = {
 }
 
 
-class Raised(Exception):
+class ModelRaised(Exception):
     """The model reached a `raise` or a failed `assert`."""
 
 
-class World:
+class ConcreteEvaluator:
     """Runs nodes on real tensors. It keeps its own copy of whatever state they change."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ScriptProgram) -> None:
         self.program = program
-        self.attributes: dict[tuple[Held, str], Any] = {}
-        self.on_trial = False
-        """Whether the values are ones that the model was never meant to get here."""
-        self._state = {storage_id(tensor) for tensor in program.state}
+        self.attributes: dict[tuple[ObjectRef, str], Any] = {}
+        self.speculative = False
+        """Whether it runs code that the model was never meant to reach with these values."""
+        self._state = {storage(tensor) for tensor in program.state}
 
     def decide(self, condition: Any) -> bool:
         return bool(condition)
@@ -55,7 +55,7 @@ class World:
         count = node.outputsSize()
         if node.kind() in ("prim::ListUnpack", "prim::TupleUnpack"):
             if len(args[0]) != count:
-                raise Raised(f"expected {count} values to unpack, but found {len(args[0])}")
+                raise ModelRaised(f"expected {count} values to unpack, but found {len(args[0])}")
             return list(args[0])
         result = self._result(node, node.kind(), args)
         return [result] if count == 1 else list(result) if count else []
@@ -67,25 +67,25 @@ class World:
             case "prim::GetAttr":
                 return (
                     args[0].fields[node.s("name")]
-                    if isinstance(args[0], Instance)
+                    if isinstance(args[0], LocalObject)
                     else self._get(node, *args)
                 )
-            case "prim::SetAttr" if isinstance(args[0], Instance):
+            case "prim::SetAttr" if isinstance(args[0], LocalObject):
                 args[0].fields[node.s("name")] = args[1]
                 return None
             case "prim::SetAttr":
                 return self._set(node, *args)
             case "prim::CreateObject":
-                return Instance()
+                return LocalObject()
             case "prim::TupleConstruct":
                 return nodes.make_tuple(node.output().type(), args)
             case "prim::isinstance":
                 return any(_is_instance(args[0], node.input().type(), of) for of in node.tys("types"))
             case "prim::RaiseException":
-                raise Raised(args[0])
+                raise ModelRaised(args[0])
         if kind in primitives.ALWAYS:
             return primitives.ALWAYS[kind](*args)
-        if args and isinstance(args[0], list | dict | Member) and kind in primitives.ON_CONTAINERS:
+        if args and isinstance(args[0], list | dict | EnumMember) and kind in primitives.ON_CONTAINERS:
             return primitives.ON_CONTAINERS[kind](*args)
         if args and isinstance(args[0], torch.Tensor) and kind in primitives.ON_TENSORS:
             return primitives.ON_TENSORS[kind](*args)
@@ -96,13 +96,13 @@ class World:
 
     def _get(self, node: Node, owner: Any) -> Any:
         name = node.s("name")
-        if not isinstance(owner, Held):
+        if not isinstance(owner, ObjectRef):
             return getattr(owner, name)
         if (owner, name) in self.attributes:
             return self.attributes[owner, name]
         found = owner.get(name, node.output().type())
         tensors = [leaf for leaf in tree_leaves(found) if isinstance(leaf, torch.Tensor)]
-        if self.program.changes(node) or not self._state.isdisjoint(map(storage_id, tensors)):
+        if self.program.changes(node) or not self._state.isdisjoint(map(storage, tensors)):
             found = self.attributes[owner, name] = tree_map_only(torch.Tensor, torch.clone, found)
         return found
 
@@ -115,14 +115,14 @@ class World:
             return None
         if kind == "aten::sort" and isinstance(args[0], list):
             return args[0].sort(reverse=args[1])
-        if self.on_trial and kind in ("prim::PythonOp", "prim::CallMethod"):
-            raise Stuck("it may have effects that cannot be undone")
-        args = tree_map_only(Held, Held.unwrapped, args)
+        if self.speculative and kind in ("prim::PythonOp", "prim::CallMethod"):
+            raise GraphBreak("it may have effects that cannot be undone")
+        args = tree_map_only(ObjectRef, ObjectRef.unwrapped, args)
         op = nodes.operator(node)
         if op is None or is_generic(node):
             results = building.function_of(node)(*dict(zip(node.inputs(), args, strict=True)).values())
             return results[0] if len(results) == 1 else results
-        if self.on_trial and _may_abort_gpu(kind, args):
+        if self.speculative and _may_abort_gpu(kind, args):
             _call(op, tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), args))
         return _call(op, args)
 
@@ -149,7 +149,7 @@ def _is_instance(value: Any, declared: Type, of: Type) -> bool:
             _is_instance(value, declared, o) for o in options
         )
     if kind not in _CLASSES:
-        raise Stuck("it tests the class of an object")
+        raise GraphBreak("it tests the class of an object")
     if not isinstance(value, _CLASSES[kind]) or (kind == "IntType" and isinstance(value, bool)):
         return False
     if kind not in ("ListType", "DictType", "TupleType"):
@@ -157,5 +157,5 @@ def _is_instance(value: Any, declared: Type, of: Type) -> bool:
     # An empty container does not show its type, so the declaration has to leave only one.
     candidates = [option for option in declared.containedTypes() if option.kind() == kind]
     if declared.kind() not in ("OptionalType", "UnionType") or len(candidates) != 1:
-        raise Stuck("it tests the type of a container")
+        raise GraphBreak("it tests the type of a container")
     return candidates[0].isSubtypeOf(of)

@@ -1,4 +1,4 @@
-"""Fakes that follow real values through a model, to learn which sizes can vary and how far."""
+"""Range inference: fake tensors computed beside the real ones tell which sizes can vary, and how far."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 from porosx import ir
 from porosx.calls.signature import Call, Range, Signature
 from porosx.capture.state import is_dense
-from porosx.capture.torchscript.objects import Instance
+from porosx.capture.torchscript.objects import LocalObject
 from porosx.capture.torchscript.primitives import plain
 from porosx.capture.tracing import sizes_of
-from porosx.ir.evaluator import Fakes
+from porosx.ir.fake_evaluator import FakeEvaluator
 from porosx.ir.symbols import SymbolicSizes, evaluate
 
 _GROWTH_ROOM = 256
@@ -23,7 +23,7 @@ _GROWTH_ROOM = 256
 _TYPICAL = 4
 
 
-class Dimension(NamedTuple):
+class InferredSize(NamedTuple):
     """What is known of one size of a tensor."""
 
     identity: Any
@@ -36,7 +36,7 @@ class Dimension(NamedTuple):
 def copied(value: Any, function: Callable[[Any], Any], memo: dict[int, Any] | None = None) -> Any:
     """A copy of the containers and objects in `value`, with `function` applied to everything else."""
     memo = {} if memo is None else memo
-    if not isinstance(value, list | tuple | dict | Instance | torch.Tensor):
+    if not isinstance(value, list | tuple | dict | LocalObject | torch.Tensor):
         return function(value)
     if id(value) not in memo:
         if isinstance(value, torch.Tensor):
@@ -47,7 +47,7 @@ def copied(value: Any, function: Callable[[Any], Any], memo: dict[int, Any] | No
 
 
 def leaves(value: Any) -> list[Any]:
-    if not isinstance(value, list | tuple | dict | Instance):
+    if not isinstance(value, list | tuple | dict | LocalObject):
         return [value]
     return [leaf for part in _parts(value) for leaf in leaves(part)]
 
@@ -57,13 +57,13 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _parts(value: Any) -> list[Any]:
-    value = value.fields if isinstance(value, Instance) else value
+    value = value.fields if isinstance(value, LocalObject) else value
     return list(value.values() if isinstance(value, dict) else value)
 
 
 def _like(value: Any, parts: list[Any]) -> Any:
-    if isinstance(value, Instance):
-        return Instance(_like(value.fields, parts))
+    if isinstance(value, LocalObject):
+        return LocalObject(_like(value.fields, parts))
     if isinstance(value, dict):
         return dict(zip(value, parts, strict=True))
     if isinstance(value, list):
@@ -85,7 +85,7 @@ def _alike(a: Any, b: Any) -> bool:
     return both and (a.ndim, a.dtype, a.device) == (b.ndim, b.dtype, b.device)
 
 
-class _HintedSizes(ShapeEnv):
+class _HintedShapeEnv(ShapeEnv):
     """Answers each question about a size from its present value, without the algebra that a guard takes."""
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
@@ -94,11 +94,11 @@ class _HintedSizes(ShapeEnv):
         return sympy.sympify(sym_node.hint)
 
 
-class _ShadowFakes(Fakes):
-    """Ops on symbolic sizes are slow, and a model is surveyed more than once, so their results are kept."""
+class _CachingFakeEvaluator(FakeEvaluator):
+    """Ops on symbolic sizes are slow, and a model is analysed more than once, so their results are kept."""
 
     def __init__(self) -> None:
-        super().__init__(SymbolicSizes(_HintedSizes))
+        super().__init__(SymbolicSizes(_HintedShapeEnv))
         self._results: dict[Any, Any] = {}
 
     def _run(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -117,11 +117,11 @@ def _key(value: Any) -> Any:
     return tuple(map(_key, value)) if isinstance(value, list | tuple) else (type(value), _identity(value))
 
 
-class Shadows:
+class RangeInference:
     """Makes the fakes for one example call, where ops on fakes cannot give them."""
 
     def __init__(self, signature: Signature, call: Call) -> None:
-        self.fakes = _ShadowFakes()
+        self.fakes = _CachingFakeEvaluator()
         self.call = call
         self._inputs = self.fakes.inputs(signature, sizes_of(signature, call))
         self._from_data: dict[sympy.Symbol, int] = {}
@@ -130,18 +130,18 @@ class Shadows:
         self._made = 0
 
     def start(self) -> Call:
-        """The shadow of the call. A run that goes as the last one did gets the same symbols."""
+        """The call with fake tensors. A run that goes as the last one did gets the same symbols."""
         self._made = 0
         self._joined.clear()
         return Call.unflatten(self._inputs, self.call.flatten()[1])
 
-    def describe(self, size: Any) -> Dimension:
+    def describe(self, size: Any) -> InferredSize:
         size = plain(size)
         span, identity = self.fakes.sizes.span(size), _identity(size)
         if isinstance(size, int) or identity.free_symbols.isdisjoint(self._from_data):
-            return Dimension(identity, span, False)
+            return InferredSize(identity, span, False)
         typical = int(evaluate(identity, self.fakes.sizes.hints | self._from_data))
-        return Dimension(identity, span._replace(opt=typical), True)
+        return InferredSize(identity, span._replace(opt=typical), True)
 
     def is_data_sized(self, fake: torch.Tensor) -> bool:
         sizes: Iterable[Any] = (size for size in fake.shape if isinstance(size, torch.SymInt))
@@ -151,14 +151,14 @@ class Shadows:
         """A symbol for a size that is `size` now, and may be anything."""
         return self._symbol(0, size, max(4 * size, _GROWTH_ROOM), from_data=True)
 
-    def loosened(self, value: Any) -> Any:
+    def widened(self, value: Any) -> Any:
         """`value` with a symbol for each integer, since any of them may end up as a size."""
         if sum(type(leaf) is int for leaf in leaves(value)) > 16:
             return value
         return copied(value, lambda leaf: self.unbounded(leaf) if type(leaf) is int and leaf >= 0 else leaf)
 
     def of(self, real: Any, inputs: Any) -> Any:
-        """A shadow of a result that only exists for real. A size like an input's is taken to be it."""
+        """A fake of a result that only exists for real. A size like an input's is taken to be it."""
         shapes = [tensor.shape for tensor in tensors_in(inputs)]
 
         def size(ndim: int, axis: int, actual: int) -> Any:
@@ -169,14 +169,14 @@ class Shadows:
             is_ambiguous = len(set(map(_identity, anywhere))) != 1
             return in_place[0] if in_place else actual if is_ambiguous else anywhere[0]
 
-        def shadow(leaf: Any) -> Any:
+        def fake(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
             if not is_dense(leaf):
                 return None
             return self._resized(leaf, [size(leaf.ndim, axis, n) for axis, n in enumerate(leaf.shape)])
 
-        return copied(real, shadow)
+        return copied(real, fake)
 
     def bounded(self, fake: Any, real: Any, inputs: Any) -> Any:
         """The result of an op such as `nonzero`, with a bounded symbol for each size that depends on data."""
@@ -204,8 +204,8 @@ class Shadows:
         shape[dim] = self.unbounded(_hint(shape[dim]))
         return self._resized(fake, shape)
 
-    def caught_up(self, fake: Any, real: Any) -> Any:
-        """A shadow of `real`, given one from some rounds earlier in a loop."""
+    def refreshed(self, fake: Any, real: Any) -> Any:
+        """A fake of `real`, given one from some iterations earlier in a loop."""
         if _alike(fake, real) and is_dense(real):
             if tuple(map(_hint, fake.shape)) == real.shape:
                 return fake
@@ -215,12 +215,12 @@ class Shadows:
             )
         if type(fake) is type(real) and isinstance(real, list | tuple | dict) and fake:
             old = _parts(fake)
-            parts = [self.caught_up(old[min(i, len(old) - 1)], part) for i, part in enumerate(_parts(real))]
+            parts = [self.refreshed(old[min(i, len(old) - 1)], part) for i, part in enumerate(_parts(real))]
             return _like(real, parts)
         return self.of(real, fake)
 
     def joined(self, taken: Any, other: Any, grows: bool = False) -> tuple[Any, bool]:
-        """A shadow of `taken` that covers `other` too, and whether they differ in more than sizes."""
+        """The join: a fake of `taken` that covers `other` too, and whether they differ in more than sizes."""
         if taken is other:
             return taken, False
         if isinstance(taken, torch.Tensor) and isinstance(other, torch.Tensor):
@@ -228,7 +228,7 @@ class Shadows:
                 return taken, False
             sizes = zip(taken.shape, other.shape, strict=True)
             return self._resized(taken, [self._joined_size(a, b, grows) for a, b in sizes]), False
-        if not isinstance(taken, list | tuple | dict | Instance):
+        if not isinstance(taken, list | tuple | dict | LocalObject):
             return taken, isinstance(other, torch.Tensor) or _identity(taken) != _identity(other)
         same_kind = isinstance(other, tuple if isinstance(taken, tuple) else type(taken))
         if not same_kind or len(_parts(taken)) != len(_parts(other)):

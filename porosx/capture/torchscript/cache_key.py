@@ -1,4 +1,4 @@
-"""Everything that decides what a ScriptModule computes."""
+"""The cache key of a ScriptModule: everything that decides what it computes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _HIDDEN = re.compile(r"\^\w+\(|prim::(PythonOp|CallMethod|CallFunction|fork|awai
 _MANGLED = re.compile(r"___torch_mangle_\d+\.")
 
 
-def identity(module: torch.jit.ScriptModule) -> list[Any] | None:
+def script_cache_key(module: torch.jit.ScriptModule) -> list[Any] | None:
     """Strings and tensors that are equal for equal modules, or None where some of it is out of sight."""
     graph: Graph = module.inlined_graph
     code = _MANGLED.sub("", f"{forward_schema(module)}\n{graph}")

@@ -1,4 +1,4 @@
-"""The fake tensors whose values are known while compiling, so that reading one does not end a region."""
+"""Constant propagation over fake tensors, so that reading a known value is no graph break."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from porosx import ir
 from porosx.capture.torchscript import nodes
-from porosx.capture.tracing import storage_id
-from porosx.ir.evaluator import Fakes
+from porosx.ir.aliasing import storage
+from porosx.ir.fake_evaluator import FakeEvaluator
 from porosx.utils.compat import tree_flatten, tree_leaves
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -31,35 +31,35 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-class Known:
-    """Keeps a recipe for each tensor made from constants alone, and the number in each tensor that is a size.
+class ConstantPropagation:
+    """Keeps a thunk for each tensor made from constants alone, and the number in each tensor that is a size.
 
     A trace does its arithmetic on sizes with 0-d tensors, which must become symbolic numbers again.
     """
 
     def __init__(self) -> None:
         # By storage first, since a write through any view changes them all.
-        self._recipes: dict[int, dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]]] = {}
+        self._thunks: dict[int, dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]]] = {}
         self._numbers: dict[int, tuple[torch.Tensor, Any]] = {}
-        self._lasting: dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]] = {}
+        self._weights: dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]] = {}
 
     def add_constant(self, fake: torch.Tensor, real: torch.Tensor) -> None:
-        self._lasting[id(fake)] = fake, real.detach
+        self._weights[id(fake)] = fake, real.detach
 
     def forget_derived(self) -> None:
-        self._recipes.clear()
+        self._thunks.clear()
 
-    def _add(self, fake: torch.Tensor, recipe: Callable[[], torch.Tensor]) -> None:
-        self._recipes.setdefault(storage_id(fake), {})[id(fake)] = fake, recipe
+    def _add(self, fake: torch.Tensor, thunk: Callable[[], torch.Tensor]) -> None:
+        self._thunks.setdefault(storage(fake), {})[id(fake)] = fake, thunk
 
     def add_number(self, fake: torch.Tensor, number: Any) -> None:
-        self._numbers[storage_id(fake)] = fake, number
+        self._numbers[storage(fake)] = fake, number
 
     def forget(self, written: Iterable[torch.Tensor]) -> None:
         for tensor in written:
-            self._recipes.pop(storage_id(tensor), None)
-            self._numbers.pop(storage_id(tensor), None)
-            self._lasting.pop(id(tensor), None)
+            self._thunks.pop(storage(tensor), None)
+            self._numbers.pop(storage(tensor), None)
+            self._weights.pop(id(tensor), None)
 
     def derive(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         """Note how to compute `result`, if all that went into it is known."""
@@ -67,7 +67,7 @@ class Known:
         repeatable = torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in name
         if not name.startswith("aten::") or op._schema.is_mutable or not repeatable:
             return
-        if (arguments := self.recipe((args, kwargs))) is None:
+        if (arguments := self.thunk((args, kwargs))) is None:
             return
 
         @functools.cache
@@ -79,7 +79,7 @@ class Known:
             if isinstance(leaf, torch.Tensor):
                 self._add(leaf, lambda index=index: outputs()[index])  # type: ignore[misc]
 
-    def recipe(self, value: Any) -> Callable[[], Any] | None:
+    def thunk(self, value: Any) -> Callable[[], Any] | None:
         """A function that gives `value` with real tensors, or None if any part of it is unknown."""
         leaves, structure = tree_flatten(value)
         parts: list[Callable[..., Any]] = []
@@ -88,9 +88,7 @@ class Known:
                 return None
             if not isinstance(leaf, torch.Tensor):
                 parts.append(lambda leaf=leaf: leaf)
-            elif entry := self._lasting.get(id(leaf)) or self._recipes.get(storage_id(leaf), {}).get(
-                id(leaf)
-            ):
+            elif entry := self._weights.get(id(leaf)) or self._thunks.get(storage(leaf), {}).get(id(leaf)):
                 parts.append(entry[1])
             else:
                 return None
@@ -102,11 +100,11 @@ class Known:
             return value if isinstance(value, (int, float, *ir.SYMBOLIC)) else None
         if value.ndim or value.device.type != "cpu":
             return None
-        if storage_id(value) in self._numbers:
-            return self._numbers[storage_id(value)][1]
-        recipe = self.recipe(value)
-        with Fakes.suspended():
-            return recipe().item() if recipe else None
+        if storage(value) in self._numbers:
+            return self._numbers[storage(value)][1]
+        thunk = self.thunk(value)
+        with FakeEvaluator.suspended():
+            return thunk().item() if thunk else None
 
     def arithmetic(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The result of integer arithmetic on tensors that are sizes, or None if this is something else."""
@@ -130,5 +128,5 @@ class Known:
 
     def _is_size(self, args: Sequence[Any]) -> bool:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        sizes = [tensor for tensor in tensors if storage_id(tensor) in self._numbers]
+        sizes = [tensor for tensor in tensors if storage(tensor) in self._numbers]
         return bool(sizes) and all(t.ndim == 0 and t.dtype == torch.int64 for t in tensors)
