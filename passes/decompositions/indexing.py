@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from porosx.passes.decompositions.table import LARGE, decomposition, is_small
 
 aten = torch.ops.aten
+_PAST_THE_END = torch.iinfo(torch.int32).max
 
 
 def positions(x: Tensor, dim: int) -> Tensor:
@@ -29,11 +30,27 @@ def _from_front(index: Tensor, size: int) -> Tensor:
     return torch.where(index < 0, index + size, index)
 
 
-@decomposition(aten.one_hot, declines="the number of classes is left to the data")
+def _outside(index: Tensor, size: int) -> Tensor:
+    return (index < 0) | (index >= size)
+
+
+def _checked(result: Tensor, bad: Tensor) -> Tensor:
+    """`result`, unless anything is `bad`. Then it reads out of range, which every engine makes known."""
+    at = bad.any().long().reshape(1)
+    if result.is_floating_point():  # Adding zero would lose the sign of -0.0.
+        return result * result.new_ones(1).index_select(0, at).reshape(())
+    return result + result.new_zeros(1).index_select(0, at).reshape(())
+
+
+@decomposition(
+    aten.one_hot,
+    declines="the number of classes is left to the data; on a GPU, where no NaN could mark a bad class",
+)
 def one_hot(x: Tensor, classes: int) -> Tensor:
-    if not statically_known_true(classes >= 0):
+    if x.device.type != "cpu" or not statically_known_true(classes >= 0):
         return NotImplemented
-    return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
+    hits = x.unsqueeze(-1) == torch.arange(classes, device=x.device)
+    return _checked(hits.long(), _outside(x, classes))
 
 
 @decomposition(aten.take)
@@ -49,7 +66,8 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
 @decomposition(aten.index_copy.default)
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     target = torch.atleast_1d(x)
-    indices: list[Any] = [None] * (dim % target.ndim) + [index.flatten()]
+    index = index.flatten().masked_fill(index.flatten() < 0, _PAST_THE_END)
+    indices: list[Any] = [None] * (dim % target.ndim) + [index]
     return aten.index_put(target, indices, source).reshape(x.shape)
 
 
@@ -57,10 +75,9 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     if not x.ndim:
         return index_fill(x.unsqueeze(0), 0, index, value).squeeze(0)
-    chosen = x.new_zeros(x.shape[dim], dtype=torch.int32).scatter(
-        0, _from_front(index.flatten().long(), x.shape[dim]), 1
-    )
-    return x.masked_fill(_along(chosen > 0, dim, x.ndim), value)
+    index = _from_front(index.flatten().long(), x.shape[dim])
+    chosen = x.new_zeros(x.shape[dim], dtype=torch.int32).scatter(0, index, 1)
+    return _checked(x.masked_fill(_along(chosen > 0, dim, x.ndim), value), _outside(index, x.shape[dim]))
 
 
 @decomposition(aten.masked_scatter)
@@ -94,6 +111,7 @@ def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -
         values = values.unflatten(axis, [1] * mask.ndim)
     else:
         order = (mask.flatten().cumsum(0) - 1).clamp(0, values.shape[axis] - 1)
+        values = _checked(values, mask.sum() != values.shape[axis])
         values = values.index_select(axis, order).unflatten(axis, mask.shape)
     values = values.to(x.dtype)
     return torch.where(chosen, x + values if accumulate else values, x)
@@ -147,6 +165,7 @@ def scatter_reduce(
     dim %= target.ndim
     if not is_small(index.numel(), target.shape[dim]):
         return NotImplemented
+    bad = _outside(index, target.shape[dim])
     # The index may be shorter than either tensor, along any dimension.
     for axis, size in enumerate(index.shape):
         if not statically_known_true(size == source.shape[axis]):  # A slice would have to know which is less.
@@ -156,7 +175,7 @@ def scatter_reduce(
             padding = [0, 0] * (target.ndim - 1 - axis) + [0, size - index.shape[axis]]
             index, source = aten.constant_pad_nd(index, padding, -1), aten.constant_pad_nd(source, padding, 0)
     hits = index.unsqueeze(dim) == positions(target, dim).unsqueeze(dim + 1)
-    return _combine(target, dim, hits, source, reduce, include_self).reshape(x.shape)
+    return _checked(_combine(target, dim, hits, source, reduce, include_self).reshape(x.shape), bad)
 
 
 @decomposition(aten.scatter_add.default, declines=LARGE)
@@ -174,6 +193,13 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) -> 
 def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    result = _reduce_at(x, dim, index, source, reduce, include_self)
+    size = x.shape[dim] if x.ndim else 1
+    return result if result is NotImplemented else _checked(result, _outside(index, size))
+
+
+def _reduce_at(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
+    """An index out of range is left out."""
     target, source = torch.atleast_1d(x), torch.atleast_1d(source)
     dim %= target.ndim
     if not is_small(source.numel(), target.shape[dim]):
@@ -206,5 +232,6 @@ def embedding_bag(
     if padding is not None:
         bags = bags.masked_fill(indices == padding % weight.shape[0], -1)
     empty = weight.new_zeros(offsets.shape[0] - include_last_offset, weight.shape[1])
-    result = index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
-    return result if result is NotImplemented else [result]
+    result = _reduce_at(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    bad = _outside(offsets, indices.shape[0] + 1) | ((positions(offsets, 0) == 0) & (offsets != 0))
+    return result if result is NotImplemented else [_checked(result, bad)]

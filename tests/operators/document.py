@@ -40,7 +40,9 @@ Every op is declined when
 - it is random, or the size of its result depends on the data, as with `nonzero`, `unique` and `x[mask]`;
 - an argument that TensorRT needs when it builds, such as a kernel size, depends on a dynamic size.
 
-An engine does not check indices: one that is out of range raises in PyTorch, and is unspecified here.
+An index that eager refuses raises on a CPU. TensorRT cannot raise, so there it reads as NaN, and makes all
+that a scatter writes NaN. In an integer tensor the least integer stands for NaN, and a boolean tensor takes
+the nearest valid index. Constant indices are checked when the engine is built, and cost nothing.
 
 ## Converters
 
@@ -65,6 +67,10 @@ Other ops are tried with PyTorch's own decompositions. These are tested:
 `tests/operators/table.py` drives PyTorch's OpInfo samples, and samples written for it, through mutation
 removal, decomposition and TensorRT, with no verification: in float32, float16, int64, int32 and bool, with
 static and dynamic shapes. `tests/operators/expected.py` lists the samples that are declined or wrong.
+
+`hard_values.py` holds what examples never do: values out to ±10⁴, infinities, NaN, integers past 2⁵³, bytes
+that wrap, and misaligned views. Its ops are compiled on tame values for each engine, and compared with eager
+element by element. `expected.py` lists what each engine declines there, and what differs.
 
 ```sh
 pytest tests/operators        # without a GPU: builds the engines, and checks the decompositions in PyTorch

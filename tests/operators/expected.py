@@ -4,6 +4,7 @@ DECLINED = {
     "raises integers exactly only": "pow",
     "updates its running statistics": "batch_norm instance_norm",
     "no converter for aten::linspace": "linspace",
+    "no converter for aten::one_hot": "one_hot",
     "its channels or its kernel have a dynamic size": "inner_spellings",
     "with both a stride and a dilation": "conv_transpose3d",
     "wrong at some sizes": "conv_transpose3d volume_deconvolutions inner_spellings",
@@ -19,3 +20,21 @@ WRONG = {
 
 ONLY_ON_GPU = {"aten._scaled_dot_product_efficient_attention"}
 """Converters of ops that PyTorch cannot run on a CPU."""
+
+HARD_DECLINED = {
+    "tensorrt": {"does not compute in": "to _to_copy"},
+}
+"""For the table of hard values: by engine, words from the reason and the ops, or `...` for any op."""
+
+
+def not_finite(wanted):
+    return ~wanted.isfinite()
+
+
+HARD_LIMITS = {
+    "tensorrt": {
+        "relu, relu6, hardtanh, hardsigmoid": not_finite,
+        "max_pool1d, max_pool2d, max_pool indices, adaptive_max_pool2d": not_finite,
+    },
+}
+"""By engine, rows of that table and the results that may differ. The README's limits list each."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from porosx.engines.tensorrt.converters.indexing import indexes_by_mask, merge_indices
+from porosx.engines.tensorrt.converters.indexing import bounded, indexes_by_mask, marked, merge_indices
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.predicates import fakes
 from porosx.engines.tensorrt.registry import converter
@@ -19,16 +19,24 @@ def accumulates(node: fx.Node) -> str | None:
     return "TensorRT's scatter cannot accumulate" if fakes(node)["accumulate"] else None
 
 
+def _all_marked(net: Network, updates: Value, valid: Value | None) -> Value:
+    """One bad index marks every update, since its own could be overwritten where it is clamped to."""
+    if valid is None:
+        return updates
+    return marked(net, updates, net.reduce("MIN", valid.to(torch.int32), range(valid.ndim)) > 0)
+
+
 @converter(aten.scatter.src, aten.scatter.value)
 def scatter(net: Network, x: Value, dim: int, index: Value, source: Operand) -> Value:
     if 0 in index.sizes:
         return x
-    target, index = net.with_rank(x, 1), net.with_rank(index, 1)
+    target = net.with_rank(x, 1)
+    index, valid = bounded(net, net.with_rank(index, 1), target.size(dim))
     updates = net.cast(source, x.dtype)
     if updates.ndim:
         for axis, size in enumerate(index.shape):
             updates = net.narrow(updates, axis, 0, size)
-    updates = net.expand(updates, index.shape)
+    updates = net.expand(_all_marked(net, updates, valid), index.shape)
     result = net.add("scatter", target, index, updates, net.trt.ScatterMode.ELEMENT, axis=target.axis(dim))
     return result if x.ndim else net.reshape(result, [])
 
@@ -42,7 +50,8 @@ def index_put(net: Network, x: Value, indices: list[Value | None], values: Value
     selected = [*before, *found.index.shape, *after]
     count = product(found.index.shape)
     values = net.squeeze(values, *range(values.ndim - len(selected)))
-    updates = net.reshape(net.expand(values.to(x.dtype), selected), [*before, count, *after])
+    values = _all_marked(net, values.to(x.dtype), found.valid)
+    updates = net.reshape(net.expand(values, selected), [*before, count, *after])
     rows = net.add(
         "scatter",
         net.movedim(found.merged, found.axis, 0),

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines.tensorrt.converters.indexing import gather
+from porosx.engines.tensorrt.converters.indexing import gather_elements
 from porosx.engines.tensorrt.converters.logic import isnan
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.predicates import fakes
@@ -41,7 +41,7 @@ def topk(net: Network, x: Value, k: Size, dim: int, largest: bool, ordered: bool
     else:
         layer = net.layer("topk", rows, operation, 1, 1 << 1, inputs={1: k.to(torch.int32)})
     indices = net.movedim(net.reshape(net.wrap(layer.get_output(1)), [*keys.shape[:-1], k]), -1, dim)
-    return gather(net, x, dim, indices), indices.to(torch.int64)
+    return gather_elements(net, x, dim, indices), indices.to(torch.int64)
 
 
 @converter(aten.sort.default, aten.sort.stable, unless=keeps_too_many)
