@@ -19,6 +19,7 @@ from porosx.calls.signature import dtype_name
 from porosx.errors import PassError, summary
 from porosx.options import PorosOptions
 from porosx.report.records import PassRecord
+from porosx.utils import outputs
 from porosx.utils.compat import DisableAutocast, size_oblivious
 
 
@@ -158,5 +159,4 @@ def _dump(graph: fx.GraphModule, folder: Path | None, name: str) -> None:
         origin = ir.origin(node) or ir.Origin("")
         notes = filter(None, (origin.module, origin.source, node.meta.get("keep")))
         lines.append("  # ".join([f"{node.name}: {_describe(node.meta['val'])} = {text}", *notes]))
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    outputs.write(folder / f"{name}.txt", ("\n".join(lines) + "\n").encode(), parents=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -13,21 +12,24 @@ from rich.console import Console
 from porosx.cli.models import resolve
 from porosx.compare.run import compare as compare_variants
 from porosx.engines.selection import allows_gpu
-from porosx.errors import FileError
-from porosx.frontends import compiler, saving
+from porosx.frontends import compiler
 from porosx.options import FIELDS, PorosOptions
-from porosx.report.report import Report
+from porosx.report.report import Report, format_of
 from porosx.report.strings import printable
+from porosx.utils import outputs
 
 
 def compile_model(arguments: Namespace) -> None:
     options = _options(arguments)
-    _check_output(arguments.model, arguments.output)
+    _check_outputs(arguments, arguments.output)
     model, inputs = resolve(arguments.model, arguments.input)
     compiled = compiler.compile(_placed(model, options), inputs, options)
-    _publish(compiled.report, arguments)
+    try:
+        _publish(compiled.report, arguments)
+    finally:  # A report that cannot be written must not lose the build.
+        if arguments.output:
+            outputs.write(arguments.output, compiled.save_to_buffer(), parents=True)
     if arguments.output:
-        saving.save(compiled, arguments.output)
         print(f"Saved to {printable(arguments.output)}")
     else:
         print("Nothing was saved; add --output FILE to keep the result")
@@ -35,6 +37,7 @@ def compile_model(arguments: Namespace) -> None:
 
 def explain_model(arguments: Namespace) -> None:
     options = _options(arguments)
+    _check_outputs(arguments)
     model, inputs = resolve(arguments.model, arguments.input)
     _publish(compiler.explain(_placed(model, options), inputs, options), arguments)
 
@@ -68,15 +71,15 @@ def _placed(model: Any, options: PorosOptions) -> Any:
     return model
 
 
-def _check_output(model: str, output: str | None) -> None:
+def _check_outputs(arguments: Namespace, saved: str | None = None) -> None:
     """Before the minutes that a build may take."""
-    if output is None:
-        return
-    if os.path.isdir(output):
-        raise FileError(f"{output} is a folder; give --output a file, such as {Path(output, 'compiled.pt')}")
-    if os.path.exists(output) and os.path.exists(model) and os.path.samefile(model, output):
-        raise FileError(f"--output would overwrite the model, {model}; choose another name")
-    Path(output).parent.mkdir(parents=True, exist_ok=True)
+    keep = [arguments.model]
+    if saved is not None:
+        outputs.check_file(saved, keep)
+        keep.append(saved)
+    for path in arguments.report:
+        format_of(path)
+        outputs.check_file(path, keep)
 
 
 def _publish(report: Report, arguments: Namespace) -> None:

@@ -23,7 +23,7 @@ def parse_input(text: str) -> InputFlag:
     shape, _, type_name = rest.partition(":")
     low, best, high = [], [], []
     for size in re.findall(r"[^,xX×\s]+", shape.strip().strip("[]()")):
-        if not re.fullmatch(r"\d+(\.\.\d+){0,2}", size):
+        if not re.fullmatch(r"\d{1,99}(\.\.\d{1,99}){0,2}", size):
             raise ValueError(f"{text!r} is not a shape; write 1x3x224x224, or 1..32x3x224x224 for a range")
         ends = list(map(int, size.split("..")))
         low.append(ends[0])

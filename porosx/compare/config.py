@@ -5,15 +5,16 @@ from __future__ import annotations
 import difflib
 import os
 import re
+import reprlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-import yaml
 
 from porosx.calls.inputs import Input
+from porosx.calls.inputs.spec import why_too_large
+from porosx.compare.yaml_file import read_documents
 from porosx.errors import FileError, InputError
 
 _SHAPE_KEYS = ("min_shape", "max_shape", "use_shape")
@@ -29,7 +30,7 @@ class Config:
     outputs: dict[str, Shape] = field(default_factory=dict)
 
     def error(self, key: str, problem: str) -> InputError:
-        return InputError(f"{self.path}: {key} {problem}")
+        return InputError(f"{self.path}: {key[:200]} {problem}")
 
     def match(self, section: str, given: Collection[str], names: Sequence[str]) -> dict[str, str]:
         """The key in the file for each of the model's names that it mentions."""
@@ -52,35 +53,8 @@ class Config:
                 raise self.error(f"output.{key}.use_shape", f"is {stated}, but the model returns {shape}")
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads every scalar as text, so that an input may be called `1`, `no` or `=`. Refuses a repeated key."""
-
-    yaml_implicit_resolvers: ClassVar = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # type: ignore[misc]
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def read_config(path: str | os.PathLike[str]) -> Config:
-    try:
-        content = Path(path).read_bytes()
-        documents = [one for one in yaml.load_all(content, _Loader) if one]
-    except OSError as error:
-        raise FileError(f"the config file {path} cannot be read: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        if "\N{NO-BREAK SPACE}".encode() in content:
-            hint = "; the file has no-break spaces, as text from a web page does: replace them with spaces"
-        raise FileError(f"{path}{line}: {error.problem}{hint}") from None
-    except yaml.YAMLError as error:
-        cause = str(error).splitlines()[0]
-        raise FileError(f"{path} is not UTF-8 or UTF-16 text ({cause}); save it as UTF-8") from None
+    documents = read_documents(path)
     if len(documents) != 1:
         raise FileError(f"{path} must hold one YAML document with `device` and `input`, not {len(documents)}")
     config = Config(os.fspath(path))
@@ -102,24 +76,27 @@ def parse_device(text: str) -> dict[str, Any]:
     text = text.strip()
     if text.lower() == "cpu":
         return {"device": "CPU"}
-    match = re.fullmatch(r"(?:gpu|cuda)|(?:(?:gpu|cuda):?)?(\d+)", text, re.IGNORECASE)
+    match = re.fullmatch(r"(?:gpu|cuda)|(?:(?:gpu|cuda):?)?(\d{1,9})", text, re.IGNORECASE)
     if match is None:
-        raise ValueError(f"must be cpu, gpu or a GPU's index, not {text!r}")
+        raise ValueError(f"must be cpu, gpu or a GPU's index, not {reprlib.repr(text)}")
     return {"device": "GPU", "device_id": int(match[1] or -1)}
 
 
 def parse_shape(given: Any) -> Shape:
     """A list of sizes, or text such as `1x3x224x224` or `(1, 3, 224, 224)`. Raises `ValueError`."""
     parts = given if isinstance(given, list) else re.findall(r"[^,xX×\s]+", str(given).strip().strip("[]()"))
-    sizes = [re.fullmatch(r"\+?(\d+)(?:\.0{1,2})?", str(part).strip()) for part in parts]
+    sizes = [re.fullmatch(r"\+?(\d{1,99})(?:\.0{1,2})?", str(part).strip()) for part in parts]
     if not all(sizes):
-        raise ValueError(f"must be sizes of 0 or more, such as [1, 3, 224, 224], not {given!r}")
-    return tuple(int(size[1]) for size in sizes if size)
+        raise ValueError(f"must be sizes of 0 or more, such as [1, 3, 224, 224], not {reprlib.repr(given)}")
+    shape = tuple(int(size[1]) for size in sizes if size)
+    if problem := why_too_large(shape):
+        raise ValueError(problem)
+    return shape
 
 
 def _mapping(config: Config, key: str, given: Any) -> dict[str, Any]:
     if not isinstance(given, dict):
-        raise config.error(key or "the file", f"must hold `name: value` entries, not {given!r}")
+        raise config.error(key or "the file", f"must hold `name: value` entries, not {reprlib.repr(given)}")
     return {str(name).strip(): entry for name, entry in given.items()}
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from porosx.errors import EngineError, InputError
 from porosx.frontends.compiler import compile_onnx
 from porosx.lowering.onnx import precision
 from porosx.options import PorosOptions
+from porosx.utils import outputs
 
 
 class OnnxVariants:
@@ -111,6 +114,10 @@ def _configured(source: OnnxSource, config: Config) -> tuple[Input, ...]:
 def _keep(plan: bytes, file: Path) -> list[Path]:
     """Write a plan as its runtime's own file. A model with external data gets a folder."""
     if not plans.is_archive(plan):
-        file.write_bytes(plan)
+        outputs.write(file, plan)
         return [file]
-    return sorted(plans.unpack(plan, file.with_suffix("")).parent.iterdir())
+    with zipfile.ZipFile(io.BytesIO(plan)) as archive:
+        files = [file.with_suffix("") / name for name in sorted(archive.namelist())]
+        for one in files:
+            outputs.write(one, archive.read(one.name), parents=True)
+    return files

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from porosx.errors import FileError
 from porosx.report.strings import printable
+from porosx.utils import outputs
 
 
 @dataclass
@@ -69,6 +70,7 @@ COLUMNS = (
     Column("Note", lambda row: printable(f"failed: {row.reason}" if row.reason else row.note)),
 )
 SUFFIXES = (".xlsx", ".csv", ".json", ".md")
+SUMMARIES = tuple(f"summary{suffix}" for suffix in SUFFIXES)
 
 
 @dataclass(repr=False)
@@ -90,21 +92,18 @@ class Comparison:
         if not isinstance(path, str | os.PathLike):
             raise FileError(f'a comparison is saved to a path, such as "summary.xlsx", not to {path!r}')
         file = Path(os.path.expanduser(path))
-        if file.is_dir() or not file.suffix:
-            for suffix in SUFFIXES:
-                self.save(file / f"summary{suffix}")
+        if outputs.names_folder(path) or not file.suffix:
+            for name in SUMMARIES:
+                self.save(file / name)
             return
         formats = dict(zip(SUFFIXES, (self._workbook, self._csv, self._json, self._markdown), strict=True))
         if file.suffix.lower() not in formats:
             raise FileError(
                 f"cannot save a comparison as {file}: end the name in one of {', '.join(formats)}"
             )
-        content = formats[file.suffix.lower()]()
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(content.encode() if isinstance(content, str) else content)
-        except OSError as error:
-            raise FileError(f"cannot write {file}: {error.strerror}") from None
+        with outputs.explained(file):  # openpyxl goes through temporary files.
+            content = formats[file.suffix.lower()]()
+        outputs.write(file, content.encode() if isinstance(content, str) else content, parents=True)
 
     def to_dict(self) -> dict[str, Any]:
         """Every field. JSON has no NaN or infinity, so those are text."""
@@ -116,7 +115,7 @@ class Comparison:
         except ImportError as error:
             raise FileError(f"a workbook needs {error.name}; run: pip install openpyxl") from None
         summary = [[column.read(row) for column in COLUMNS] for row in self.rows]
-        outputs = [  # The variants of one output are adjacent, so that their values line up.
+        samples = [  # The variants of one output are adjacent, so that their values line up.
             [sample.name, row.variant, sample.dtype, str(sample.shape), *sample.values]
             for index in range(len(self.rows[0].outputs))
             for row in self.rows
@@ -124,7 +123,7 @@ class Comparison:
         ]
         setup: list[list[Any]] = [["Model", self.model], ["Device", self.device], ["Batch", self.batch]]
         setup += [["Input", one] for one in self.inputs]
-        return render(self.title, {one.title: one.excel for one in COLUMNS}, summary, outputs, setup)
+        return render(self.title, {one.title: one.excel for one in COLUMNS}, summary, samples, setup)
 
     def _csv(self) -> bytes | str:
         def inert(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import numbers
 import os
@@ -18,14 +19,15 @@ import torch
 from porosx.calls.inputs import generate
 from porosx.calls.signature import Call, dtype_name
 from porosx.capture.files import file_kind
-from porosx.compare.result import Comparison, Row, Sample
+from porosx.compare.result import SUMMARIES, Comparison, Row, Sample
 from porosx.compare.timing import Timer, interleave
-from porosx.compare.variants import ModelVariants, Variant
+from porosx.compare.variants import ModelVariants, Setting, Variant
 from porosx.errors import FileError, OptionError, PorosError, PorosWarning, summary
-from porosx.options import PorosOptions, checked_options
+from porosx.options import ENGINES, PorosOptions, checked_options
 from porosx.process import preserved_generators
 from porosx.report import strings
 from porosx.report.progress import Progress
+from porosx.utils import outputs
 
 if TYPE_CHECKING:
     from porosx.compare.config import Config
@@ -57,6 +59,8 @@ def compare(
     peers = [peers] if isinstance(peers, str) else list(peers)
     _check_arguments(peers, runs, seconds)
     options = checked_options(options)
+    if output is not None:
+        _check_output(output, [one for one in (model, config) if isinstance(one, str | os.PathLike)])
     with Progress() as progress, torch.no_grad(), preserved_generators():
         progress.stage("opening the model")
         target = _target(model, inputs, options, config, peers)
@@ -87,6 +91,19 @@ def _check_arguments(peers: list[str], runs: Any, seconds: Any) -> None:
         raise OptionError(f"runs must be an integer of at least 1, not {runs!r}")
     if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
         raise OptionError(f"seconds must be a finite number above 0, not {seconds!r}")
+
+
+def _check_output(output: Any, read: list[outputs.AnyPath]) -> None:
+    """Before the minutes that the builds may take. No file that is `read` may be written over."""
+    if not isinstance(output, str | os.PathLike):
+        raise OptionError(f"output must be the path of a folder, not {output!r}")
+    outputs.check_folder(output)
+    switches = (False, True)
+    stems = {Setting(*one).stem for one in itertools.product(ENGINES, switches, switches)}
+    # A model with external data is in a folder that is named as a variant is.
+    names = [Path(*parts[-n:]) for parts in (Path(one).resolve().parts for one in read) for n in (1, 2)]
+    for name in [*SUMMARIES, *(name for name in names if Path(name.parts[0]).stem in stems)]:
+        outputs.check_file(Path(output, name), keep=read)
 
 
 def _target(model: Any, inputs: Any, options: PorosOptions, path: Any, peers: list[str]) -> ModelVariants:

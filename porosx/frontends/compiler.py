@@ -18,7 +18,7 @@ from porosx.calls.inputs import concrete_calls, gather_examples, with_static_opt
 from porosx.calls.signature import Call, Examples
 from porosx.capture import Source, captures, file_kind, model_device
 from porosx.engines.selection import choose_device, choose_engine, examples_device
-from porosx.errors import CaptureError, OptionError, warn
+from porosx.errors import CaptureError, FileError, OptionError, warn
 from porosx.frontends.module import PorosModule
 from porosx.ir.captured import Capture
 from porosx.lowering import Lowered, Lowerer, require_full
@@ -26,17 +26,20 @@ from porosx.lowering.cache import EngineCache
 from porosx.lowering.describe import describe_inputs
 from porosx.options import PorosOptions, checked_options
 from porosx.process import keeping_young, quiet
+from porosx.report.paths import shorten_in_report
 from porosx.report.progress import Progress
 from porosx.report.records import TORCH, Check, Op, Segment
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, CompiledRegion, preserved
 from porosx.storage.model_cache import ModelCache
+from porosx.utils import outputs
 from porosx.verify import Verifier
 
 
 def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> PorosModule:
     """Compile `model` for calls like `inputs`. docs/api.md gives every form of both."""
     options = checked_options(options)
+    _check_dump_dir(options)
     start = time.perf_counter()
     module = (compile_onnx if _is_onnx(model) else _compile_torch)(model, inputs, options)
     module.report.compile_seconds = time.perf_counter() - start
@@ -47,6 +50,7 @@ def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> Por
 def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Report:
     """The report that `compile` would give if every engine built and matched. Nothing is built."""
     options = checked_options(options)
+    _check_dump_dir(options)
     if _is_onnx(model):
         from porosx.lowering.onnx import OnnxLowerer, OnnxSource  # ONNX is slow to import.
 
@@ -107,6 +111,7 @@ def _compiling(model: Any, inputs: Any, options: PorosOptions, *, building: bool
 
 
 def _publish(report: Report, options: PorosOptions) -> None:
+    shorten_in_report(report)
     if options.dump_dir is not None:
         for suffix in ("txt", "json", "dot", "html"):
             report.save(Path(options.dump_dir).expanduser() / f"report.{suffix}")
@@ -114,15 +119,12 @@ def _publish(report: Report, options: PorosOptions) -> None:
         print(report)
 
 
-def _dump_folder(options: PorosOptions) -> Path | None:
-    if options.dump_dir is None:
-        return None
-    folder = Path(options.dump_dir).expanduser()
+def _check_dump_dir(options: PorosOptions) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OptionError(f"dump_dir {folder} cannot be made: {error.strerror}") from None
-    return folder
+        if options.dump_dir is not None:
+            outputs.check_folder(options.dump_dir)
+    except FileError as error:
+        raise OptionError(f"dump_dir {error}") from None
 
 
 class _Job:
@@ -141,7 +143,7 @@ class _Job:
         self.options, self.device, self.stage = options, device, stage
         self.home = home if home != device else None
         self.engine = choose_engine(options, device, building=building)
-        self.dump_dir = _dump_folder(options)
+        self.dump_dir = None if options.dump_dir is None else Path(options.dump_dir).expanduser()
         self.rejected: list[str] = []
         self.cache = None if options.cache_dir is None else EngineCache(options.cache_dir)
         self.inputs = inputs

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from porosx.errors import FileError
 from porosx.report import codec, dot, page
 from porosx.report.records import ReportData
+from porosx.utils import outputs
 
 
 class Report(ReportData):
@@ -34,27 +36,11 @@ class Report(ReportData):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole report as `.txt`, `.json`, `.dot` or `.html`, by the suffix."""
-        if not isinstance(path, str | os.PathLike):
-            raise FileError(
-                f'a report is saved to a path, such as "report.html", not to {type(path).__name__}'
-            )
-        file = Path(os.path.expanduser(path))
-        formats = {
-            ".txt": lambda: self._text(complete=True),
-            ".json": lambda: json.dumps(self.to_dict(), indent=1, allow_nan=False),
-            ".dot": lambda: dot.render(self),
-            ".html": lambda: page.render(self),
-        }
-        if file.suffix.lower() not in formats:
-            raise FileError(
-                f"cannot save a report as {str(file)!r}: end the name in one of {', '.join(formats)}"
-            )
-        content = formats[file.suffix.lower()]()
+        content = _FORMATS[format_of(path)](self) + "\n"
         try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(content + "\n", encoding="utf-8")
-        except (OSError, ValueError) as error:
-            raise FileError(f"cannot write the report to {str(file)!r}: {error}") from None
+            outputs.write(path, content.encode(), parents=True)
+        except FileError as error:
+            raise FileError(f"cannot write the report: {error}") from None
 
     def _text(self, complete: bool) -> str:
         from porosx.report import text  # Keeps rich out of `import porosx`.
@@ -68,3 +54,23 @@ class Report(ReportData):
         from porosx.report import text
 
         return text.renderable(self)
+
+
+_FORMATS: dict[str, Callable[[Report], str]] = {
+    ".txt": lambda report: report._text(complete=True),
+    ".json": lambda report: json.dumps(report.to_dict(), indent=1, allow_nan=False),
+    ".dot": dot.render,
+    ".html": page.render,
+}
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
+    """The suffix that chooses a report's format. Raises `FileError` if the path has none of them."""
+    if not isinstance(path, str | os.PathLike):
+        raise FileError(f'a report is saved to a path, such as "report.html", not to {type(path).__name__}')
+    suffix = Path(path).suffix.lower()
+    if suffix not in _FORMATS:
+        raise FileError(
+            f"cannot save a report as {str(path)!r}: end the name in one of {', '.join(_FORMATS)}"
+        )
+    return suffix

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from porosx.report import paths
 from porosx.report.records import TORCH, Check, Op, ReportData, Segment, TensorInfo
 
 
@@ -81,12 +80,8 @@ def listing(items: list[str], limit: int | None = None) -> str:
 
 
 def source(op: Op) -> str:
-    """An op's `file:line`, relative to its package or to the working folder where it is inside one."""
-    path = re.split(r"[\\/](?:site|dist)-packages[\\/]", op.source)[-1]
-    try:
-        return path.removeprefix(os.getcwd() + os.sep)
-    except FileNotFoundError:
-        return path
+    """An op's `file:line`. A report from an older file has the whole path."""
+    return paths.shortened(op.source)
 
 
 def build(segment: Segment) -> str:

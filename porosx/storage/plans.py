@@ -14,7 +14,7 @@ from porosx.errors import FileError
 from porosx.ir import engine_call
 from porosx.runtime.program import Part, Program
 from porosx.storage.bundle import Bundle
-from porosx.storage.writer import write
+from porosx.utils import outputs
 
 MANIFEST = "engines.json"
 
@@ -34,17 +34,14 @@ def export_engines(bundle: Bundle, folder: str | os.PathLike[str]) -> list[Path]
     if not found:
         raise FileError(f"{bundle.report.model} has no engine with a plan to export; see compiled.report")
     folder = Path(folder).expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FileError(f"{folder} cannot be made: {error.strerror}") from None
+    outputs.check_folder(folder)
     paths, entries = [], []
     for segment, program, part in found:
         paths.append(folder / f"segment_{segment}{engine_class(part.engine).suffix}")
-        write(part.plan, paths[-1])
+        outputs.write(paths[-1], part.plan, parents=True)
         about = {"file": paths[-1].name, "segment": segment, "engine": part.engine, "version": part.version}
         entries.append(about | {"inputs": _inputs(part, program)})
-    write(json.dumps(entries, indent=2).encode(), folder / MANIFEST)
+    outputs.write(folder / MANIFEST, json.dumps(entries, indent=2).encode())
     return paths
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import io
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
@@ -19,13 +19,15 @@ from porosx.capture.scripting import Reshaped, ReshapedShell
 from porosx.errors import FileError, summary, warn
 from porosx.ir import serialization
 from porosx.process import quiet
+from porosx.report import paths
 from porosx.runtime.compiled import Compiled, CompiledRegion
 from porosx.runtime.program import Part, with_constants_on
 from porosx.storage import checksum, programs, script_parameters
 from porosx.storage.bundle import Bundle
+from porosx.storage.debug_records import without_debug_records
 from porosx.storage.script_module import MISS, ScriptWriter, StoredPart
 from porosx.storage.script_types import from_schema
-from porosx.utils import VERSION, atomic
+from porosx.utils import VERSION, outputs
 
 LOCAL_OPTIONS = ("device", "device_id", "debug", "dump_dir", "cache_dir")
 """These are about the machine, not the model, and are not saved."""
@@ -37,16 +39,12 @@ def write(data: bytes, path: str | os.PathLike[str] | BinaryIO) -> None:
             raise FileError(f"path must be a path or a binary file, not {type(path).__name__}")
         path.write(data)
         return
-    try:
-        with atomic.replacing(Path(path).expanduser().resolve()) as file:
-            file.write(data)
-    except (OSError, ValueError) as error:
-        raise FileError(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}") from None
+    outputs.write(path, data)
 
 
 def to_bytes(bundle: Bundle, extra_files: Mapping[str, Any] | None = None) -> bytes:
     def serialise(root: torch.jit.ScriptModule) -> bytes:
-        archive = root.save_to_buffer(_extra_files=dict(extra_files or {}))
+        archive = without_debug_records(root.save_to_buffer(_extra_files=dict(extra_files or {})))
         torch.jit.load(
             io.BytesIO(archive), map_location="cpu"
         )  # TorchScript can write code that it cannot read.
@@ -99,7 +97,7 @@ class _Writer:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                script_error = summary(error)
+                script_error = paths.shorten_in_text(summary(error))
             try:
                 result = finish(self._root(attributes, script_error))
             except RuntimeError as error:
@@ -143,6 +141,8 @@ class _Writer:
         compiled, options = self.compiled, self.bundle.options.to_dict()
         is_onnx = any(part.graph is None for program in compiled.programs for part in program.parts)
         onnx: Any = compiled.original if is_onnx else None
+        report = copy.deepcopy(self.bundle.report)
+        paths.shorten_in_report(report)  # One from an older file still has them.
         return {
             "format": checksum.FORMAT,
             "versions": {"porosx": VERSION, "torch": str(torch.__version__)},
@@ -150,7 +150,7 @@ class _Writer:
             "gpu": torch.cuda.get_device_name(compiled.device) if compiled.device.type == "cuda" else None,
             "home": compiled.home and str(compiled.home),
             "options": {name: value for name, value in options.items() if name not in LOCAL_OPTIONS},
-            "report": self.bundle.report.to_dict(),
+            "report": report.to_dict(),
             "parameters": compiled.binder.to_json(),
             "signatures": [signature.to_json() for signature in compiled.signatures],
             "reshaping": self.reshaping,

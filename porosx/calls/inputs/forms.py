@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from porosx.calls.binding import Binder
-from porosx.calls.inputs.spec import Input, from_torch_tensorrt
+from porosx.calls.inputs.spec import Input, check_memory, from_torch_tensorrt
 from porosx.calls.signature import Call
 from porosx.calls.structure import flatten, unflatten
 from porosx.errors import InputError
@@ -30,6 +30,7 @@ class InputForm(NamedTuple):
 def input_forms(inputs: Any, binder: Binder) -> list[InputForm]:
     """Every input form that fits the parameters. Running the model decides among them."""
     inputs = adopt_foreign_inputs(inputs)
+    check_memory(flatten(inputs, (Input,))[0])
     if isinstance(inputs, LEAF_TYPES):
         inputs = (inputs,)
     if isinstance(inputs, tuple | Mapping):

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from porosx.errors import InputError
+
+MAX_AXES = 64
+MAX_ELEMENTS = 1 << 34
 
 
 class Input:
@@ -66,10 +72,35 @@ def _shape(name: str, shape: Any) -> tuple[int, ...]:
 
     if not isinstance(shape, tuple | list) or not all(map(is_size, shape)):
         raise InputError(
-            f"Input's {name} must be a tuple of sizes of 0 or more, not {shape!r}; "
+            f"Input's {name} must be a tuple of sizes of 0 or more, not {reprlib.repr(shape)}; "
             "for a size that varies, give min_shape, opt_shape and max_shape"
         )
-    return tuple(map(int, shape))
+    sizes = tuple(map(int, shape))
+    if problem := why_too_large(sizes):
+        raise InputError(f"Input's {name} {problem}")
+    return sizes
+
+
+def why_too_large(shape: Sequence[int]) -> str | None:
+    """Which limit a shape is past. A size of 0 excuses no other, since strides still multiply those."""
+    if len(shape) > MAX_AXES:
+        return f"has {len(shape):,} axes; the limit is {MAX_AXES}"
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        return f"is too large; the limit is {MAX_ELEMENTS:,} elements"
+    return None
+
+
+def check_memory(specs: Iterable[Input]) -> None:
+    """Refuse `Input`s whose examples the host cannot hold, before any memory is filled."""
+    # Values are drawn as float32 or wider, whatever the type.
+    needed = sum(math.prod(spec.max_shape) * max(getattr(spec.dtype, "itemsize", 0), 4) for spec in specs)
+    try:
+        np.empty(needed, np.uint8)
+    except MemoryError:
+        raise InputError(
+            f"the inputs are too large: at their largest shapes they take {needed / 2**30:,.1f} GiB, "
+            "which is past the limit of this machine's memory; give smaller shapes"
+        ) from None
 
 
 def from_torch_tensorrt(spec: Any) -> Input:

@@ -11,6 +11,7 @@ import onnx_ir
 import torch
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from porosx.engines.onnx.dtypes import TORCH_TYPES
 from porosx.errors import FileError, summary
@@ -76,6 +77,8 @@ class OnnxSource:
             model = onnx_ir.from_proto(self.proto)
         except Exception as error:
             raise FileError(f"{self.name} is damaged: {summary(error.__cause__ or error)}") from error
+        # Exporters put stack traces there, which a saved model would keep.
+        ClearMetadataAndDocStringPass()(model)
         for value in list(model.graph.inputs):
             if value.is_initializer():
                 model.graph.inputs.remove(value)
