@@ -42,6 +42,29 @@ def measure(
     ]
 
 
+def least_seconds(
+    prepare: Callable[[], Callable[[], Any]], device: torch.device, calls: int, seconds: float
+) -> float:
+    """The quickest of up to `calls` calls of what `prepare` returns, stopping once `seconds` are spent.
+
+    The first call may be cold, so a second follows unless the first took five times that long.
+    """
+    times: list[float] = []
+    while len(times) < calls and sum(times) < seconds * (5 if len(times) == 1 else 1):
+        function = prepare()
+        _wait(device)
+        start = time.perf_counter()
+        function()
+        _wait(device)
+        times.append(max(time.perf_counter() - start, 1e-9))
+    return min(times)
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 def _between_events(function: Callable[[], Any]) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(_HEAD_START)
@@ -53,19 +76,15 @@ def _between_events(function: Callable[[], Any]) -> tuple[torch.cuda.Event, torc
 
 
 def _wall_clock(work: Work, device: torch.device, calls: int = 10) -> list[float]:
-    def wait() -> None:
-        if device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-
     rounds: list[list[float]] = [[] for _ in work]
     for _ in range(_ROUNDS):
         for function, seconds in zip(work, rounds, strict=True):
             function()
-            wait()
+            _wait(device)
             start = time.perf_counter()
             for _ in range(calls):
                 function()
-            wait()
+            _wait(device)
             seconds.append((time.perf_counter() - start) / calls)
     return [statistics.median(seconds) for seconds in rounds]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import math
 import os
@@ -19,11 +20,13 @@ from porosx.calls.signature import Call, Examples
 from porosx.capture import Source, captures, file_kind, model_device
 from porosx.engines.selection import choose_device, choose_engine, examples_device
 from porosx.errors import CaptureError, FileError, OptionError, warn
+from porosx.frontends import speedup
 from porosx.frontends.module import PorosModule
 from porosx.ir.captured import Capture
 from porosx.lowering import Lowered, Lowerer, require_full
 from porosx.lowering.cache import EngineCache
 from porosx.lowering.describe import describe_inputs
+from porosx.lowering.usage import weigh_by_usage
 from porosx.options import PorosOptions, checked_options
 from porosx.process import keeping_young, quiet
 from porosx.report.paths import shorten_in_report
@@ -34,6 +37,8 @@ from porosx.runtime.compiled import Compiled, CompiledRegion, preserved
 from porosx.storage.model_cache import ModelCache
 from porosx.utils import outputs
 from porosx.verify import Verifier
+
+_SHELL = "shell"
 
 
 def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> PorosModule:
@@ -83,12 +88,17 @@ def compile_onnx(model: Any, inputs: Any, options: PorosOptions) -> PorosModule:
         source = model if isinstance(model, OnnxSource) else OnnxSource.open(model)
         lowerer = OnnxLowerer(source, inputs, options)
         compiled, report, calls = lowerer.lower(progress.stage)
+        module = PorosModule(compiled, report, options)
+        if compiled.device.type == "cuda":
+            module._warm_up(calls)
+        progress.stage("timing")
+        # A copy has a session of its own, which goes with it.
+        speedup.measure(module, copy.copy(compiled.original), calls[-1])
+        module.stats.reset_calls()
     if lowerer.fallbacks:
         warn(f"{report.model}: {lowerer.fallbacks[0]}")
-    module = PorosModule(compiled, report, options)
-    if compiled.device.type == "cuda":
-        module._warm_up(calls)
-        module.stats.reset_calls()
+    elif speedup.is_slower(report):
+        warn(speedup.advice(report, options))
     return module
 
 
@@ -182,9 +192,11 @@ class _Job:
             # These examples have not been run, so any that holds indices waits for a real call.
             calls = concrete_calls(self.inputs, self.binder, module._compiled.signatures, self.device)
             floats = [call for call in calls[-1:] if all(t.is_floating_point() for t in call.flatten()[0])]
-            return self._make_ready(module, [call.map(self._place) for call in floats])
+            self._make_ready(module, [call.map(self._place) for call in floats], timed=False)
+            self._warn(module.report, [])
+            return module
         module, failures = self._build()
-        self._make_ready(module, [group.calls[-1] for group in self.groups])
+        self._make_ready(module, [group.calls[-1] for group in self.groups], timed=True)
         self._warn(module.report, failures)
         if model_cache and module.report.coverage and not failures:
             model_cache.put(module._bundle)
@@ -207,16 +219,19 @@ class _Job:
                 return module, [line for region in lowered for one in region for line in one.failures]
             self.rejected.append(f"{capture.route}: the compiled model differs, as {report.check.detail}")
 
-    def _make_ready(self, module: PorosModule, calls: list[Call]) -> PorosModule:
+    def _make_ready(self, module: PorosModule, calls: list[Call], *, timed: bool) -> None:
         self.stage("warming up")
         if self.device.type == "cuda":  # Or a small lasting buffer may pin a large block of the references'.
             torch.cuda.empty_cache()
+        calls = [call for call in calls if module._compiled.accepts(call)]
         with quiet():
-            module._warm_up([call for call in calls if module._compiled.accepts(call)])
+            module._warm_up(calls)
+        if timed and calls:
+            self.stage("timing")
+            speedup.measure(module, self.source.module, calls[-1])
         module.stats.reset_calls()
         module.report.cuda_graph = _describe_replay(module)
         module._compiled.offload()
-        return module
 
     def faithful_captures(self) -> Iterator[Verifier]:
         """A verifier for each route's capture that computes what the model does; then an error."""
@@ -275,6 +290,10 @@ class _Job:
                 report.notes += lowered.failures
                 results[-1].append(lowered)
         report.segments += _shell_segments(capture, len(capture.regions))
+        if capture.shell is not None:
+            in_shell = [op for one in report.segments if one.region == _SHELL for op in one.details]
+            keep_state = functools.partial(preserved, self.source, capture.shell)
+            weigh_by_usage(capture, self.groups, keep_state, in_shell, results)
         return report, results
 
     def _link(self, capture: Capture, lowered: list[list[Lowered]]) -> Compiled:
@@ -322,16 +341,20 @@ class _Job:
         elif failures:
             more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
             warn(f"{failures[0]}{more}. The result is right, but slower; see compiled.report")
+        elif not report.coverage and any(segment.engine != TORCH for segment in report.segments):
+            warn("every engine is in a branch that no example takes. See compiled.report")
         elif not report.coverage:
             reason = next((segment.reason for segment in report.segments), "the model has no op to lower")
             warn(f"nothing was lowered to {report.engine}: {reason}. See compiled.report")
+        elif speedup.is_slower(report):
+            warn(speedup.advice(report, self.options))
 
 
 def _shell_segments(capture: Capture, before: int) -> list[Segment]:
     last = len(capture.regions)
     ops = [op for op in (capture.shell.ops if capture.shell else []) if min(op.before, last) == before]
     details = [Op(op.name, op.module, op.source, op.reason) for op in ops]
-    return [Segment(TORCH, details, region="shell")] if details else []
+    return [Segment(TORCH, details, region=_SHELL)] if details else []
 
 
 def _describe_replay(module: PorosModule) -> str:

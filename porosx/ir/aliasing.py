@@ -156,9 +156,10 @@ class PinnedMemory:
     def __init__(self, graph: fx.GraphModule) -> None:
         self.groups = alias_groups(graph)
         self.written = {self.groups.get(t) for node in ir.calls(graph) for t in written(node)}
-        raw = {self.groups.get(node.all_input_nodes[0]) for node in ir.calls(graph) if reads_layout(node)}
-        self.pinned = (self.written | raw) - {None}
-        self.raw = raw
+        self.readers = {self.groups.get(n.all_input_nodes[0]): n for n in ir.calls(graph) if reads_layout(n)}
+        """For each group that is read raw, an op that does so."""
+        self.raw = set(self.readers)
+        self.pinned = (self.written | self.raw) - {None}
 
     def is_pinned_view(self, node: fx.Node) -> bool:
         """Whether the op's result shares such memory with its input. An engine would return a copy."""

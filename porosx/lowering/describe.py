@@ -26,7 +26,7 @@ def describe(
     for node in partitioner.graph.graph.nodes:
         node.meta.pop("segment", None)
     for group in groups:
-        details = _ops(group)
+        details = _ops(group, engine)
         if not details:
             continue
         index = first_index + len(segments)
@@ -41,7 +41,7 @@ def describe(
     return segments
 
 
-def _ops(group: Group) -> list[Op]:
+def _ops(group: Group, engine: str) -> list[Op]:
     ops: dict[ir.Origin, Op] = {}
     for node in group.nodes:
         origin = ir.origin(node)
@@ -50,7 +50,7 @@ def _ops(group: Group) -> list[Op]:
         op = ops.setdefault(origin, Op(origin.op, origin.module, origin.source))
         op.flops += flops(node)
         if op.reason is None and node in group.fallbacks:
-            op.reason, op.advice = group.fallbacks[node]
+            op.reason, op.advice = group.fallbacks[node].reason, group.fallbacks[node].advice_for(engine)
     return list(ops.values())
 
 

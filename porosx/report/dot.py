@@ -38,6 +38,7 @@ def _node(index: int, segment: Segment, total: int) -> str:
     lines = [
         f"{index}: {segment.engine}, {strings.count(len(segment.details), 'op')}",
         ", ".join(f"{name} {figure}" for name, figure in figures if figure),
+        *([] if segment.reached else [f"runs {strings.reach(segment)}"]),
         *_first(strings.tally(segment.ops)),
         *_first([f"in {strings.named_tensor(value)}" for value in segment.inputs]),
         *_first([f"out {strings.named_tensor(value)}" for value in segment.outputs]),

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from porosx import ir
+from porosx.utils.compat import tree_leaves, tree_map_only
 
 Arguments = list[Any]
 """An op's arguments in the order of its schema, with each tensor replaced by its shape."""
 
 # Ops that only create or move data. Views are known by their schemas.
 _MOVES = frozenset(
-    """_to_copy _unsafe_view arange cat channel_shuffle clone concat constant_pad_nd copy dropout embedding
+    """_pack_padded_sequence _pad_packed_sequence
+    _to_copy _unsafe_view arange cat channel_shuffle clone concat constant_pad_nd copy dropout embedding
     empty empty_like expand_copy fill flip full full_like gather index index_put index_select lift_fresh_copy
     new_empty new_full new_ones new_zeros ones ones_like pad pixel_shuffle pixel_unshuffle repeat roll
     scalar_tensor scatter select_scatter slice_scatter stack tile type_as zeros zeros_like""".split()  # noqa: SIM905
@@ -29,17 +31,36 @@ def flops(node: fx.Node) -> int:
     Convolutions, matrix products, attention and recurrent layers are counted by formula. Any other arithmetic
     counts one for each element of its first input or of its result, whichever is larger.
     """
-    if not isinstance(node.target, ir.OpOverload) or node.target.is_view or not (results := ir.tensors(node)):
-        return 0
-    namespace, _, name = ir.op_name(node).partition("::")
-    if namespace == "aten" and name in _MOVES:
+    if not isinstance(node.target, ir.OpOverload) or not (results := ir.tensors(node)):
         return 0
     arguments = list(fx.node.map_arg(list(ir.arguments(node).values()), _shape))
-    result = math.prod(_shape(node) or map(_size, results[0].shape))
-    if namespace == "aten" and name in _FORMULAS:
-        return _FORMULAS[name](arguments, result)
-    shapes = filter(None, map(_shape, node.all_input_nodes))
-    return max(result, math.prod(next(shapes, (0,))))
+    first = next(filter(None, map(_shape, node.all_input_nodes)), (0,))
+    return _count(node.target, arguments, first, _shape(node) or tuple(map(_size, results[0].shape)))
+
+
+def flops_of_call(op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int:
+    """The same for an op that has run on real tensors."""
+
+    def shape(tensor: torch.Tensor) -> tuple[int, ...]:
+        return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
+
+    def shapes(value: Any) -> list[tuple[int, ...]]:
+        return [shape(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+    if not (results := shapes(result)):
+        return 0
+    rest = [kwargs.get(one.name, one.default_value) for one in op._schema.arguments[len(args) :]]
+    arguments = tree_map_only(torch.Tensor, shape, [*args, *rest])
+    return _count(op, arguments, next(filter(None, shapes(args)), (0,)), results[0])
+
+
+def _count(op: ir.OpOverload, arguments: Arguments, first: Sequence[int], result: Sequence[int]) -> int:
+    name = ir.out_of_place(op._schema.name).removeprefix("aten::")
+    if op.is_view or name in _MOVES:
+        return 0
+    if name in _FORMULAS:
+        return _FORMULAS[name](arguments, math.prod(result))
+    return max(math.prod(result), math.prod(first))
 
 
 def _shape(node: fx.Node) -> tuple[int, ...]:
@@ -87,6 +108,25 @@ def _recurrent(arguments: Arguments, result: int) -> int:
     return 2 * steps * sum(math.prod(weight) for weight in weights if len(weight) == 2)
 
 
+def _cell(arguments: Arguments, result: int) -> int:
+    return 2 * math.prod(arguments[0][:-1]) * sum(math.prod(weight) for weight in arguments[2:4])
+
+
+def _fused_layer(weights: Sequence[int]) -> Callable[[Arguments, int], int]:
+    """PyTorch's own fast path for self-attention, with its weights at these positions."""
+
+    def count(arguments: Arguments, result: int) -> int:
+        *rows, width = arguments[0]
+        per_row = sum(math.prod(arguments[index]) for index in weights) + 2 * math.prod(rows[-1:]) * width
+        return 2 * math.prod(rows) * per_row
+
+    return count
+
+
+def _tensordot(arguments: Arguments, result: int) -> int:
+    return 2 * result * math.prod(arguments[0][axis] for axis in arguments[2])
+
+
 def _einsum(arguments: Arguments, result: int) -> int:
     equation, operands = arguments[:2]
     sizes: dict[str | int, int] = {}
@@ -107,4 +147,10 @@ _FORMULAS: dict[str, Callable[[Arguments, int], int]] = {
     **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _recurrent),
     "scaled_dot_product_attention": _attention,
     "einsum": _einsum,
+    "tensordot": _tensordot,
+    "bilinear": lambda arguments, result: 2 * result * math.prod(arguments[2][1:]),
+    **dict.fromkeys(["lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"], _cell),
+    **dict.fromkeys(["cdist", "_int_mm", "quantized::linear", "quantized::linear_dynamic"], _product(0)),
+    "_native_multi_head_attention": _fused_layer([5, 7]),
+    "_transformer_encoder_layer_fwd": _fused_layer([3, 5, 14, 16]),
 }

@@ -100,6 +100,7 @@ def _segments(report: ReportData) -> Iterator[Markup]:
 def _contents(segment: Segment) -> Iterator[Markup]:
     yield _definitions(
         [
+            ("Runs", strings.reach(segment)),
             ("Ops", strings.listing(strings.tally(segment.ops))),
             ("Inputs", [tag("div", tag("code", strings.named_tensor(value))) for value in segment.inputs]),
             ("Outputs", [tag("div", tag("code", strings.named_tensor(value))) for value in segment.outputs]),

@@ -62,6 +62,8 @@ class Segment:
     cached: bool = False
     milliseconds: float | None = None
     """Its time in a call, once `PorosModule.profile` has measured it."""
+    reached: bool = True
+    """False in a branch that no example takes."""
 
     @property
     def ops(self) -> list[str]:
@@ -121,12 +123,22 @@ class ReportData:
     notes: list[str] = field(default_factory=list)
     compile_seconds: float | None = None
     """None where nothing was built, as in `explain`."""
+    speedup: float | None = None
+    """The baseline's time over the compiled model's on the last example, from a brief timing."""
+    original_milliseconds: float | None = None
+    """The baseline's time in that timing."""
+
+    @property
+    def baseline(self) -> str:
+        """What `speedup` is measured against."""
+        return "plain ONNX Runtime" if self.route == "onnx" else "eager"
 
     @property
     def coverage(self) -> float:
-        """The share of non-constant ops that run inside engines."""
-        total = sum(len(segment.details) for segment in self.segments)
-        lowered = sum(len(segment.details) for segment in self.segments if segment.engine != TORCH)
+        """The share of non-constant ops that run inside engines, of the segments that are reached."""
+        reached = [segment for segment in self.segments if segment.reached]
+        total = sum(len(segment.details) for segment in reached)
+        lowered = sum(len(segment.details) for segment in reached if segment.engine != TORCH)
         return lowered / total if total else 0.0
 
     @property

@@ -108,15 +108,27 @@ def outcome(check: Check) -> str:
     return ", ".join(parts) + (f"; {check.detail}" if check.detail else "")
 
 
+def speedup(report: ReportData) -> str:
+    if report.speedup is None or report.original_milliseconds is None:
+        return ""
+    before, after = report.original_milliseconds, report.original_milliseconds / report.speedup
+    return f"{report.speedup:.2f}x against {report.baseline}, briefly timed: {before:,.3f} to {after:,.3f} ms"
+
+
+def reach(segment: Segment) -> str:
+    return "" if segment.reached else "only in a branch that no example takes"
+
+
 def title(report: ReportData) -> str:
     return f"{report.model}: {report.engine} on {report.device}, {report.precision}"
 
 
 def overview(report: ReportData, limit: int | None = None) -> list[tuple[str, str]]:
     """The labelled lines that head a report."""
-    engines = [segment for segment in report.segments if segment.engine != TORCH]
+    reached = [segment for segment in report.segments if segment.reached]
+    engines = [segment for segment in reached if segment.engine != TORCH]
     lowered = sum(len(segment.details) for segment in engines)
-    ops = sum(len(segment.details) for segment in report.segments)
+    ops = sum(len(segment.details) for segment in reached)
     coverage = f"{lowered:,} of {count(ops, 'op')} in {count(len(engines), 'engine')}"
     if ops:
         coverage = f"{share(lowered, ops)}: {coverage}"
@@ -124,11 +136,14 @@ def overview(report: ReportData, limit: int | None = None) -> list[tuple[str, st
         coverage += (
             f", {share(sum(s.flops for s in engines), report.flops)} of {magnitude(report.flops)} FLOPs"
         )
+    if idle := sum(segment.engine != TORCH and not segment.reached for segment in report.segments):
+        coverage += f"; not counting {count(idle, 'engine')} that no example reaches"
     seconds = report.compile_seconds
     lines = [
         ("Inputs", listing([named_tensor(value) for value in report.inputs], limit)),
         ("Coverage", coverage),
         ("Check", outcome(report.check)),
+        ("Speed-up", speedup(report)),
         ("CUDA graph", report.cuda_graph),
         ("Capture", report.route),
         ("Compiled", "no, this is the plan" if seconds is None else f"in {seconds:.2f} s"),

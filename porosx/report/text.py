@@ -59,6 +59,7 @@ def _segments(report: ReportData, rows: int | None, entries: int | None) -> Iter
 def _contents(segment: Segment, entries: int | None) -> list[tuple[str, str]]:
     doubtful = segment.check.verdict not in ("verified", "unchecked")
     lines = [
+        ("runs", strings.reach(segment)),
         ("ops", strings.listing(strings.tally(segment.ops), entries and 3 * entries)),
         ("in", strings.listing([strings.named_tensor(value) for value in segment.inputs], entries)),
         ("out", strings.listing([strings.named_tensor(value) for value in segment.outputs], entries)),

@@ -29,7 +29,14 @@ def report(
         ops = [Op(f"{node.domain or 'onnx'}::{node.op_type}", node.name) for node in nodes]
         inputs = [_input(signature, spec) for spec in signature.tensors]
         region = ", ".join(map(signature.describe, signature.tensors)) if len(groups) > 1 else ""
-        segments.append(Segment(engine, ops, inputs, list(map(_output, source.outputs)), region=region))
+        named = {
+            name: size
+            for port, given in zip(source.inputs, inputs, strict=True)
+            for name, size in zip(port.shape or (), given.shape, strict=False)
+            if name != "?"
+        }
+        outputs = [_output(port, named) for port in source.outputs]
+        segments.append(Segment(engine, ops, inputs, outputs, region=region))
     return Report(
         source.name, str(device), engines[0], "fp32", "onnx", segments[0].inputs, segments, notes=notes
     )
@@ -50,7 +57,7 @@ def _input(signature: Signature, spec: TensorSpec) -> TensorInfo:
     return TensorInfo(spec.name, dtype_name(spec.dtype), shape)
 
 
-def _output(port: Port) -> TensorInfo:
-    return TensorInfo(
-        port.name, dtype_name(port.dtype), ["..."] if port.shape is None else list(map(str, port.shape))
-    )
+def _output(port: Port, named: dict[int | str, str]) -> TensorInfo:
+    """A size has the range of the input's that shares its name. Other names are an exporter's formulas."""
+    sizes = (str(size) if isinstance(size, int) else named.get(size, "?") for size in port.shape or ())
+    return TensorInfo(port.name, dtype_name(port.dtype), ["..."] if port.shape is None else list(sizes))
