@@ -10,6 +10,7 @@ from porosx.calls.structure import flatten, from_json, unflatten, walk
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
+_BY_NAME = (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
 _KINDS = inspect._ParameterKind.__members__
 
 
@@ -19,6 +20,7 @@ class Binder:
     def __init__(self, parameters: inspect.Signature) -> None:
         self.parameters = parameters
         self.names = [p.name for p in parameters.parameters.values() if p.kind in _POSITIONAL]
+        self._named = {p.name for p in parameters.parameters.values() if p.kind in _BY_NAME}
         self._defaults = {}
         for parameter in parameters.parameters.values():
             tensors, structure = flatten(parameter.default)
@@ -26,14 +28,20 @@ class Binder:
                 self._defaults[parameter.name] = structure
 
     def canonical(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Raises TypeError where `forward` would."""
+        """Only `**kwargs` keep the order that they come in. Raises TypeError where `forward` would."""
         bound = self.parameters.bind(*args, **kwargs)
         if len(args) <= len(self.names):  # Otherwise every parameter before *args has to keep its place.
             for name, given in list(bound.arguments.items()):
                 movable = self.parameters.parameters[name].kind is not _Parameter.POSITIONAL_ONLY
                 if movable and self._defaults.get(name) == flatten(given)[1]:
                     del bound.arguments[name]
-        return Call(bound.args, dict(sorted(bound.kwargs.items())))
+        keywords = bound.kwargs
+        named = sorted(keywords.keys() & self._named)
+        return Call(bound.args, {name: keywords[name] for name in named} | keywords)
+
+    def free_keywords(self, call: Call) -> list[str]:
+        """Those that go to `**kwargs`."""
+        return [name for name in call.kwargs if name not in self._named]
 
     def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:

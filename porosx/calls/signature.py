@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from porosx.calls import conditions
+from porosx.calls.assumptions import Assumptions
 from porosx.calls.structure import Structure, flatten, from_json, map_tensors, unflatten, walk
 
 
@@ -65,13 +66,15 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Signature:
-    """Everything about a call but its tensors' contents and strides."""
+    """All that a graph relies on in a call, which is never its tensors' contents."""
 
     structure: Structure
     tensors: tuple[TensorSpec, ...]
     symbols: dict[str, Range] = field(default_factory=dict)
     conditions: tuple[str, ...] = ()
     """What else the sizes must satisfy, in the language of `porosx.calls.conditions`: `"d1 % 32 == 0"`."""
+    assumptions: Assumptions = field(default_factory=Assumptions)
+    """What the model has observed besides. `mismatch` leaves these to a check of each call."""
 
     @staticmethod
     def of(calls: Sequence[Call], names: Sequence[str] = ()) -> Signature:
@@ -139,12 +142,16 @@ class Signature:
     def replace(self, **changes: Any) -> Signature:
         return dataclasses.replace(self, **changes)
 
+    def assuming(self, more: Assumptions) -> Signature:
+        return self.replace(assumptions=self.assumptions | more)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "structure": self.structure,
             "tensors": [[t.name, dtype_name(t.dtype), str(t.device), t.shape] for t in self.tensors],
             "symbols": self.symbols,
             "conditions": self.conditions,
+            "assumptions": self.assumptions.to_json(),
         }
 
     @staticmethod
@@ -154,7 +161,8 @@ class Signature:
             for name, dtype, device, shape in data["tensors"]
         )
         symbols = {name: Range(*ends) for name, ends in data["symbols"].items()}
-        return Signature(from_json(data["structure"]), tensors, symbols, tuple(data["conditions"]))
+        assumed = Assumptions.from_json(data.get("assumptions", {}))
+        return Signature(from_json(data["structure"]), tensors, symbols, tuple(data["conditions"]), assumed)
 
 
 class Examples(NamedTuple):

@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 
 from porosx import ir
+from porosx.calls.assumptions import AutogradReads
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import walk
 from porosx.capture.adapters import parameters_of, split_at_control_flow
@@ -20,6 +21,7 @@ from porosx.capture.effects import Effects, describe, find_effects, lasting_chan
 from porosx.capture.exporting import capture_export
 from porosx.capture.location import Locator
 from porosx.capture.objects import reachable
+from porosx.capture.observing import python_reads
 from porosx.capture.python_shell import (
     Attributes,
     Child,
@@ -59,12 +61,12 @@ def capture_children(
     notes += [
         f"{search.paths[child]}: {note}" for child, one in search.captured.items() for note in one.notes
     ]
-    ops = search.shell_ops()
+    ops, autograd = search.shell_ops(), search.autograd_reads()
     for child in search.captured:  # One may be inside another, which must not see that as a change.
         make_divertible(child)
     children = [Child(child, capture, search.caches[child]) for child, capture in search.captured.items()]
     shell = PythonShell(source.module, children, ops)
-    return Capture("children", regions, source.module, shell, notes)
+    return Capture("children", regions, source.module, shell, notes, autograd)
 
 
 class _ChildSearch:
@@ -138,6 +140,14 @@ class _ChildSearch:
     def _changed_by_parent(self, child: nn.Module) -> list[str]:
         with torch.no_grad():
             return lasting_changes(self.source, self.source.module, child, self.calls[-1])
+
+    def autograd_reads(self) -> AutogradReads:
+        found = [one.autograd for one in self.captured.values()]
+        for call in self.calls:
+            with self.source.preserved(), torch.no_grad():
+                reads = python_reads(functools.partial(call.clone().run, self.source.module))
+            found.append(AutogradReads(reads.grad_mode, reads.requires_grad))
+        return AutogradReads(*map(any, zip(*found, strict=True)))
 
     def shell_ops(self) -> list[ShellOp]:
         """The ops that the examples run outside the captured children."""

@@ -39,7 +39,9 @@ class Emitter:
     extra: Mapping[Any, Callable[..., str]] = field(default_factory=dict)
     """The source for other targets, from that of their arguments."""
 
-    def emit(self, graph: fx.GraphModule, inputs: Sequence[str]) -> tuple[list[str], list[str]]:
+    def emit(
+        self, graph: fx.GraphModule, inputs: Sequence[str], prefix: str = "v"
+    ) -> tuple[list[str], list[str]]:
         """The statements that compute a graph from the expressions `inputs`, and those of its outputs."""
         names = dict(zip(ir.placeholders(graph), inputs, strict=True))
         lines = []
@@ -48,7 +50,7 @@ class Emitter:
                 names[node] = self.tensor(ir.attribute(node))
             elif node.op == "call_function":
                 source, number = self._call(node, names), number_type(node)
-                names[node] = f"v{len(names)}"
+                names[node] = f"{prefix}{len(names)}"
                 lines.append(f"{names[node]} = {f'{number.__name__}({source})' if number else source}")
         return lines, [self._value(output, names) for output in ir.outputs(graph)]
 

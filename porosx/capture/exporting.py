@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,12 +18,15 @@ from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from porosx import ir
+from porosx.calls.binding import Binder
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import flatten_result, walk
 from porosx.capture.adapters import parameters_of
 from porosx.capture.attention import traceable_transformers
 from porosx.capture.effects import Effects, find_effects
+from porosx.capture.equivalence import Prober, Variant
 from porosx.capture.location import raised_at
+from porosx.capture.observing import python_reads
 from porosx.capture.recording import RecordingMode
 from porosx.capture.source import Source
 from porosx.capture.tracing import Tracer, trace
@@ -43,31 +48,20 @@ def capture_export(
     state: Sequence[torch.Tensor] = (),
 ) -> Capture:
     """`module` as one region. `path` is where it sits in the model, and `state` what others write in it."""
-    from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
-    from torch._export.utils import _compiling_state_context
-
     _check_exportable(module, effects)
     state = [*effects.written, *state]
 
-    def forward(tracer: Tracer, call: Call) -> Any:
-        with (
-            torch.compiler.set_stance("force_eager"),
-            _compiling_state_context(),
-            _override_builtin_ops(),
-            _symbolic_len() if tracer.sizes.ranges else contextlib.nullcontext(),
-            torch.jit.optimized_execution(False),
-            traceable_transformers(module),
-            _NonStrictTorchFunctionHandler(),
-            RecordingMode(tracer, module, state, path).active(),
-        ):
-            return call.run(module)
+    def trace_once(examples: Examples, variant: Variant | None = None) -> tuple[Trace, list[str]]:
+        with source.preserved(module):
+            return trace_module(module, examples, state, path, variant)
 
-    def trace_once(examples: Examples) -> tuple[Trace, list[str]]:
-        try:
-            with source.preserved(module), size_oblivious():
-                return trace(forward, examples, state, flatten_result)
-        except Exception as error:
-            raise CaptureError(_explain(error)) from error
+    def guarded(one: Trace) -> Trace:
+        call = one.examples[-1]
+        with source.preserved(module), torch.no_grad():
+            reads = python_reads(functools.partial(call.clone().run, module))
+        prober = Prober(lambda examples, variant: trace_once(examples, variant)[0], module, one)
+        assumed = prober.assumptions(reads, Binder(parameters_of(module)).free_keywords(call))
+        return dataclasses.replace(one, signature=one.signature.assuming(assumed))
 
     traces, notes = [], []
     for group in groups:
@@ -83,10 +77,38 @@ def capture_export(
                     break
             else:
                 break
-        traces += found
+        traces += map(guarded, found)
         notes += narrowed if len(found) == 1 else [_describe_split(found)]
     _check_writes(traces, effects)
     return Capture(route, [Region(path or "forward", traces, module)], module, notes=notes)
+
+
+def trace_module(
+    module: nn.Module, examples: Examples, state: Sequence[torch.Tensor], path: str, variant: Variant | None
+) -> tuple[Trace, list[str]]:
+    """As `tracing.trace`. The module's Python state is left as the traced call leaves it."""
+    from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
+    from torch._export.utils import _compiling_state_context
+
+    def forward(tracer: Tracer, call: Call) -> Any:
+        call = variant(call) if variant else call
+        with (
+            torch.compiler.set_stance("force_eager"),
+            _compiling_state_context(),
+            _override_builtin_ops(),
+            _symbolic_len() if tracer.sizes.ranges else contextlib.nullcontext(),
+            torch.jit.optimized_execution(False),
+            traceable_transformers(module),
+            _NonStrictTorchFunctionHandler(),
+            RecordingMode(tracer, module, state, path).active(),
+        ):
+            return call.run(module)
+
+    try:
+        with size_oblivious():
+            return trace(forward, examples, state, flatten_result)
+    except Exception as error:
+        raise CaptureError(_explain(error)) from error
 
 
 @contextlib.contextmanager

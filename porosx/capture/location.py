@@ -61,13 +61,16 @@ def raised_at(error: BaseException) -> str:
     return _line((frame.filename, frame.lineno) for frame in frames)
 
 
+def is_users(file: str) -> bool:
+    """Whether code is the model's own, or a library's that it uses, and not torch's or porosx's."""
+    return not file.startswith((_TORCH, _POROSX, "<frozen")) and not file.endswith("contextlib.py")
+
+
 def _line(frames: Iterable[tuple[str, object]], users_only: bool = False) -> str:
     """The innermost line of the user's code, else of one of torch's layers."""
     layer = ""
     for file, line in frames:
-        if not file.startswith((_TORCH, _POROSX, "<frozen", "<eval", "<string>")) and not file.endswith(
-            "contextlib.py"
-        ):
+        if is_users(file) and not file.startswith(("<eval", "<string>")):
             return f"{file}:{line}"
         if not layer and not users_only and file.startswith(_LAYERS):
             layer = f"{file}:{line}"

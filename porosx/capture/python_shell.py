@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from porosx.calls.signature import Call
+from porosx.capture import higher_order
 from porosx.capture.torchscript.program import ScriptProgram
 from porosx.ir.captured import Capture, ShellOp
 from porosx.utils.compat import is_any_autocast_enabled
@@ -27,12 +28,12 @@ _diversions: contextvars.ContextVar[Mapping[nn.Module, Diversion] | None] = cont
 def make_divertible(child: nn.Module) -> None:
     """Let `run_diverted` replace calls to `child`. Outside it, the child behaves as before."""
     entries = (vars(child).get(name) for name in ("forward", "_compiled_call_impl"))
-    if any(getattr(entry, "func", None) is _dispatch for entry in entries):
-        return
-    if child._forward_hooks or child._forward_pre_hooks:  # They are part of the call that is replaced.
-        vars(child)["_compiled_call_impl"] = functools.partial(_dispatch, child, child._call_impl)
-    else:
-        vars(child)["forward"] = functools.partial(_dispatch, child, child.forward)
+    entry = next((one for one in entries if getattr(one, "func", None) is _dispatch), None)
+    if entry is None:
+        hooked = child._forward_hooks or child._forward_pre_hooks  # They are part of the replaced call.
+        entry = functools.partial(_dispatch, child, child._call_impl if hooked else child.forward)
+        vars(child)["_compiled_call_impl" if hooked else "forward"] = entry
+    higher_order.register(id(child), entry)
 
 
 def run_diverted(
@@ -50,6 +51,8 @@ def run_diverted(
 
 
 def _dispatch(child: nn.Module, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() and higher_order.in_branch():
+        return higher_order.call_whole(id(child), *args, **kwargs)
     diversion = (_diversions.get() or {}).get(child)
     if diversion is None:
         return plain(*args, **kwargs)

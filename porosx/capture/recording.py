@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -10,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 from torch.amp import autocast_mode
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.sym_node import SymNode
 from torch.overrides import TorchFunctionMode
 
 from porosx import ir
+from porosx.calls.assumptions import overrides_functions
 from porosx.capture.location import Locator
+from porosx.capture.observing import MEMORY_READS, TensorReads, called_by_user, name_of
 from porosx.capture.tracing import Tracer
 from porosx.errors import CaptureError
 from porosx.ir.aliasing import storage
@@ -42,8 +45,11 @@ _RECURRENT: dict[Any, ir.OpOverload] = {
 _SAMPLERS = (torch.grid_sampler, aten.grid_sampler, aten.grid_sampler.default)
 _LAYERS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.batch_norm, F.layer_norm, F.group_norm, F.gelu}
 _READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
+_CONVERSIONS = {"numpy", "__array__", "__dlpack__", "__format__", "__complex__"}
 # These leave no node: gradients are never needed, and casts take the place of autocast.
 _SWITCHES = {set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast}
+# Code that tries one form of a call and then another meets these in eager too.
+_MISUSES = (TypeError, AttributeError, IndexError)
 _NOISE = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "profiler::")
 
 
@@ -53,10 +59,14 @@ class RecordingMode(TorchFunctionMode):
     def __init__(self, tracer: Tracer, root: nn.Module, state: Collection[Tensor], prefix: str) -> None:
         super().__init__()
         self._tracer = tracer
-        self._graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        self._recorder: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._graph: fx.Graph = self._recorder.graph
         self._locator = Locator(root, prefix)
         self._state = set(map(storage, state))
         self._in_python = True
+        self._reads = TensorReads()
+        self._failure: Exception | None = None
+        """The first error that the model was given. If it catches that, it goes where eager may not."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -66,7 +76,11 @@ class RecordingMode(TorchFunctionMode):
         decisions: list[tuple[SymNode, Any]] = []
 
         def decide(node: SymNode, *args: Any, **kwargs: Any) -> Any:
-            result = evaluate(node, *args, **kwargs)
+            try:
+                result = evaluate(node, *args, **kwargs)
+            except Exception as error:
+                self._failure = self._failure or (error if self._in_python else None)
+                raise
             if self._in_python and node.expr.free_symbols <= sizes.ranges.keys():
                 decisions.append((node, result))
             return result
@@ -77,6 +91,9 @@ class RecordingMode(TorchFunctionMode):
                 yield
         finally:
             del env.evaluate_sym_node
+        if self._failure is not None:
+            raise self._failure
+        self._tracer.assumptions = self._reads.assumptions(self._graph)
         with self._tracer.suspended():
             for node, result in decisions:
                 if node.is_bool():
@@ -87,7 +104,29 @@ class RecordingMode(TorchFunctionMode):
         self._drop_noise()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        name = name_of(func)
+        try:
+            for kind in filter(overrides_functions, types):
+                raise CaptureError(f"it uses a {kind.__name__}, a subclass with its own __torch_function__")
+            if (name in MEMORY_READS or TensorReads.covers(name)) and called_by_user(sys._getframe(1)):
+                if not any(isinstance(arg, FakeTensor) for arg in args) and name in MEMORY_READS:
+                    with self._tracer.suspended():
+                        return func(*args, **kwargs or {})
+                self._observe(name, args, kwargs or {})
+            return self._record(func, args, kwargs or {})
+        except Exception as error:
+            if not isinstance(error, _MISUSES) or func in _READS or name in _CONVERSIONS:
+                # `view` fails in eager for the strides that it fails for here, and `reshape` comes next.
+                self._failure = self._failure or (None if func is Tensor.view else error)
+            raise
+
+    def _observe(self, name: str, args: Any, kwargs: Mapping[str, Any]) -> None:
+        if name in MEMORY_READS:
+            raise CaptureError(f"it reads a tensor's {name}, which differs from call to call")
+        if isinstance(args[0], FakeTensor) and (slot := get_proxy_slot(args[0], self._recorder, None)):
+            self._reads.add(name, slot.proxy.node, len(args) > 1 or bool(kwargs))
+
+    def _record(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if func in _SWITCHES:
             return None
         if isinstance(func, HigherOrderOperator):

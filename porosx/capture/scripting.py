@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from porosx import ir
+from porosx.calls.assumptions import overrides_functions
 from porosx.calls.signature import Call, Examples
 from porosx.calls.structure import flatten, unflatten
 from porosx.capture.effects import Effects, agree
+from porosx.capture.objects import reachable
 from porosx.capture.reshaping import Reshaping
 from porosx.capture.source import Source
 from porosx.capture.torchscript.capture import capture_script
@@ -55,6 +57,11 @@ def script(module: nn.Module) -> torch.jit.ScriptModule:
         "forward" in vars(part) for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)
     ):
         raise CaptureError("a forward method has been replaced on an instance")
+    for _, held in reachable(module, shared=False):
+        if isinstance(held, torch.Tensor) and overrides_functions(type(held)):
+            raise CaptureError(
+                f"it holds a {type(held).__name__}, whose __torch_function__ TorchScript skips"
+            )
     # A failure leaves half-compiled types in torch's cache, which would spoil the user's own scripting.
     cache, jit_recursive.concrete_type_store = (
         jit_recursive.concrete_type_store,

@@ -71,12 +71,16 @@ class Snapshot:
     def restore(self) -> list[torch.Tensor]:
         """Undo every change. Returns the tensors that had been written."""
         written = self.restore_torch()
-        for _, holder, saved in reversed(self._holders):  # TorchScript copies a list when it is assigned.
-            if not _identical(holder, saved):
-                _refill(holder, saved)
+        self.restore_containers()
         for generator in self._generators:
             generator.write(generator.saved)
         return written
+
+    def restore_containers(self) -> None:
+        """Restore only attributes, items and variables."""
+        for _, holder, saved in reversed(self._holders):  # TorchScript copies a list when it is assigned.
+            if not _identical(holder, saved):
+                _refill(holder, saved)
 
     def restore_torch(self) -> list[torch.Tensor]:
         """Restore only what a graph can change: the tensors' contents and torch's global generators."""

@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx.experimental import proxy_tensor
 
 from porosx import ir
+from porosx.calls.assumptions import Assumptions
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import Structure, flatten
 from porosx.capture.trace_cache import TraceCache
@@ -53,6 +54,8 @@ class Tracer(FakeEvaluator):
         self._marked: fx.Node | None = None
         self._recorder: Any = None
         self.cache: TraceCache
+        self.assumptions = Assumptions()
+        """What the traced function has observed of its inputs."""
 
     def mark(self, origin: ir.Origin | None) -> None:
         newest = None
@@ -210,6 +213,7 @@ def _trace_at(
                 for size in node.all_input_nodes[0].meta["val"].shape:
                     tracer.sizes.suspect(size != 1)
         signature = tracer.sizes.specialize(examples.signature, lambda point: _is_right_at(graph, point))
+    signature = signature.assuming(tracer.assumptions)
     for node, spec in zip(ir.placeholders(graph), signature.tensors, strict=True):
         if not ir.is_static(node.meta["val"]):
             node.meta["range"] = signature.shape_range(spec)

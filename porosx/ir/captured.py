@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx, nn
 
+from porosx.calls.assumptions import AutogradReads
 from porosx.calls.signature import Call, Signature
 from porosx.calls.structure import Structure
 
@@ -76,6 +77,8 @@ class Capture:
     shell: Shell | None = None
     notes: list[str] = field(default_factory=list)
     """For the report, such as why an earlier route was passed over."""
+    autograd: AutogradReads = field(default_factory=AutogradReads)
+    """What the code in and under a shell asks. Without a shell, the traces' signatures say so."""
 
 
 class ModelCopy(Protocol):

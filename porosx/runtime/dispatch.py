@@ -4,35 +4,75 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from porosx.calls.assumptions import intercepts_ops
 from porosx.calls.binding import Binder
-from porosx.calls.signature import Call, Signature
+from porosx.calls.signature import Call, Signature, argument_paths
 from porosx.calls.structure import Structure, builder, flatten
+from porosx.runtime.overlap import overlapping
 from porosx.runtime.program import Program
 from porosx.runtime.slots import Slots
 from porosx.runtime.stats import Stats
+from porosx.utils.compat import in_function_mode, in_functorch_transform, is_jit_tracing, is_proxy_tracing
 
 OnMiss = Callable[[Call, str], Any]
+Retrace = Callable[[Signature, Structure, Sequence[int], Sequence[torch.Tensor]], Signature | None]
+"""Given a signature, another structure, the place in it of each of the signature's tensors, and such tensors:
+the part of the signature in which both structures give the same graph, if any."""
+
 _MAX_CACHED = 4096
-_describe = operator.attrgetter("shape", "dtype", "device", "layout")
+_MAX_RETRACED = 16
+_describe = operator.attrgetter("shape", "dtype", "device", "layout", "__class__")
+
+
+class _Route(NamedTuple):
+    found: int
+    """The index of the signature."""
+    places: list[int] | None
+    """Where in the call each of the signature's tensors is, if they are out of order."""
+    check: Callable[[Sequence[torch.Tensor]], str | None] | None
+    """For what the structure and the shapes of a call do not settle."""
+
+
+def active_tracer() -> str | None:
+    """What records or transforms this thread's ops. It would take an engine's result for a constant."""
+    if is_jit_tracing():
+        return "torch.jit.trace"
+    if in_functorch_transform():
+        return "a torch.func transform"
+    return "make_fx or torch.export" if in_function_mode() and is_proxy_tracing() else None
+
+
+def outside_dynamo(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A graph break, so that `torch.compile` calls the function and does not look into it."""
+    return torch.compiler.disable(function)(*args, **kwargs)
 
 
 class Guard:
     """Finds which of several signatures a call is inside."""
 
-    def __init__(self, signatures: Sequence[Signature], binder: Binder | None) -> None:
+    def __init__(
+        self, signatures: Sequence[Signature], binder: Binder | None, retrace: Retrace | None = None
+    ) -> None:
         self._signatures = signatures
         self._binder = binder
-        self._known: dict[Hashable, tuple[int, list[int] | None]] = {}
-        """By argument structure and shapes: the signature, and the tensors' positions if out of order."""
+        self._names = binder.names if binder else ()
+        self._retrace = retrace
+        self._checks = list(map(_check_for, signatures))
+        self._known: dict[Hashable, _Route] = {}
+        """By argument structure and shapes."""
+        self._retraced: dict[tuple[int, Structure], Signature | None] = {}
 
     def match(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[int | str, Sequence[torch.Tensor]]:
         """The index of the signature, or how the call differs from them; and the call's tensors."""
+        if (is_jit_tracing() or in_function_mode() or in_functorch_transform()) and (name := active_tracer()):
+            return f"it is made under {name}, which cannot see into an engine", ()
         tensors: Sequence[torch.Tensor] = (*args, *kwargs.values()) if kwargs else args
         structure = tuple(kwargs)
         for value in tensors:
@@ -40,25 +80,32 @@ class Guard:
                 tensors, structure = flatten((args, kwargs))
                 break
         key = (structure, *map(_describe, tensors))
-        known = self._known.get(key)
-        if known is None:
-            return self._learn(key, tensors, Call(args, kwargs))
-        index, places = known
-        return index, tensors if places is None else [tensors[place] for place in places]
+        route = self._known.get(key)
+        if route is None:
+            learnt, tensors = self._learn(key, tensors, Call(args, kwargs))
+            if isinstance(learnt, str):
+                return learnt, tensors
+            route = learnt
+        index, places, check = route
+        if places is not None:
+            tensors = [tensors[place] for place in places]
+        return index if check is None else check(tensors) or index, tensors
 
     def _learn(
         self, key: Hashable, given: Sequence[torch.Tensor], call: Call
-    ) -> tuple[int | str, Sequence[torch.Tensor]]:
+    ) -> tuple[_Route | str, Sequence[torch.Tensor]]:
         """Binding arguments to parameters takes longer than a launch, so it is done once for a structure."""
         tensors, structure = self._bound(call)
+        if kind := next(filter(intercepts_ops, map(type, tensors)), None):
+            return f"an argument is a {kind.__name__}, a subclass that runs its own code for each op", tensors
         canonical = (structure, *map(_describe, tensors))
-        known = self._known.get(canonical)  # In one step, since another thread may clear it.
-        found = known[0] if known else self._search(tensors, structure)
-        if isinstance(found, str):
-            return found, tensors
+        # In one step, since another thread may clear it.
+        route = self._known.get(canonical) or self._search(tensors, structure)
+        if isinstance(route, str):
+            return route, tensors
         if len(self._known) >= _MAX_CACHED:
             self._known.clear()
-        self._known[canonical] = found, None
+        self._known[canonical] = route
         if sorted(map(id, tensors)) == sorted(map(id, given)):  # Otherwise binding has converted something.
             # One tensor may be given twice, so the order is learnt from aliases that all differ.
             marks = [tensor.detach() for tensor in given]
@@ -66,21 +113,74 @@ class Guard:
             bound, _ = self._bound(Call.unflatten(marks, call.flatten()[1]))
             places = [place_of.get(id(one), -1) for one in bound]
             if sorted(places) == list(range(len(given))):  # A container may copy what it is given.
-                self._known[key] = found, None if places == sorted(places) else places
-        return found, tensors
+                self._known[key] = self._route(
+                    route.found, [places[at] for at in route.places or ()] or places
+                )
+        return route, tensors
+
+    def _route(self, index: int, places: list[int]) -> _Route:
+        return _Route(index, None if places == sorted(places) else places, self._checks[index])
 
     def _bound(self, call: Call) -> tuple[list[torch.Tensor], Structure]:
         return (self._binder.canonical(*call) if self._binder else call).flatten()
 
-    def _search(self, tensors: Sequence[torch.Tensor], structure: Structure) -> int | str:
+    def _search(self, tensors: Sequence[torch.Tensor], structure: Structure) -> _Route | str:
         reasons = {}
         for index, signature in enumerate(self._signatures):
-            reason = signature.mismatch(tensors, structure, self._binder.names if self._binder else ())
+            reason = signature.mismatch(tensors, structure, self._names)
             if reason is None:
-                return index
+                return self._route(index, [])
             reasons[reason] = signature.structure == structure
+        for index, signature in enumerate(self._signatures):
+            if signature.structure != structure and (route := self._equivalent(index, tensors, structure)):
+                return route
         nearest = [reason for reason, alike in reasons.items() if alike] or list(reasons)
         return "; ".join(nearest[:3]) or "nothing was compiled for it"
+
+    def _equivalent(self, index: int, tensors: Sequence[torch.Tensor], structure: Structure) -> _Route | None:
+        """The route for a call that has the signature's tensors, in another order or with other keywords."""
+        signature = self._signatures[index]
+        places = _places(signature.structure, structure, self._names)
+        if places is None:
+            return None
+        ordered = [tensors[place] for place in places]
+        if signature.mismatch(ordered, signature.structure):
+            return None
+        if not signature.assumptions.keyword_order and _unordered(structure) == _unordered(
+            signature.structure
+        ):
+            return self._route(index, places)
+        if self._retrace and (index, structure) not in self._retraced and len(self._retraced) < _MAX_RETRACED:
+            self._retraced[index, structure] = self._retrace(signature, structure, places, ordered)
+        same = self._retraced.get((index, structure))
+        return self._route(index, places) if same and not same.mismatch(ordered, same.structure) else None
+
+
+def _check_for(signature: Signature) -> Callable[[Sequence[torch.Tensor]], str | None] | None:
+    assumptions, names = signature.assumptions, [spec.name for spec in signature.tensors]
+    return (lambda tensors: assumptions.broken(tensors, names)) if assumptions.vary else None
+
+
+def _unordered(structure: Structure) -> Any:
+    args, (_, keywords, values) = structure[1]
+    return args, dict(zip(keywords, values, strict=True))
+
+
+def _places(compiled: Structure, given: Structure, names: Sequence[str]) -> list[int] | None:
+    """Where each compiled tensor is in the given call, unless that differs in more than order and flags.
+
+    A number or a string that has changed is sure to be used, and may take ever new values.
+    """
+    old, new = dict(argument_paths(compiled, names)), dict(argument_paths(given, names))
+    for path in old.keys() | new.keys():
+        parts = {one[path] for one in (old, new) if path in one}
+        if any(part[0] == "opaque" for part in parts):
+            return None
+        if len(parts) > 1 and not all(part[1:2] in (("NoneType",), ("bool",)) for part in parts):
+            return None
+    wanted, found = ([path for path, part in one.items() if part[0] == "leaf"] for one in (old, new))
+    place_of = {path: place for place, path in enumerate(found)}
+    return [place_of[path] for path in wanted] if set(wanted) == set(found) else None
 
 
 class Dispatcher:
@@ -93,49 +193,42 @@ class Dispatcher:
         stats: Stats,
         on_miss: OnMiss,
         binder: Binder | None = None,
+        retrace: Retrace | None = None,
     ) -> None:
         self._programs = programs
         self._builders = [builder(program.outputs) for program in programs]
-        self._guard = Guard([program.signature for program in programs], binder)
+        self._guard = Guard([one.signature.assuming(one.dense) for one in programs], binder, retrace)
         self._slots = slots
         self._stats = stats
         self._on_miss = on_miss
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return outside_dynamo(self.__call__, args, kwargs)
         found, tensors = self._guard.match(args, kwargs)
         if isinstance(found, str):
             return self._on_miss(Call(args, kwargs), found)
         program = self._programs[found]
-        touches_memory = program.written or program.needs_dense or program.state
-        if touches_memory and (reason := _memory_differs(program, tensors)):
+        if (program.written or program.state) and (reason := _shares_memory(program, tensors)):
             return self._on_miss(Call(args, kwargs), reason)
         for tensor in tensors:
             if tensor.requires_grad:
                 tensors = [one.detach() if one.requires_grad else one for one in tensors]
                 break
         flat = self._slots.run(program, tensors)
+        if program.views is not None:
+            flat = program.views.forward(*tensors, *flat)
         self._stats.engine_calls += program.engines
         return self._builders[found](flat)
 
 
-def _memory_differs(program: Program, tensors: Sequence[torch.Tensor]) -> str | None:
-    """The graph was traced on dense inputs that share no memory."""
+def _shares_memory(program: Program, tensors: Sequence[torch.Tensor]) -> str | None:
+    """The graph was traced on inputs that share no memory."""
+    pair = overlapping(tensors, program.written, program.state)
+    if pair is None:
+        return None
+    read, written = pair
     specs = program.signature.tensors
-    for index in program.needs_dense:
-        if not tensors[index].is_contiguous() or tensors[index].storage_offset():
-            return f"the model depends on the strides of {specs[index].name}, which is not contiguous"
-    for index, tensor in enumerate(tensors):
-        if any(_overlap(tensor, state) for state in program.state):
-            return f"{specs[index].name} shares memory with the model's state"
-        for other in program.written:
-            if other != index and _overlap(tensor, tensors[other]):
-                return f"{specs[other].name} is written, and shares memory with {specs[index].name}"
-    return None
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    def end(tensor: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+    if written >= len(specs):
+        return f"{specs[read].name} shares memory with the model's state"
+    return f"{specs[written].name} is written, and shares memory with {specs[read].name}"

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.calls.assumptions import Assumptions
 from porosx.calls.signature import Signature
 from porosx.calls.structure import Structure
 from porosx.cuda import branches
@@ -94,6 +95,7 @@ class Program:
         use_cuda_graph: bool = True,
         needs_dense: Sequence[int] = (),
         props: analysis.GraphProperties | None = None,
+        views: fx.GraphModule | None = None,
     ) -> None:
         self.graph = graph
         self.parts = list(parts)
@@ -103,12 +105,15 @@ class Program:
         self.use_cuda_graph = use_cuda_graph and device.type == "cuda"
         self.needs_dense = tuple(needs_dense)
         """The inputs whose strides decide the result. Other strides than the traced ones are a miss."""
+        self.dense = Assumptions(contiguous=self.needs_dense, offset=self.needs_dense)
+        self.views = views
+        """Where results share memory, makes them from the graph's inputs and outputs (`runtime/views.py`)."""
         self.engines = sum(part.executable is not None for part in self.parts)
         self.scratch_bytes = max((p.executable.scratch_bytes for p in self.parts if p.executable), default=0)
         self.props = props or analysis.GraphProperties(
             analysis.written_inputs(graph), analysis.why_not_capturable(graph, device)
         )
-        self.written = self.props.written
+        self.written = frozenset(self.props.written)
         self.state = ir.state(graph)
         self.capture_blocker = self.props.capture_blocker or next(
             (f"{p.engine} cannot be recorded" for p in self.parts if not _capturable(p)), None
@@ -163,7 +168,7 @@ class Program:
             return self.bind(replayed)
         static = not self.signature.symbols
         make = functools.partial(self.bind, direct, forked=True)
-        return Replayer(make, workspace, static=static, written=self.written)
+        return Replayer(make, workspace, static=static, written=self.props.written)
 
     def describe_replay(self) -> str:
         if not self.use_cuda_graph:

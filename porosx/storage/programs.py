@@ -37,6 +37,7 @@ def encode(
         "graph": serialization.encode(program.graph, table),
         "parts": list(map(encode_part, program.parts)),
         "needs_dense": program.needs_dense,
+        "views": program.views and serialization.encode(program.views, table),
         "written": program.props.written,
         "obstacle": program.props.capture_blocker,
     }
@@ -66,4 +67,5 @@ def decode(
         use_cuda_graph=use_cuda_graph,
         needs_dense=data["needs_dense"],
         props=GraphProperties(tuple(data["written"]), data["obstacle"]),
+        views=serialization.decode(data["views"], tensors, place) if data.get("views") else None,
     )

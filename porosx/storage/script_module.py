@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from porosx import ir
+from porosx.calls.assumptions import Assumptions
 from porosx.calls.signature import Signature
 from porosx.calls.structure import walk
 from porosx.capture.emitter import SCOPE, Emitter, literal
@@ -28,6 +29,28 @@ def _shares_memory(self, a: Tensor, b: Tensor) -> bool:
     if a.numel() == 0 or b.numel() == 0:
         return False
     return a.as_strided([1], [1], 0).is_set_to(b.as_strided([1], [1], 0))
+
+def _apart(self, inputs: List[Tensor], written: List[int], state: List[Tensor]) -> bool:
+    apart = True
+    for index, tensor in enumerate(inputs):
+        for other in written:
+            apart = apart and (other == index or not self._shares_memory(tensor, inputs[other]))
+        for held in state:
+            apart = apart and not self._shares_memory(tensor, held)
+    return apart
+"""
+_HAS_DENSE_STRIDES = """
+def _has_dense_strides(self, tensor: Tensor) -> bool:
+    dense, step = True, 1
+    for axis in range(tensor.dim() - 1, -1, -1):
+        dense = dense and tensor.stride(axis) == step
+        step *= max(tensor.size(axis), 1)
+    return dense
+"""
+# A dict tells tensors apart by identity.
+_ARE_DISTINCT = """
+def _are_distinct(self, tensors: List[Tensor]) -> bool:
+    return len({tensor: 0 for tensor in tensors}) == len(tensors)
 """
 MISS = "this call differs from what was compiled, and {}. Compile with such an example"
 
@@ -155,19 +178,40 @@ class ScriptWriter:
         fits += [
             re.sub(r"\w+", lambda word: sizes.get(word[0], word[0]), one) for one in signature.conditions
         ]
-        lines = ["fits = True", *(f"fits = fits and ({one})" for one in (*fits, *further)), "return fits"]
+        fits += [*self._assumption_checks(signature.assumptions), *further]
+        lines = ["fits = True", *(f"fits = fits and ({one})" for one in fits), "return fits"]
         name = self._define("fits", ", inputs: List[Tensor]) -> bool", lines)
         return tensors, "(" + " and ".join([*checks, f"self.{name}({_tensor_list(tensors)})"]) + ")"
 
     def _memory_checks(self, program: Program) -> list[str]:
         """The graph was traced on dense inputs that share no memory."""
-        inputs = [f"inputs[{index}]" for index in range(len(program.signature.tensors))]
-        written = [*(inputs[index] for index in program.written), *map(self._tensor, program.state)]
-        apart = [f"not self._shares_memory({a}, {b})" for a in written for b in inputs if a != b]
-        if apart and _SHARES_MEMORY not in self._methods:
-            self._methods.append(_SHARES_MEMORY)
-        dense = (inputs[index] for index in program.needs_dense)
-        return [*apart, *(f"{one}.is_contiguous() and {one}.storage_offset() == 0" for one in dense)]
+        checks = self._assumption_checks(program.dense)
+        if program.written or program.state:
+            self._include(_SHARES_MEMORY)
+            written = f"torch.jit.annotate(List[int], {sorted(program.written)})"
+            checks.append(f"self._apart(inputs, {written}, {_tensor_list(map(self._tensor, program.state))})")
+        return checks
+
+    def _assumption_checks(self, assumed: Assumptions) -> list[str]:
+        """All but the order of keywords, which TorchScript does not pass on."""
+        checks = [
+            *(f"inputs[{index}].is_contiguous()" for index in assumed.contiguous),
+            *(f"self._has_dense_strides(inputs[{index}])" for index in assumed.strides),
+            *(f"inputs[{index}].storage_offset() == 0" for index in assumed.offset),
+            *(f"not inputs[{index}].requires_grad" for index in assumed.detached),
+            *["not torch.is_grad_enabled()"] * assumed.no_grad,
+            *["not torch.ops.aten.is_inference(torch.empty([0]))"] * assumed.no_inference,
+        ]
+        if assumed.strides:
+            self._include(_HAS_DENSE_STRIDES)
+        if assumed.distinct:
+            self._include(_ARE_DISTINCT)
+            checks.append(f"self._are_distinct({_tensor_list(f'inputs[{i}]' for i in assumed.distinct)})")
+        return checks
+
+    def _include(self, methods: str) -> None:
+        if methods not in self._methods:
+            self._methods.append(methods)
 
     def _program(self, program: Program, result: Type) -> str:
         parts = [self._part(part) for part in program.parts]
@@ -185,9 +229,14 @@ class ScriptWriter:
                 + f".to({self._device(spec.device)})" * bool(self.home)
             )
         body, outputs = emitter.emit(program.graph, inputs)
-        types = _output_types(program)
+        if program.views is not None:
+            names = [f"output_{index}" for index in range(len(outputs))]
+            body += [f"{name} = {one}" for name, one in zip(names, outputs, strict=True)]
+            replayed, outputs = emitter.emit(program.views, [*inputs, *names], "view_")
+            body += replayed
+        types = _output_types(program)[: len(outputs)]
         if self.home and specs:
-            body += [f"inputs[{index}].detach().copy_({inputs[index]})" for index in program.written]
+            body += [f"inputs[{index}].detach().copy_({inputs[index]})" for index in program.props.written]
             outputs = [
                 f"{one}.to(inputs[0].device)" if of == TENSOR else one
                 for one, of in zip(outputs, types, strict=True)
@@ -221,7 +270,7 @@ def _output_types(program: Program) -> list[Type]:
     return [Type(number.__name__) if number else TENSOR for number in numbers]
 
 
-def _tensor_list(tensors: Sequence[str]) -> str:
+def _tensor_list(tensors: Iterable[str]) -> str:
     return f"[{', '.join(tensors)}]"
 
 

@@ -57,7 +57,7 @@ def of_examples(binder: Binder, signatures: Sequence[Signature]) -> list[ScriptP
     extra = [f"args{index}" for index in range(len(binder.names), max(len(args[1]) for args, _ in calls))]
     keywords = [name for name, one in declared.items() if one.kind is one.KEYWORD_ONLY]
     names = dict.fromkeys(
-        [*binder.names, *extra, *keywords, *(key for _, named in calls for key in named[1])]
+        [*binder.names, *extra, *keywords, *(key for _, named in calls for key in sorted(named[1]))]
     )
     parameters: list[ScriptParameter] = []
     for index, name in enumerate(names):

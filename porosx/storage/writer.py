@@ -185,7 +185,9 @@ class _Writer:
         select = "" if item is None else f"[{item}]"
         writer = ScriptWriter(parameters, compiled.device, self.stored, None if self.shell else compiled.home)
         strict = self.bundle.options.on_shape_miss == "error" and not script_error
-        if self.shell is not None and strict:
+        # A shell is right for any call, unless its regions assume that there are no gradients.
+        general = self.shell is not None and not any(one.assumptions.vary for one in compiled.signatures)
+        if self.shell is not None and not script_error and (strict or not general):
             writer.add_branch(compiled.signatures, writer.call("shell") + select)
         elif self.shell is None and not script_error:
             writer.add_programs(
@@ -196,7 +198,7 @@ class _Writer:
                 MISS.format('on_shape_miss is "error"' if strict else "the file has no original model")
             )
         else:
-            writer.add_return(writer.call("original" if self.shell is None else "shell") + select)
+            writer.add_return(writer.call("shell" if general else "original") + select)
         if not script_error:
             writer.add_example_inputs(compiled.signatures[-1])
         return writer.finish(children, attributes)

@@ -20,6 +20,8 @@ _optional = suppress(ImportError)
 with _optional:
     from torch._dispatch.python import enable_python_dispatcher
 with _optional:
+    from torch._guards import active_fake_mode
+with _optional:
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 with _optional:
     from torch._prims_common import is_contiguous_or_false
@@ -71,6 +73,8 @@ DisablePythonDispatcher = _find("_C._DisablePythonDispatcher")
 DisableTorchDispatch = _find("_C._DisableTorchDispatch")
 DisableTorchFunction = _find("_C.DisableTorchFunction")
 disable_current_modes = _find("utils._python_dispatch._disable_current_modes")
+disabled_torch_dispatch = _find("_C._disabled_torch_dispatch_impl")
+disabled_torch_function = _find("_C._disabled_torch_function_impl")
 enter_autocast = _find("amp._enter_autocast")
 exit_autocast = _find("amp._exit_autocast")
 is_any_autocast_enabled = _find("_C._is_any_autocast_enabled")
@@ -89,6 +93,18 @@ empty_strided_cuda = _find(
     "_C._dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
+
+# Every call asks these.
+in_function_mode = _find("_C._is_torch_function_mode_enabled", lambda: True)
+in_functorch_transform = _find("_C._are_functorch_transforms_active", lambda: False)
+is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+
+
+def is_proxy_tracing() -> bool:
+    """Whether this thread runs under `make_fx`, on which `torch.export` and ONNX export are built."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
 
 
 def size_oblivious() -> AbstractContextManager[Any]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from porosx.calls.assumptions import AutogradReads
 from porosx.calls.signature import Call, Examples
 from porosx.capture.state import Snapshot
 from porosx.capture.torchscript import building, nodes
@@ -17,7 +18,7 @@ from porosx.capture.torchscript.program import ScriptProgram
 from porosx.capture.torchscript.regions import capture_regions
 from porosx.capture.torchscript.symbolic_evaluator import SymbolicEvaluator
 from porosx.capture.tracing import Tracer, trace
-from porosx.ir.captured import Capture, Region
+from porosx.ir.captured import Capture, Region, Trace
 from porosx.options import PorosOptions
 from porosx.process import quiet
 
@@ -30,10 +31,14 @@ def capture_script(
 ) -> Capture:
     """Capture `module.forward`: as one region if it is straight-line code, else as a shell around several."""
     program = ScriptProgram(building.with_hooks(module))
+    autograd = _autograd_reads(program)
     # Whatever stops a single graph, the graph break analysis meets it again and reports it.
     with contextlib.suppress(Exception):
         if nodes.kinds(next(program.graph.outputs()).type()).isdisjoint(OBJECT_KINDS):
-            return _whole(program, groups, route, module)
+            traced = [trace_program(program, examples) for examples in groups]
+            region = Region("forward", [one for one, _ in traced], module)
+            notes = [note for _, notes in traced for note in notes]
+            return Capture(route, [region], module, notes=notes, autograd=autograd)
     devices = (spec.device for group in groups for spec in group.signature.tensors)
     weights = (tensor.device for tensor in (*module.parameters(), *module.buffers()))
     snapshot = Snapshot([module], next((d for d in (*devices, *weights) if d.type == "cuda"), None))
@@ -42,17 +47,25 @@ def capture_script(
             regions, shell = capture_regions(program, groups, options.unconst_ops_thres)
     finally:
         snapshot.restore()
-    return Capture(route, regions, module, shell)
+    return Capture(route, regions, module, shell, autograd=autograd)
 
 
-def _whole(
-    program: ScriptProgram, groups: Sequence[Examples], route: str, module: torch.jit.ScriptModule
-) -> Capture:
+def trace_program(
+    program: ScriptProgram, examples: Examples, variant: Callable[[Call], Call] | None = None
+) -> tuple[Trace, list[str]]:
+    """All of straight-line code as one graph."""
+
     def forward(tracer: Tracer, call: Call) -> Any:
+        tracer.assumptions = _autograd_reads(program).assumptions(len(examples.signature.tensors))
+        call = variant(call) if variant else call
         interpreter = Interpreter(SymbolicEvaluator(program, tracer), program.arguments(call))
         interpreter.run(program.graph.nodes())
         return interpreter.read(program.graph.outputs())[0]
 
-    traced = [trace(forward, examples, program.state) for examples in groups]
-    region = Region("forward", [one for one, _ in traced], module)
-    return Capture(route, [region], module, notes=[note for _, notes in traced for note in notes])
+    return trace(forward, examples, program.state)
+
+
+def _autograd_reads(program: ScriptProgram) -> AutogradReads:
+    """The evaluators answer no to these."""
+    kinds = ("aten::is_grad_enabled", "prim::requires_grad")
+    return AutogradReads(*(any(map(nodes.is_users, program.graph.findAllNodes(kind))) for kind in kinds))

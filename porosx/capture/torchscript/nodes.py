@@ -225,6 +225,16 @@ def origin(node: Node) -> ir.Origin:
     return ir.Origin(ir.out_of_place(node.kind()), path, next(iter(own or places), ""))
 
 
+def is_users(node: Node) -> bool:
+    """Whether a node is from the model's own code, and not from a layer of this or another copy of torch."""
+    if place := node.sourceRange():
+        return "/torch/nn/" not in place.replace(os.sep, "/")
+    # Reading a tensor's property has no place of its own. What uses it has, or else the branch around that.
+    users = [use.user for value in outputs(node) for use in value.uses()]
+    users = [one.owningBlock().owningNode() if one.kind() == "prim::Return" else one for one in users]
+    return any(one is None or not one.sourceRange() or is_users(one) for one in users)
+
+
 def make_tuple(of: Type, items: list[Any]) -> tuple[Any, ...]:
     """A tuple of the class that TorchScript would return."""
     if of.annotation_str.startswith("Tuple["):

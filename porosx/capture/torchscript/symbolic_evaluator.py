@@ -63,6 +63,12 @@ class SymbolicEvaluator(ConcreteEvaluator):
             raise GraphBreak("it branches on a size, and the range of shapes takes both branches")
         return decided
 
+    def _result(self, node: Node, kind: str, args: list[Any]) -> Any:
+        compares = kind in ("aten::__is__", "aten::__isnot__")
+        if compares and all(isinstance(arg, torch.Tensor) for arg in args) and nodes.is_users(node):
+            raise GraphBreak("it asks whether two tensors are one, which may differ from call to call")
+        return super()._result(node, kind, args)
+
     def _constant(self, node: Node) -> Any:
         return self._lift_all(super()._constant(node))
 

@@ -1,0 +1,109 @@
+"""What a model has observed about its call besides shapes and values, and which a graph therefore assumes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from porosx.utils.compat import disabled_torch_dispatch, disabled_torch_function
+
+_DEFAULT_TORCH_FUNCTION = vars(torch.Tensor)["__torch_function__"].__func__
+
+
+class Assumptions(NamedTuple):
+    """A graph is traced without gradients, on distinct dense tensors. Tensors go by their place in a call."""
+
+    contiguous: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    """Those of a new tensor, also on axes of size 1."""
+    offset: tuple[int, ...] = ()
+    """These start where their storage does."""
+    detached: tuple[int, ...] = ()
+    distinct: tuple[int, ...] = ()
+    """No two of these are the same object."""
+    no_grad: bool = False
+    no_inference: bool = False
+    """Neither inference mode, nor a tensor that was made in it."""
+    keyword_order: bool = False
+    """Whether the order of `**kwargs` matters. That order is in the call's structure."""
+
+    def __or__(self, other: Assumptions) -> Assumptions:
+        both: list[Any] = [
+            tuple(sorted({*ours, *theirs})) if isinstance(ours, tuple) else ours or theirs  # type: ignore[misc]
+            for ours, theirs in zip(self, other, strict=True)
+        ]
+        return Assumptions(*both)
+
+    @property
+    def vary(self) -> bool:
+        """Whether a call can break one that an earlier call of the same structure and shapes kept."""
+        return any(self._replace(keyword_order=False))
+
+    def broken(self, tensors: Sequence[torch.Tensor], names: Sequence[str]) -> str | None:
+        """How a call differs from what is assumed, or None."""
+        for index in self.contiguous:
+            if not tensors[index].is_contiguous():
+                return f"the model depends on the strides of {names[index]}, which is not contiguous"
+        for index in self.strides:
+            if tensors[index].stride() != dense_strides(tensors[index].shape):
+                return f"the model depends on the strides of {names[index]}, which are not a new tensor's"
+        for index in self.offset:
+            if tensors[index].storage_offset():
+                return f"the model depends on the storage offset of {names[index]}, which is not 0"
+        for index in self.detached:
+            if tensors[index].requires_grad:
+                return f"the model reads requires_grad, which is set on {names[index]}"
+        seen: dict[int, int] = {}
+        for index in self.distinct:
+            if (first := seen.setdefault(id(tensors[index]), index)) != index:
+                return f"the model may ask whether {names[first]} is {names[index]}, and they are one tensor"
+        if self.no_grad and torch.is_grad_enabled():
+            return "the model reads torch.is_grad_enabled(), and this call is outside torch.no_grad()"
+        if self.no_inference and (torch.is_inference_mode_enabled() or any(map(torch.is_inference, tensors))):
+            return "the model asks about inference mode, and this call or one of its tensors is in it"
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Assumptions:
+        fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in data.items()}
+        return Assumptions(**fields)
+
+
+class AutogradReads(NamedTuple):
+    """What code asks about gradients, where it is not known of which tensors."""
+
+    grad_mode: bool = False
+    requires_grad: bool = False
+
+    def assumptions(self, tensors: int) -> Assumptions:
+        return Assumptions(detached=tuple(range(tensors * self.requires_grad)), no_grad=self.grad_mode)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def intercepts_ops(kind: type[torch.Tensor]) -> bool:
+    """Whether ops on a tensor of this class run the class's code, if only to give results that class."""
+    if kind is torch.Tensor:
+        return False
+    return kind.__torch_function__ is not disabled_torch_function or wraps_tensors(kind)
+
+
+def overrides_functions(kind: type[torch.Tensor]) -> bool:
+    """Whether a class changes ops above the dispatcher only, so that a graph of ops would lose the change."""
+    own = getattr(kind.__torch_function__, "__func__", None) is not _DEFAULT_TORCH_FUNCTION
+    return issubclass(kind, torch.Tensor) and own and intercepts_ops(kind) and not wraps_tensors(kind)
+
+
+def wraps_tensors(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not disabled_torch_dispatch

@@ -1,0 +1,138 @@
+"""What a model's own code asks about its call, besides shapes and values.
+
+Questions from torch's own layers do not count: they only choose between kernels.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.calls.assumptions import Assumptions
+from porosx.capture.location import is_users
+
+_ASSUMED = {
+    "is_contiguous": "contiguous",
+    "stride": "strides",
+    "dim_order": "strides",
+    "storage_offset": "offset",
+    **dict.fromkeys(("requires_grad", "grad_fn", "is_leaf", "grad", "retains_grad"), "detached"),
+    "is_inference": "no_inference",
+}
+MEMORY_READS = frozenset(
+    {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "is_set_to", "is_shared", "is_pinned"}
+    | {"_base", "_is_view", "_version", "_cdata", "is_conj", "is_neg"}
+)
+"""A fake tensor has no answer to these that holds for any real one."""
+_GRADIENT_NAMES = frozenset({"requires_grad", "grad_fn", "is_leaf"})
+_IDENTITY_NAMES = frozenset({"id", "is_", "is_not"})
+_RELAYS = (torch.overrides.__file__, torch.Tensor.dim_order.__code__.co_filename)
+
+
+def name_of(function: Any) -> str:
+    """The name of a method, or of the property that a torch function mode is given the getter of."""
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name
+
+
+def called_by_user(frame: types.FrameType | None) -> bool:
+    """Whether the model's own code made the call that has reached a torch function mode from `frame`."""
+    while frame is not None and frame.f_code.co_filename in _RELAYS:
+        frame = frame.f_back
+    return frame is not None and is_users(frame.f_code.co_filename)
+
+
+class TensorReads:
+    """The traced tensors whose layout or autograd state the model has read."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, set[fx.Node]] = defaultdict(set)
+
+    @staticmethod
+    def covers(name: str) -> bool:
+        return name in _ASSUMED
+
+    def add(self, name: str, node: fx.Node, has_arguments: bool) -> None:
+        kind = _ASSUMED[name]
+        # Only an input's own contiguity or offset is settled by less than all its strides.
+        if kind in ("contiguous", "offset") and (has_arguments or node.op != "placeholder"):
+            self._nodes["strides"].add(node)
+        self._nodes[kind].add(node)
+
+    def assumptions(self, graph: fx.Graph) -> Assumptions:
+        """Layout and `requires_grad` pass from op to op, so a read counts for each input behind it."""
+        inputs = graph.find_nodes(op="placeholder")
+        found: dict[str, Any] = {}
+        for kind, nodes in self._nodes.items():
+            behind = _ancestors(nodes)
+            places = tuple(index for index, node in enumerate(inputs) if node in behind)
+            found[kind] = True if kind == "no_inference" else places
+        return Assumptions(**found)
+
+
+def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    found, pending = set(), list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found and not ir.is_scalar(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+class PythonReads(NamedTuple):
+    """What the model's code may have asked in ways that no torch function mode sees."""
+
+    identity: bool = True
+    grad_mode: bool = True
+    inference_mode: bool = False
+    requires_grad: bool = True
+
+
+def python_reads(run: Callable[[], Any]) -> PythonReads:
+    """Run the model under a profile function, which is private to this thread."""
+    if sys.getprofile() is not None:  # It could not be put back.
+        return PythonReads()
+    codes: set[types.CodeType] = set()
+    calls: set[tuple[str, str]] = set()
+
+    def note(frame: types.FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            calls.add((function.__name__, frame.f_code.co_filename))
+        elif event == "call":
+            codes.add(frame.f_code)
+            if frame.f_code is torch.Tensor.__hash__.__code__ and frame.f_back:
+                calls.add(("id", frame.f_back.f_code.co_filename))
+
+    sys.setprofile(note)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    own = [code for code in codes if is_users(code.co_filename)]
+    names = {name for code in own for name in code.co_names}
+    called = {name for name, file in calls if is_users(file)}
+    return PythonReads(
+        identity=bool(_IDENTITY_NAMES & (names | called)) or any(map(_compares_identity, own)),
+        grad_mode="is_grad_enabled" in called,
+        inference_mode="is_inference_mode_enabled" in called,
+        requires_grad=bool(_GRADIENT_NAMES & names),
+    )
+
+
+def _compares_identity(code: types.CodeType) -> bool:
+    """Whether it has an `is` on anything but a constant, such as None."""
+    before = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IS_OP" and (before != "LOAD_CONST" or instruction.is_jump_target):
+            return True
+        before = instruction.opname
+    return False
