@@ -37,6 +37,13 @@ def source(node: fx.Node) -> fx.Node:
     return node.all_input_nodes[0]
 
 
+def operands(node: fx.Node) -> list[float]:
+    """The plain numbers that an op computes with, as opposed to its sizes and axes."""
+    assert isinstance(node.target, ir.OpOverload)
+    pairs = zip(node.target._schema.arguments, ir.arguments(node).values(), strict=True)
+    return [given for one, given in pairs if isinstance(given, int | float) and "int" not in str(one.type)]
+
+
 def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether two lists of sizes are equal for every input. It adds no guard."""
     return len(first) == len(second) and all(

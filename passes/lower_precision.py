@@ -18,7 +18,8 @@ from porosx.ir import aliasing
 from porosx.ir.fake_tensors import TensorMetadata
 from porosx.passes import overflow
 from porosx.passes import precision_rules as rules
-from porosx.passes.editing import aten, drop_constants, peaks, source
+from porosx.passes.attention_masks import masked_scores, prepare_masks
+from porosx.passes.editing import aten, drop_constants, operands, peaks, source
 from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
 from porosx.utils.compat import tree_map_only
@@ -43,9 +44,11 @@ def lower_precision(graph: fx.GraphModule, context: PassContext) -> None:
     dtype = context.options.compute_dtype
     if dtype is None:
         return
+    factors = prepare_masks(graph)
     memory = Memory(graph)
     measured = overflow.measure(graph, context.samples) if dtype == torch.float16 else {}
     planner = _PrecisionPlanner(graph, dtype, memory, measured)
+    planner.settled |= dict.fromkeys(factors, Need.NOTHING)
     lowered = {node for node in graph.graph.nodes if planner.runs_low(node)}
     for node in reversed(graph.graph.nodes):
         if node not in lowered and planner.may_cast_first(node, lowered):
@@ -53,16 +56,16 @@ def lower_precision(graph: fx.GraphModule, context: PassContext) -> None:
     _Caster(graph, dtype, memory, planner.needs).apply(lowered)
 
 
+def needing_float32(graph: fx.GraphModule, dtype: torch.dtype) -> set[fx.Node]:
+    """The ops that need more digits or range than `dtype` has, whatever their inputs."""
+    planner = _PrecisionPlanner(graph, dtype, Memory(graph), {})
+    stay = [node for node in graph.graph.nodes if not planner.runs_low(node)]
+    return {node for node in stay if planner.needs[node] in (Need.DIGITS, Need.RANGE)}
+
+
 def _floats(node: fx.Node) -> list[fx.Node]:
     """An op's float32 arguments."""
     return [used for used in node.all_input_nodes if any(t.dtype == torch.float32 for t in ir.tensors(used))]
-
-
-def _operands(node: fx.Node) -> list[float]:
-    """The plain numbers that an op computes with, as opposed to its sizes and axes."""
-    assert isinstance(node.target, ir.OpOverload)
-    pairs = zip(node.target._schema.arguments, ir.arguments(node).values(), strict=True)
-    return [given for one, given in pairs if isinstance(given, int | float) and "int" not in str(one.type)]
 
 
 def _positions(graph: fx.GraphModule) -> set[fx.Node]:
@@ -91,6 +94,8 @@ class _PrecisionPlanner:
         self.smallest, self.largest = torch.finfo(dtype).tiny, torch.finfo(dtype).max / HEADROOM
         self.positions = _positions(graph)
         self.needs: dict[fx.Node, Need] = {}
+        self.settled = dict.fromkeys(masked_scores(graph), Need.RANGE)
+        """Ops that run in float32 whatever the rules say, and what their results need."""
         self.too_large = {node for node, found in measured.items() if found > self.largest}
         self.low: set[fx.Node] = set()
         weights = {
@@ -107,6 +112,8 @@ class _PrecisionPlanner:
             need = self._need_of(self.constant_peaks[node])
             if need is Need.RANGE:
                 self.too_large.add(node)
+        elif node in self.settled:
+            need = self.settled[node]
         elif ir.is_getitem(node):
             low, need = source(node) in self.low, self.needs[source(node)]
         elif aliasing.is_aten(node) and ir.tensors(node):
@@ -153,7 +160,7 @@ class _PrecisionPlanner:
             return False, Need.DIGITS if node in self.positions else Need.LOW
         if name in rules.AVERAGES:
             return False, self.needs[source(node)]
-        numbers = {self._need_of(abs(number)) for number in _operands(node)}
+        numbers = {self._need_of(abs(number)) for number in operands(node)}
         if Need.RANGE in numbers or (Need.RANGE in given and not self._shrinks(node, name)):
             return False, Need.RANGE
         if Need.RANGE in given:
