@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from porosx.calls.inputs.domain_check import DomainCheck, Trust
 from porosx.calls.signature import Call
 from porosx.calls.structure import Structure, flatten, flatten_result
 from porosx.capture.objects import reachable, references
@@ -79,6 +80,8 @@ def lasting_changes(source: Source, module: nn.Module, part: nn.Module, call: Ca
     A cache comes out the same whatever the data, the random seed and the number of calls.
     """
 
+    domains = DomainCheck()
+
     def after(*calls: Call, prepare: Callable[[], Any] = lambda: None) -> dict[str, Any]:
         with source.preserved(module):
             before = source.snapshot(part)
@@ -93,7 +96,12 @@ def lasting_changes(source: Source, module: nn.Module, part: nn.Module, call: Ca
     if not once or any("hooks[" in path and "<" in path for path in once):
         return list(once)
     try:
-        others = [after(call, call), after(call.map(_other_data), prepare=lambda: _draw(call))]
+        other = call.map(_other_data)
+        for calls, trust in (([call, call], Trust.ALL), ([other], Trust.NOTHING)):
+            with source.preserved(module), domains.checking(trust):
+                for one in calls:
+                    one.clone().run(module)
+        others = [after(call, call), after(other, prepare=lambda: _draw(call))]
     except Exception:  # The model rejects the other data, so nothing shows that this is a cache.
         return list(once)
     if all(same(list(once.values()), list(other.values())) for other in others):

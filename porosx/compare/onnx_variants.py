@@ -23,9 +23,9 @@ from porosx.engines import engine_class, make_engine
 from porosx.engines.onnx import plans
 from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
 from porosx.engines.selection import choose_device
-from porosx.errors import EngineError, InputError
+from porosx.errors import EngineError, InputError, PorosError
 from porosx.frontends.compiler import compile_onnx
-from porosx.lowering.onnx import precision
+from porosx.lowering.onnx import noise, precision
 from porosx.options import PorosOptions
 from porosx.utils import outputs
 
@@ -37,6 +37,7 @@ class OnnxVariants:
         self._source = source = OnnxSource.open(path)
         self._options = options
         self.name = source.name
+        self.noise = next((f"onnx::{one.op_type}" for one in noise.random_nodes(source.editable())), None)
         self._inputs = examples.canonical_inputs(
             source, _configured(source, config) if config and inputs is None else inputs
         )
@@ -76,7 +77,10 @@ class OnnxVariants:
             return Input(min_shape=given.min_shape, opt_shape=given.opt_shape, max_shape=given.max_shape)
 
         converted = [tuple(map(convert, call)) for call in self._inputs]
-        module = compile_onnx(self._source_for(setting), converted, options)
+        try:
+            module = compile_onnx(self._source_for(setting), converted, options)
+        except PorosError as error:  # The user did not ask for require_full_compilation, which it names.
+            raise (error.__cause__ if isinstance(error.__cause__, EngineError) else error) from None
         files = _keep(module._compiled.programs[-1].parts[0].plan, folder / f"{setting.stem}{engine.suffix}")
         note = "on the CPU" if device != self.device else ""
         size = sum(file.stat().st_size for file in files)

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from porosx.calls.inputs import generate
 from porosx.calls.signature import Call, dtype_name
 from porosx.capture.files import file_kind
 from porosx.compare.result import SUMMARIES, Comparison, Row, Sample
@@ -64,7 +63,7 @@ def compare(
     with Progress() as progress, torch.no_grad(), preserved_generators():
         progress.stage("opening the model")
         target = _target(model, inputs, options, config, peers)
-        calls = _random_calls(target)
+        calls = _calls(target)
         with _folder(output) as folder:
             rows, timers = _build_all(target, folder, calls, progress)
         progress.stage("timing")
@@ -148,18 +147,14 @@ def _folder(output: str | os.PathLike[str] | None) -> Iterator[Path]:
     yield folder
 
 
-def _random_calls(target: ModelVariants) -> list[Call]:
-    """Calls of the optimum shapes. Only floats are drawn afresh, since integers may be indices."""
-    generator = torch.Generator().manual_seed(1)
+def _calls(target: ModelVariants) -> list[Call]:
+    """Calls of the optimum shapes, all of which the model is known to accept."""
 
     def shapes(call: Call) -> list[torch.Size]:
         return [tensor.shape for tensor in call.flatten()[0]]
 
-    def redrawn(tensor: torch.Tensor) -> torch.Tensor:
-        return generate.like(tensor, tensor.shape, generator, 1) if tensor.is_floating_point() else tensor
-
     calls = [call for call in target.examples.calls if shapes(call) == shapes(target.examples.calls[-1])]
-    return [*(calls[-1].map(redrawn) for _ in range(_CALLS - len(calls))), *calls][:_CALLS]
+    return calls[:_CALLS]
 
 
 def _build_all(
@@ -192,7 +187,10 @@ def _build(
     expected += [] if expected else results
     file = built.file.relative_to(folder).as_posix() if built.file else None
     row = Row(variant.name, file, built.file_bytes, note=built.note)
-    row.mean_error, row.max_error = _errors(results, expected)
+    if target.noise:
+        row.note = "; ".join(filter(None, [row.note, f"no error is given, as {target.noise} draws noise"]))
+    else:
+        row.mean_error, row.max_error = _errors(results, expected)
     for (name, _), (_, tensor) in zip(expected[0], results[0], strict=True):
         values = _real(tensor).flatten()[:_SAMPLED_VALUES].tolist()
         row.outputs.append(Sample(name, dtype_name(tensor.dtype), list(tensor.shape), values))

@@ -27,6 +27,8 @@ from porosx.report import strings
 
 
 class TorchVariants:
+    noise: str | None = None
+
     def __init__(
         self, model: Any, inputs: Any, options: PorosOptions, config: Config | None, peers: Sequence[str]
     ) -> None:

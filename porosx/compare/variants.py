@@ -53,6 +53,8 @@ class ModelVariants(Protocol):
     name: str
     device: torch.device
     examples: Examples
+    noise: str | None
+    """The op with which the model draws noise, if it does. Its variants then have no error."""
 
     def variants(self, folder: Path) -> Iterator[Variant]:
         """The original first. Each leaves its converted model in `folder`."""

@@ -14,7 +14,7 @@ from torch import fx
 from porosx import ir
 from porosx.engines import Engine, Executable, Session
 from porosx.errors import summary
-from porosx.lowering.cache import EngineCache, Entry, key_of
+from porosx.lowering.cache import EngineCache, Entry, key_of, plan_digest
 from porosx.partition import Partitioner, Piece, SizeOf, extract
 from porosx.report.records import Check
 from porosx.verify import Verifier, reference
@@ -49,8 +49,8 @@ class Buildable(Protocol):
 
     def build(self, engine: Engine) -> bytes: ...
 
-    def check(self, engine: Engine, session: Session, cached: Check | None) -> Check:
-        """`cached` is the check that the cache holds, if the plan came from there."""
+    def check(self, engine: Engine, session: Session, cached: bool) -> Check:
+        """`cached` says that the plan came from the cache, and so is known to run."""
         ...
 
     def more_exact(self, engine: Engine) -> Iterable[Engine]:
@@ -73,12 +73,12 @@ class GraphSegment(Buildable):
     def build(self, engine: Engine) -> bytes:
         return engine.build(self.graph)
 
-    def check(self, engine: Engine, session: Session, cached: Check | None) -> Check:
-        if self.verifier and (cached is None or cached.verdict == "unchecked"):
+    def check(self, engine: Engine, session: Session, cached: bool) -> Check:
+        if self.verifier:
             return self.verifier.segment(self.graph, session, self.samples())
-        if cached is None and (found := self.samples()):
+        if not cached and (found := self.samples()):
             session(found[-1])
-        return cached or Check()
+        return Check()
 
     def more_exact(self, engine: Engine) -> Iterable[Engine]:
         return engine.more_exact(self.graph)
@@ -101,37 +101,60 @@ class Builder:
     engine: Engine
     verifier: Verifier | None
     cache: EngineCache | None
+    examples_key: str | None = None
+    """A digest of the whole graph and its examples. Without one, a cached plan is always checked again."""
 
     def build(self, piece: Piece, samples: Callable[[], Samples], *, keep: bool = True) -> Built | str:
         """Only a piece to `keep` enters the cache."""
         segment = GraphSegment(piece.graph, samples, self.verifier)
-        return build_segment(segment, self.engine, self.cache if keep else None)
+        examples_key = self.examples_key if self.verifier else None
+        cache = self.cache if keep else None
+        return build_segment(segment, self.engine, cache, examples_key, piece.nodes[0].name)
 
 
-def build_segment(segment: Buildable, engine: Engine, cache: EngineCache | None) -> Built | str:
-    """The loaded and checked engine, or why there is none."""
+def build_segment(
+    segment: Buildable,
+    engine: Engine,
+    cache: EngineCache | None,
+    examples_key: str | None = None,
+    place: str = "",
+) -> Built | str:
+    """The loaded and checked engine, or why there is none.
+
+    A cached plan is checked again unless it was last checked on these examples, at this `place` in a graph.
+    """
     start = time.perf_counter()
     key = segment.key(engine) if cache else ""
-    entry = cache.get(key) if cache else None
-    built = _attempt(segment, engine, entry) if entry else None
+    entry, known = cache.get(key) if cache else None, None
+    if cache and entry and examples_key:
+        known = cache.verdict(key + place, examples_key + plan_digest(entry.plan))
+    built = _attempt(segment, engine, entry, known) if entry else None
     if not isinstance(built, Built):
-        built = _attempt(segment, engine, None)
-    if isinstance(built, Built):
-        if cache and not (built.cached and entry and entry.check == built.check):
-            cache.put(key, Entry(built.plan, built.executable.kernel_cache(), built.check))
-        built.key, built.seconds = key, time.perf_counter() - start
+        built, entry, known = _attempt(segment, engine, None), None, None
+    if isinstance(built, str):
+        return built
+    if cache and (entry is None or (not known and built.check.verdict != "unchecked")):
+        kernels = built.executable.kernel_cache()
+        if entry is None or len(kernels or b"") > len(entry.kernels or b""):
+            care = entry.check if entry else Check(detail=built.engine.care)
+            cache.put(key, Entry(built.plan, kernels, care))
+        if examples_key:
+            cache.put_verdict(key + place, examples_key + plan_digest(built.plan), built.check)
+    built.key, built.seconds = key, time.perf_counter() - start
     return built
 
 
-def _attempt(segment: Buildable, first: Engine, entry: Entry | None) -> Built | str:
+def _attempt(
+    segment: Buildable, first: Engine, entry: Entry | None, known: Check | None = None
+) -> Built | str:
     passable: Built | None = None
     for engine in [first, *segment.more_exact(first)]:
-        built = _attempt_with(segment, engine, entry)
+        built = _attempt_with(segment, engine, entry, known)
         if isinstance(built, str):
             return passable or built
         check = built.check
         if check.verdict != "mismatch":
-            check.detail = check.detail or engine.care
+            check.detail = check.detail or (entry.check.detail if entry else engine.care)
             if entry or passable or not segment.suggests_truncation(engine, check):
                 return min(passable or built, built, key=lambda one: one.check.error or 0.0)
             passable = built
@@ -140,7 +163,9 @@ def _attempt(segment: Buildable, first: Engine, entry: Entry | None) -> Built | 
     return passable or f"its {first.name} engine does not match {segment.reference_name}: {check.detail}"
 
 
-def _attempt_with(segment: Buildable, engine: Engine, entry: Entry | None) -> Built | str:
+def _attempt_with(
+    segment: Buildable, engine: Engine, entry: Entry | None, known: Check | None
+) -> Built | str:
     stage = "build"
     try:
         plan = entry.plan if entry else segment.build(engine)
@@ -148,7 +173,7 @@ def _attempt_with(segment: Buildable, engine: Engine, entry: Entry | None) -> Bu
         executable = engine.load(plan, entry.kernels if entry else None)
         session = _on_poisoned_memory(executable, engine.device)
         stage = "run"
-        check = segment.check(engine, session, entry.check if entry else None)
+        check = known or segment.check(engine, session, entry is not None)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # An engine is foreign code, and so is a user's converter.
@@ -178,8 +203,7 @@ def prepare(
 
     @functools.cache
     def values() -> list[Samples]:
-        with ir.preserving([partitioner.graph], device):
-            return _boundary_values(partitioner.graph, pieces, samples)
+        return _boundary_values(partitioner.graph, pieces, samples, device)
 
     def values_of(number: int) -> Samples:
         return values()[number]
@@ -187,7 +211,9 @@ def prepare(
     return [(piece, functools.partial(values_of, number)) for number, piece in enumerate(pieces)]
 
 
-def _boundary_values(graph: fx.GraphModule, pieces: Sequence[Piece], samples: Samples) -> list[Samples]:
+def _boundary_values(
+    graph: fx.GraphModule, pieces: Sequence[Piece], samples: Samples, device: torch.device
+) -> list[Samples]:
     """For each piece, the inputs that it gets when PyTorch runs the whole graph on each sample."""
     readers: dict[fx.Node, list[tuple[int, fx.Node]]] = {}
     for number, piece in enumerate(pieces):
@@ -195,7 +221,10 @@ def _boundary_values(graph: fx.GraphModule, pieces: Sequence[Piece], samples: Sa
         for node in piece.nodes:  # A value may be written later, so it is taken when it is first read.
             readers[node] = [(number, used) for used in node.all_input_nodes if used in pending]
             pending.difference_update(node.all_input_nodes)
-    runs = [_run_and_record(graph, pieces, readers, sample) for sample in samples]
+    runs = []
+    for sample in samples:
+        with ir.preserving([graph], device):
+            runs.append(_run_and_record(graph, pieces, readers, sample))
     return [[run[number] for run in runs] for number in range(len(pieces))]
 
 

@@ -40,6 +40,7 @@ class Entry:
     plan: bytes
     kernels: bytes | None
     check: Check
+    """With a plan, only how carefully it was built: a verdict has an entry of its own."""
 
 
 def key_for(engine: Engine, contents: Iterable[str | torch.Tensor]) -> str:
@@ -115,6 +116,14 @@ class EngineCache:
         if self.put_pieces(key, [entry.plan], entry.kernels, entry.check):
             self._keys[plan_digest(entry.plan)] = key
 
+    def verdict(self, subject: str, evidence: str) -> Check | None:
+        """The last verdict on `subject`, if it rests on this `evidence`: the very plans, and the inputs."""
+        entry = self.get(_verdict_key(subject))
+        return entry.check if entry and entry.plan == evidence.encode() else None
+
+    def put_verdict(self, subject: str, evidence: str, check: Check) -> None:
+        self.put_pieces(_verdict_key(subject), [evidence.encode()], None, check)
+
     def key_holding(self, digest: str) -> str | None:
         """The entry in which this object has read or written a plan, by its `plan_digest`."""
         return self._keys.get(digest)
@@ -147,6 +156,10 @@ class EngineCache:
             total += 0 if partial else status.st_size
             if time.time() - status.st_mtime > _ABANDONED_AFTER if partial else total > self._limit:
                 path.unlink(missing_ok=True)
+
+
+def _verdict_key(subject: str) -> str:
+    return xxhash.xxh3_128_hexdigest(f"verdict {subject}".encode())
 
 
 def plan_digest(plan: bytes) -> str:

@@ -19,7 +19,7 @@ from porosx.ir.captured import Trace
 from porosx.lowering.autotune import Autotuner
 from porosx.lowering.bisection import Bisector
 from porosx.lowering.build import Builder, Built, Samples, may_be_rounding
-from porosx.lowering.cache import EngineCache, Entry, key_of
+from porosx.lowering.cache import EngineCache, key_for, key_of, plan_digest
 from porosx.lowering.describe import describe
 from porosx.options import PorosOptions
 from porosx.partition import Fallback, Group, Partitioner, Piece, assemble, mark_unsupported
@@ -45,7 +45,7 @@ class Lowered:
     failures: list[str] = field(default_factory=list)
     check: Check = field(default_factory=Check)
     cached: bool = False
-    """Whether the engines, and the check of the program that they are in, came from the cache."""
+    """Whether the engines, and the program's verdict on all of these very examples, came from the cache."""
 
 
 @dataclass
@@ -73,23 +73,21 @@ class Lowerer:
         context = self._context(trace)
         passes, engine = default_passes(context), self.engine
         failures: list[str] = []
+        examples_key = self._examples_key(trace, context.samples)
         while True:
             partitioner, records = self._optimise(trace, passes, context, dump_dir)
             finish = functools.partial(self._finish, trace, partitioner, label, first_index)
-            groups, engines, faults = self._build(partitioner, engine, context.samples)
+            groups, engines, faults = self._build(partitioner, engine, context.samples, examples_key)
             segments, program = finish(groups, engines)
-            key = self._key(trace, program, [built for _, built in engines])
-            if (
-                key
-                and self.cache
-                and all(built.cached for _, built in engines)
-                and (known := self.cache.get(key))
-            ):
-                return Lowered(segments, records, program, failures + faults, known.check, cached=True)
+            claim = self._claim(examples_key, program, [built for _, built in engines])
+            if claim and self.cache and (known := self.cache.verdict(*claim)):
+                covered = len(context.samples) == len(trace.examples)
+                cached = covered and all(built.cached for _, built in engines)
+                return Lowered(segments, records, program, failures + faults, known, cached)
             check = self._check(trace, program, context.samples)
             if check.verdict != "mismatch":
-                if key and self.cache:
-                    self.cache.put(key, Entry(b"", None, check))
+                if claim and self.cache:
+                    self.cache.put_verdict(*claim, check)
                 break
             culprit = self._faulty_pass(trace, passes, context)
             if isinstance(culprit, UserPass):
@@ -144,14 +142,14 @@ class Lowerer:
         return Partitioner(graph, context.supports, self.options.unconst_ops_thres), records
 
     def _build(
-        self, partitioner: Partitioner, engine: Engine | str, samples: Samples
+        self, partitioner: Partitioner, engine: Engine | str, samples: Samples, examples_key: str | None
     ) -> tuple[list[Group], list[tuple[Piece, Built]], list[str]]:
         groups = partitioner.partition()
         if self.options.require_full_compilation:  # Say so before the time is spent on building.
             require_full(describe(partitioner, groups, "", "", 0))
         if isinstance(engine, str):
             return groups, [], []
-        builder = Builder(engine, self.verifier if self.options.verify else None, self.cache)
+        builder = Builder(engine, self.verifier if self.options.verify else None, self.cache, examples_key)
         bisector = Bisector(partitioner, builder, samples, self.stage)
         groups, engines = bisector.run()
         if self.options.autotune:
@@ -201,11 +199,20 @@ class Lowerer:
         )
         return segments, program
 
-    def _key(self, trace: Trace, program: Program, engines: Sequence[Built]) -> str | None:
-        """What the cache keeps the program's verdict under: both sides of the comparison."""
-        if isinstance(self.engine, str) or not (self.options.verify and self.cache and engines):
+    def _examples_key(self, trace: Trace, samples: Samples) -> str | None:
+        """A digest of the reference and of the values that it is run on, where verdicts are cached."""
+        if isinstance(self.engine, str) or not (self.options.verify and self.cache):
             return None
-        return key_of(trace.graph, self.engine, key_of(program.graph, self.engine), *(b.key for b in engines))
+        return key_of(trace.graph, self.engine, *(key_for(self.engine, sample) for sample in samples))
+
+    def _claim(
+        self, examples_key: str | None, program: Program, engines: Sequence[Built]
+    ) -> tuple[str, str] | None:
+        """The subject and the evidence of the program's verdict in the cache."""
+        if isinstance(self.engine, str) or not (examples_key and engines):
+            return None
+        subject = key_of(program.graph, self.engine, *(built.key for built in engines))
+        return subject, examples_key + "".join(plan_digest(built.plan) for built in engines)
 
     def _check(self, trace: Trace, program: Program, samples: Samples) -> Check:
         if not self.options.verify:

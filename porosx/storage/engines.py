@@ -14,7 +14,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.calls.inputs import Input, generate
-from porosx.calls.inputs.index_check import checking_indices
+from porosx.calls.inputs.domain_check import DomainCheck
 from porosx.calls.signature import Signature
 from porosx.engines import Engine, default_engine, make_engine
 from porosx.errors import EngineError, summary
@@ -188,8 +188,7 @@ def _samples(graph: fx.GraphModule) -> list[list[torch.Tensor]]:
                 generate.fresh(shape, fake.dtype, generator, limit).to(fake.device)
                 for shape, fake in zip(shapes, ir.value(inputs), strict=True)
             ]
-            with contextlib.suppress(IndexError, RuntimeError), checking_indices():
-                graph(*sample)
+            if DomainCheck().passes(functools.partial(ir.execute, graph, sample)):
                 samples.append(sample)
                 break
     return samples

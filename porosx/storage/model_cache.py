@@ -33,8 +33,10 @@ from porosx.storage.script_module import StoredPart
 class ModelCache:
     """The place in the cache of one model, with its inputs and options."""
 
-    def __init__(self, cache: EngineCache, key: str, source: Source, engine: Engine) -> None:
+    def __init__(self, cache: EngineCache, key: str, source: Source, engine: Engine, examples: str) -> None:
+        """`examples` is a digest of their values. It is not in the key, or each would leave a copy behind."""
         self._cache, self._key, self._source, self._engine = cache, key, source, engine
+        self._examples = examples
 
     @staticmethod
     def of(cache: EngineCache, source: Source, inputs: Any, engine: Engine) -> ModelCache | None:
@@ -48,7 +50,8 @@ class ModelCache:
         examples = [_describe(leaf, by_magnitude=options.use_fp16) for leaf in leaves]
         settings = options.replace(debug=False, cache_dir=None).to_dict()
         call = repr((structure, examples, settings, engine.device, torch.get_default_dtype()))
-        return ModelCache(cache, key_for(engine, [call, *model]), source, engine)
+        values = key_for(engine, filter(_has_values, leaves)) if options.verify else ""
+        return ModelCache(cache, key_for(engine, [call, *model]), source, engine, values)
 
     def put(self, bundle: Bundle) -> None:
         """A model with state or control flow shares tensors with its original, which a copy would not."""
@@ -67,7 +70,8 @@ class ModelCache:
             return StoredPart(plan, part.graph)
 
         encoded = [programs.encode(program, table, store) for program in compiled.programs]
-        data = {"programs": encoded, "plans": elsewhere, "report": bundle.report.to_dict()}
+        data: dict[str, Any] = {"programs": encoded, "plans": elsewhere, "report": bundle.report.to_dict()}
+        data["examples"] = self._examples
         self._cache.put_pieces(self._key, packing.pack(data, table.tensors), None, bundle.report.check)
 
     def get(self, binder: Binder, home: torch.device | None) -> Bundle | None:
@@ -76,6 +80,8 @@ class ModelCache:
             return None
         options, device, original = self._engine.options, self._engine.device, self._source.module
         data, tensors = packing.unpack(entry.plan)
+        if data["examples"] != self._examples:  # Its verdict says nothing of these.
+            return None
         for position, key, digest in data["plans"]:
             holder = self._cache.get(key)
             if holder is None or plan_digest(holder.plan) != digest:  # The verdict was about that very plan.
@@ -97,11 +103,17 @@ class ModelCache:
         return Bundle(compiled, report, options)
 
 
+def _has_values(leaf: torch.Tensor | Input) -> bool:
+    return (
+        not isinstance(leaf, Input) and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_meta)
+    )
+
+
 def _describe(leaf: torch.Tensor | Input, by_magnitude: bool) -> Any:
     """Which ops stay out of float16 depends on how large the examples are."""
     if isinstance(leaf, Input):
         return leaf
-    dense = leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_meta
+    dense = _has_values(leaf)
     peak = (
         float(leaf.detach().abs().max())
         if dense and by_magnitude and leaf.is_floating_point() and leaf.numel()

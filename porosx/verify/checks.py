@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.calls.inputs.domain_check import room_for
 from porosx.calls.signature import Call
 from porosx.calls.structure import flatten, flatten_result, unflatten
 from porosx.errors import summary
@@ -62,12 +63,15 @@ class Verifier:
         return judge(trials, _floor([graph], None, self._tf32), self.options.tolerance)
 
     def graph(self, captured: fx.GraphModule, run: Run, samples: Samples) -> Check:
-        """Whatever became of a captured graph against that graph, with what they write to their inputs."""
+        """Whatever became of a captured graph against that graph, with what they write."""
         low = self.options.compute_dtype
 
         def outcomes(function: Run) -> list[list[Any]]:
-            with ir.preserving([captured], self.device):
-                return [_with_writes(function, sample) for sample in samples]
+            found = []
+            for sample in samples:  # Each is known to be valid only in the state that the model starts in.
+                with ir.preserving([captured], self.device):
+                    found.append(_with_writes(function, sample) + _snapshot(ir.state(captured)))
+            return found
 
         sides = (
             outcomes(run),
@@ -113,9 +117,22 @@ class Verifier:
         return [calls[-1 - index % len(calls)] for index in range(max(len(calls), _SUCCESSIVE_CALLS))]
 
     @functools.cached_property
+    def _runs(self) -> list[list[Call]]:
+        """The sequence, started afresh wherever the model's state leaves no room, as a full cache does."""
+        if self.captured.shell is None and not any(map(ir.state, self._graphs)):
+            return [self._sequence]
+        runs, rest = [], self._sequence
+        while rest:
+            with self.preserved(), quiet():
+                count = room_for(self.captured.original, rest)
+            runs.append(rest[:count])
+            rest = rest[count:]
+        return runs
+
+    @functools.cached_property
     def _expected(self) -> list[tuple[list[Any], Any]]:
-        with self.preserved(), exact_float32():
-            return [self._outcome(self.captured.original, call) for call in self._sequence]
+        with exact_float32():
+            return self._outcomes(self.captured.original, whole_model=True)
 
     def _outcome(self, function: Callable[..., Any], call: Call) -> tuple[list[Any], Any]:
         """A call's numbers, with those in its arguments afterwards, and all else about its result."""
@@ -128,9 +145,15 @@ class Verifier:
         kinds = [(v.dtype, v.device) if isinstance(v, torch.Tensor) else None for v in values]
         return _snapshot(values), (_without_identities(structure), kinds)
 
-    def _outcomes(self, forward: Callable[..., Any]) -> list[tuple[list[Any], Any]]:
-        with self.preserved() if self.captured.shell else ir.preserving(self._graphs, self.device):
-            return [self._outcome(forward, call) for call in self._sequence]
+    def _outcomes(
+        self, forward: Callable[..., Any], whole_model: bool = False
+    ) -> list[tuple[list[Any], Any]]:
+        whole_model = whole_model or self.captured.shell is not None
+        found = []
+        for run in self._runs:
+            with self.preserved() if whole_model else ir.preserving(self._graphs, self.device):
+                found += [self._outcome(forward, call) for call in run]
+        return found
 
     def _whole(
         self,

@@ -14,8 +14,10 @@ from porosx.report.records import Check
 
 MARGIN = 4
 """How many times eager's own error at a precision a result may have."""
-FLOORS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2}
+FLOORS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2, "quantised": 3e-2}
 """The error that is always accepted."""
+CEILING = 0.1
+"""A wider bound would let a wrong result through, so passing it verifies nothing."""
 
 _MASKED = 6e4  # An additive mask is "very negative", and how negative depends on the type.
 
@@ -74,6 +76,13 @@ def judge(trials: Sequence[Trial], floor: float, tolerance: float | None = None)
             return Check("mismatch", error, bound, f"the relative error of output {index} is {size}")
         if error >= (worst.error or 0.0):
             worst.error, worst.bound = error, bound
+        if tolerance is None and bound > CEILING:
+            doubt = doubt or (
+                f"rounding alone moves output {index} of the reference by {noise:.2g}, so its "
+                f"bound of {bound:.2g} would let a wrong result through"
+                if bound > floor
+                else f"the bound on output {index}, {bound:.2g}, would let a wrong result through"
+            )
         if bound and not bound <= _spread([trial.expected[index] for trial in have]) / 2:
             doubt = doubt or f"the bound on output {index}, {bound:.2g}, is too wide to tell its inputs apart"
     return Check("inconclusive", worst.error, worst.bound, doubt) if doubt else worst

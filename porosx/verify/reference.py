@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.passes.lower_precision import needing_float32
 from porosx.process import exact_float32
 from porosx.utils.compat import tree_leaves, tree_map, tree_map_only
 
@@ -69,17 +70,19 @@ def run_exact(
 def run_rounded(
     graph: fx.GraphModule, inputs: Sequence[torch.Tensor], *, tf32: bool, low: torch.dtype | None = None
 ) -> list[Any]:
-    """The graph as eager would run it at its own types, or in `low` throughout, with ties broken at random.
+    """The graph as eager would run it at its own types, or in `low`, with ties broken at random.
 
     Rounding after each float32 op stands for kernels of that type. Real ones are missing or slow on many
-    devices, and PyTorch uses TF32 for only some of the products that an engine may use it for.
+    devices, and PyTorch uses TF32 for only some of the products that an engine may use it for. What no
+    model computes in `low`, such as rotary angles and masks, stays in float32, or its error would swamp all.
     """
+    wide = needing_float32(graph, low) if low else set()
     generator = torch.Generator().manual_seed(0)
 
-    def rounded(tensor: Any, fake: Any, bits: int) -> Any:
+    def rounded(node: fx.Node, tensor: Any, fake: Any, bits: int) -> Any:
         if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.float32:
             return tensor
-        dtype = fake.dtype if fake.dtype in LOW else low
+        dtype = fake.dtype if fake.dtype in LOW else None if node in wide else low
         coarse = tensor.to(dtype).float() if dtype else _keep_bits(tensor, bits)
         # The difference is finite only where both are, and `isfinite` is four kernels.
         return torch.where((coarse - tensor).abs_() < torch.inf, coarse, tensor)
@@ -90,7 +93,7 @@ def run_rounded(
         if ir.is_product(node):
             bits = _TF32_BITS if tf32 else _FLOAT32_BITS
             args = tree_map(
-                lambda real, fake: rounded(real, fake, bits), _plain(args), _plain(ir.value(node.args))
+                lambda real, fake: rounded(node, real, fake, bits), _plain(args), _plain(ir.value(node.args))
             )
         result = _call_wide(node, args, kwargs)
         if ranks(node):
@@ -99,9 +102,11 @@ def run_rounded(
         if isinstance(result, torch.Tensor) and any(map(_aliases(result), tree_leaves(args))):
             return result
         if isinstance(result, torch.Tensor):
-            return rounded(result, node.meta["val"], _FLOAT32_BITS)
+            return rounded(node, result, node.meta["val"], _FLOAT32_BITS)
         if isinstance(result, tuple):
-            return tuple(rounded(*pair, _FLOAT32_BITS) for pair in zip(result, node.meta["val"], strict=True))
+            return tuple(
+                rounded(node, *pair, _FLOAT32_BITS) for pair in zip(result, node.meta["val"], strict=True)
+            )
         return result
 
     with exact_float32():

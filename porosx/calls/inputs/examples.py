@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from porosx.calls.binding import Binder
 from porosx.calls.inputs import generate
+from porosx.calls.inputs.domain_check import DomainCheck, Trust
 from porosx.calls.inputs.forms import LEAF_TYPES, InputForm, input_forms
-from porosx.calls.inputs.index_check import checking_indices
 from porosx.calls.inputs.spec import Input
 from porosx.calls.signature import Call, Examples, Signature, argument_paths, is_unguardable
 from porosx.calls.structure import flatten
 from porosx.errors import InputError, summary
+
+# An `Input` says that any values will do, so an op of unknown domain gets them: the harmless ones first.
+_ATTEMPTS = ((2, Trust.FLOATS), (1, Trust.FLOATS), (0, Trust.FLOATS), (2, Trust.ALL))
+_VARIED_ALONE = 3
 
 
 def gather_examples(
@@ -65,17 +69,36 @@ def with_static_optima(groups: list[Examples], binder: Binder) -> list[Examples]
 
 
 def concrete_calls(
-    inputs: Any, binder: Binder, signatures: Sequence[Signature], device: torch.device
+    inputs: Any,
+    binder: Binder,
+    signatures: Sequence[Signature],
+    device: torch.device,
+    run: Callable[[Call], Any] = lambda call: None,
 ) -> list[Call]:
-    """The calls that `inputs` stands for, given to a model that is already compiled for `signatures`."""
+    """The calls that `inputs` stands for, given to a model that is already compiled for `signatures`.
+
+    `run` calls the original model, as for `gather_examples`. It is used only to try made-up values.
+    """
     dtypes = (spec.dtype for signature in signatures for spec in signature.tensors)
     float_dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
-    maker = _ExampleMaker(binder, lambda call: None, lambda tensor: tensor, device, float_dtype)
-    options = [
-        [made for call in one.calls for made in maker.realise(call)] for one in input_forms(inputs, binder)
+    unchecked = _ExampleMaker(binder, lambda call: None, lambda tensor: tensor, device, float_dtype)
+    forms, structures = input_forms(inputs, binder), {signature.structure for signature in signatures}
+    fitting = (form for form in forms if unchecked.realise(form.calls[-1])[-1].flatten()[1] in structures)
+    checked = _ExampleMaker(binder, run, lambda tensor: tensor, device, float_dtype)
+    return [
+        made
+        for call in next(fitting, forms[0]).calls
+        for made in (checked if _needs_values(call) else unchecked).realise(call)
     ]
-    structures = {signature.structure for signature in signatures}
-    return next((calls for calls in options if calls[-1].flatten()[1] in structures), options[0])
+
+
+def _needs_values(call: Call) -> bool:
+    leaves = flatten(tuple(call), LEAF_TYPES)[0]
+    return any(isinstance(leaf, Input) or (_is_dense(leaf) and generate.is_garbage(leaf)) for leaf in leaves)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
 
 
 def _resolve(candidates: list[InputForm], maker: _ExampleMaker) -> tuple[InputForm, list[Call]]:
@@ -113,6 +136,7 @@ class _ExampleMaker:
         self._device = device
         self._float_dtype = float_dtype
         self._generator = torch.Generator().manual_seed(0)
+        self._domains = DomainCheck()
 
     def realise(self, call: Call) -> list[Call]:
         """Private, dense copies of a call: one, or the smallest, largest and optimum of its ranges."""
@@ -124,11 +148,12 @@ class _ExampleMaker:
                     "pass tensors, numbers, strings and None, in tuples, lists, dicts or dataclasses"
                 )
         ranged = any(isinstance(leaf, Input) and leaf.is_dynamic for leaf in leaves)
+        plan = _ATTEMPTS if _needs_values(call) else ((1, Trust.ALL),)
         made = []
         for end in (0, 2, 1) if ranged else (1,):
             attempts = (
-                Call.unflatten([self._tensor(leaf, end, limit) for leaf in leaves], structure)
-                for limit in generate.INDEX_LIMITS[1:]
+                (Call.unflatten([self._tensor(leaf, end, limit) for leaf in leaves], structure), trust)
+                for limit, trust in plan
             )
             made.append(self._first_accepted(attempts))
         return made
@@ -143,12 +168,12 @@ class _ExampleMaker:
         if isinstance(leaf, Input):
             dtype = leaf.dtype or self._float_dtype
             return generate.fresh(leaf.shapes[end], dtype, self._generator, index_limit).to(self._device)
-        if leaf.layout != torch.strided or leaf.is_nested or leaf.is_meta or leaf.is_quantized:
+        if not _is_dense(leaf):
             raise InputError(
                 "an example is sparse, nested, quantized or on the meta device; pass dense tensors"
             )
         tensor = self._place(leaf.detach()).clone(memory_format=torch.contiguous_format)
-        if generate.is_garbage(tensor) and (tensor.is_floating_point() or index_limit == 1):
+        if generate.is_garbage(tensor) and (tensor.is_floating_point() or index_limit <= 1):
             return generate.like(tensor, tensor.shape, self._generator, index_limit)
         return tensor
 
@@ -161,34 +186,47 @@ class _ExampleMaker:
         found = []
         for shapes in [*(end for end in ends[::2] if end not in given), ends[1]]:
             # The model may refuse a shape in the range, or any values but the example's.
-            with contextlib.suppress(InputError):
-                attempts = self._variations(tensors, shapes)
-                found.append(
-                    self._first_accepted(Call.unflatten(one, signature.structure) for one in attempts)
-                )
+            for varied in self._variations(tensors, shapes):
+                call = Call.unflatten(varied, signature.structure)
+                if self._domains.passes(functools.partial(self._run, call.clone())):
+                    found.append(call)
+                    break
         return found
 
     def _variations(
         self, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]
     ) -> Iterator[list[torch.Tensor]]:
-        """Ever more cautious: new values throughout, then the integers as they were."""
-        pairs = list(zip(tensors, shapes, strict=True))
-        for limit in generate.INDEX_LIMITS[:2]:
-            yield [generate.like(tensor, shape, self._generator, limit) for tensor, shape in pairs]
-        yield [
-            generate.like(tensor, shape, self._generator, 1)
-            if tensor.is_floating_point()
-            else generate.resized(tensor, shape)
-            for tensor, shape in pairs
-        ]
+        """Ever more cautious: new values throughout, in the floats, in one large tensor, and in none."""
+        every = list(range(len(tensors)))
+        floats = [index for index in every if tensors[index].is_floating_point()]
+        largest = sorted(every, key=lambda index: -tensors[index].numel())[:_VARIED_ALONE]
+        plans = [(every, limit) for limit in generate.INDEX_LIMITS[: 1 if floats == every else 2]]
+        for some in (floats, *([index] for index in largest), []):
+            is_new = bool(some) or [tuple(tensor.shape) for tensor in tensors] != list(map(tuple, shapes))
+            if is_new and all(some != tried for tried, _ in plans):
+                plans.append((some, 2))
+        for some, limit in plans:
+            yield [
+                generate.like(tensor, shape, self._generator, limit)
+                if index in some
+                else generate.resized(tensor, shape)
+                for index, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True))
+            ]
 
-    def _first_accepted(self, attempts: Iterator[Call]) -> Call:
+    def _try(self, call: Call, trust: Trust) -> None:
+        try:
+            with self._domains.checking(trust):
+                self._run(call.clone())
+        except Exception:
+            if self._domains.refused or trust is not Trust.ALL:
+                raise
+            self._run(call.clone())  # Some models do not run under a dispatch mode.
+
+    def _first_accepted(self, attempts: Iterable[tuple[Call, Trust]]) -> Call:
         first: tuple[Call, Exception] | None = None
-        for call in attempts:
-            risky = any(t.is_cuda and not t.is_floating_point() for t in call.flatten()[0])
+        for call, trust in attempts:
             try:
-                with checking_indices() if risky else contextlib.nullcontext():
-                    self._run(call.clone())
+                self._try(call, trust)
                 return call
             except torch.OutOfMemoryError:
                 raise

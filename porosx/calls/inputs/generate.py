@@ -6,8 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-INDEX_LIMITS = (64, 2, 1)
-"""Bounds to try for integers that no example guides, until the model accepts them as indices."""
+INDEX_LIMITS = (64, 2, 1, 0)
+"""Bounds to try for integers that no example guides, until the model accepts them as indices.
+
+At 0 they are zeros, as at 1, and floats lie between 0 and 1, as probabilities do.
+"""
 
 
 def is_garbage(tensor: torch.Tensor) -> bool:
@@ -26,10 +29,11 @@ def fresh(
 ) -> torch.Tensor:
     """Values on the CPU for an input of which only the shape and type are known."""
     if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(tuple(shape), generator=generator).to(dtype)
+        draw = torch.randn if index_limit else torch.rand
+        return draw(tuple(shape), generator=generator).to(dtype)
     if dtype == torch.bool or index_limit == 2:
         return _padded_mask(shape, generator).to(dtype)
-    return torch.randint(index_limit, tuple(shape), generator=generator).to(dtype)
+    return torch.randint(max(index_limit, 1), tuple(shape), generator=generator).to(dtype)
 
 
 def like(

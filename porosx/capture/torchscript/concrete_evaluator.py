@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
 
 from porosx import ir
+from porosx.calls.inputs.domain_check import DomainCheck
 from porosx.capture.torchscript import building, nodes, primitives
 from porosx.capture.torchscript.alias_analysis import is_generic
 from porosx.capture.torchscript.nodes import GraphBreak, Node, Type
@@ -16,7 +16,6 @@ from porosx.capture.torchscript.program import ScriptProgram
 from porosx.ir.aliasing import storage
 from porosx.utils.compat import tree_leaves, tree_map_only
 
-_CHECKS_VALUES = re.compile("multinomial|bernoulli|poisson|cross_entropy|assert")
 _CLASSES: dict[str, Any] = {
     "TensorType": torch.Tensor,
     "IntType": (int, torch.SymInt),
@@ -122,21 +121,15 @@ class ConcreteEvaluator:
         if op is None or is_generic(node):
             results = building.function_of(node)(*dict(zip(node.inputs(), args, strict=True)).values())
             return results[0] if len(results) == 1 else results
-        if self.speculative and _may_abort_gpu(kind, args):
-            _call(op, tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), args))
-        return _call(op, args)
+        if not self.speculative:
+            return _call(op, args)
+        with DomainCheck().checking():
+            return _call(op, args)
 
 
 def _call(op: ir.OpOverload, args: list[Any]) -> Any:
     positional, keywords = nodes.split_arguments(op, args)
     return op(*positional, **keywords)
-
-
-def _may_abort_gpu(kind: str, args: list[Any]) -> bool:
-    """A bad index or probability raises on the CPU, but on a GPU it makes the process unusable."""
-    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-    checks_values = _CHECKS_VALUES.search(kind) or not all(tensor.is_floating_point() for tensor in tensors)
-    return bool(checks_values) and any(tensor.is_cuda for tensor in tensors)
 
 
 def _is_instance(value: Any, declared: Type, of: Type) -> bool:

@@ -70,6 +70,12 @@ class RegionInputs:
                 same = group.calls.setdefault(sizes, [])
                 same += [call] if len(same) < 2 else []
 
+    def has_had(self, call: Call) -> bool:
+        """Whether a call is one that the model made, and not one that `examples` made up."""
+        return any(
+            call is one for group in self._groups.values() for same in group.calls.values() for one in same
+        )
+
     def examples(self, shapes_vary: bool) -> list[Examples]:
         """What to trace the region for. `shapes_vary` says that the model's own inputs have ranges."""
         found = []

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from porosx import ir
+from porosx.calls.inputs.domain_check import DomainCheck
 from porosx.calls.signature import Call, Examples
 from porosx.capture.torchscript import nodes
 from porosx.capture.torchscript.concrete_evaluator import ConcreteEvaluator
@@ -45,7 +48,7 @@ def capture_regions(
         for subgraph in pending:
             tracer = _SubgraphTracer(program, subgraph)
             try:
-                traces[subgraph.key] = tracer.traces(observed[subgraph.nodes[0]].examples(shapes_vary))
+                traces[subgraph.key] = tracer.traces(observed[subgraph.nodes[0]], shapes_vary)
             except Exception as error:  # Whatever it was, PyTorch can run these nodes.
                 if tracer.culprit is not None and attempts <= _PRECISE_ATTEMPTS:
                     info.break_at(tracer.culprit, nodes.reason(error))
@@ -62,10 +65,20 @@ class _SubgraphTracer:
         self._program, self._stretch = program, subgraph
         self._interpreter: Interpreter | None = None
 
-    def traces(self, groups: list[Examples]) -> list[Trace]:
+    def traces(self, observed: RegionInputs, shapes_vary: bool) -> list[Trace]:
+        groups = observed.examples(shapes_vary)
         if not groups:
             raise nodes.GraphBreak("no example reaches it")
-        return [trace(self._run, examples, self._program.state)[0] for examples in groups]
+        found = [trace(self._run, examples, self._program.state)[0] for examples in groups]
+        for one in found:
+            for call in itertools.filterfalse(observed.has_had, one.examples):
+                tensors = call.clone().flatten()[0]
+                with ir.preserving([one.graph], tensors[0].device):
+                    if not DomainCheck().passes(functools.partial(ir.execute, one.graph, tensors)):
+                        raise nodes.GraphBreak(
+                            "the examples give it too few rows, and it refuses made-up ones"
+                        )
+        return found
 
     @property
     def culprit(self) -> Node | None:

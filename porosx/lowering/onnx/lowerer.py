@@ -20,6 +20,7 @@ from porosx.errors import EngineError, OptionError, PorosError, summary
 from porosx.lowering.build import Built, build_segment
 from porosx.lowering.cache import EngineCache
 from porosx.lowering.onnx import describe, precision, program
+from porosx.lowering.onnx.quantization import quantization_of
 from porosx.lowering.onnx.segment import PRECISIONS, OnnxSegment, widened
 from porosx.options import PorosOptions
 from porosx.report.report import Report
@@ -111,7 +112,8 @@ class OnnxLowerer:
                     self.fallbacks.append(f"it runs on {label}{place}. {'. '.join(failures)}")
                 return built
             if self._options.require_full_compilation:
-                raise PorosError(f"require_full_compilation is set, and {label} failed: {built}")
+                failure = EngineError(f"{label} failed: {built}")
+                raise PorosError(f"require_full_compilation is set, and {failure}") from failure
             if not any(earlier.endswith(built) for earlier in failures):
                 failures.append(f"{label} failed: {built}")
         raise EngineError(f"{self._source.name}: {'. '.join(failures)}")
@@ -144,5 +146,6 @@ class OnnxLowerer:
     def _report(self, groups: list[Examples], engines: list[str], low: torch.dtype | None) -> Report:
         notes = list(dict.fromkeys(self.fallbacks + self._notes))
         report = describe.report(self._source, groups, engines, self._device, notes)
-        report.precision = PRECISIONS[low]
+        quantization = quantization_of(self._source.editable())
+        report.precision = quantization.format if quantization else PRECISIONS[low]
         return report

@@ -19,6 +19,7 @@ from onnx_ir.passes import common
 from porosx.engines.onnx.dtypes import ONNX_TYPES
 from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
 from porosx.engines.onnx.plans import serialise
+from porosx.lowering.onnx.quantization import QUANTISERS
 
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
@@ -115,21 +116,31 @@ def round_products(
     graph, products = model.graph, _float_nodes(model, PRODUCTS)
     unsafe = _out_of_range(model, products, samples) if dtype == torch.float16 else set()
     names, half = _fresh_names(graph), ONNX_TYPES[dtype]
-
-    def rounding(value: Value) -> list[Node]:
-        low, back = (Value(name=next(names), type=onnx_ir.TensorType(one)) for one in (half, DataType.FLOAT))
-        return [_cast(value, low), _cast(low, back)]
-
     for node in products:
         for index, value in enumerate(node.inputs):
             if value is not None and value not in unsafe:
-                graph.insert_before(node, casts := rounding(value))
+                graph.insert_before(node, casts := _rounding(value, half, names))
                 node.replace_input_with(index, casts[-1].outputs[0])
         if (result := node.outputs[0]) not in unsafe:
             readers = list(result.uses())
-            graph.insert_after(node, casts := rounding(result))
+            graph.insert_after(node, casts := _rounding(result, half, names))
             for reader, index in readers:
                 reader.replace_input_with(index, casts[-1].outputs[0])
+
+
+def round_before_quantisers(model: onnx_ir.Model) -> None:
+    """Round to fp16 what is about to be quantised, to learn the cost of values that cross a step."""
+    names = _fresh_names(model.graph)
+    for node in list(model.graph.all_nodes()):
+        value = node.inputs[0] if node.op_type.startswith(QUANTISERS) else None
+        if value is not None and node.graph is not None and value.dtype in (None, DataType.FLOAT):
+            node.graph.insert_before(node, casts := _rounding(value, DataType.FLOAT16, names))
+            node.replace_input_with(0, casts[-1].outputs[0])
+
+
+def _rounding(value: Value, half: DataType, names: Iterator[str]) -> list[Node]:
+    low, back = (Value(name=next(names), type=onnx_ir.TensorType(one)) for one in (half, DataType.FLOAT))
+    return [_cast(value, low), _cast(low, back)]
 
 
 def _operands(node: Node) -> list[Value]:

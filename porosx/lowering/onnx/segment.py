@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,14 +18,15 @@ from porosx.engines import Engine, Session
 from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
 from porosx.engines.onnx.plans import serialise
 from porosx.errors import EngineError
-from porosx.lowering.build import Buildable
+from porosx.lowering.build import Buildable, build_segment
 from porosx.lowering.cache import key_for
-from porosx.lowering.onnx import precision
+from porosx.lowering.onnx import noise, precision
+from porosx.lowering.onnx.quantization import quantization_of
 from porosx.report.records import Check
 from porosx.verify.measure import FLOORS, Trial, judge
 
 PRECISIONS = {None: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "MatMulNBits"}
+_DRAWS = 3
 
 
 def widened(source: OnnxSource) -> onnx_ir.Model:
@@ -64,7 +67,7 @@ class OnnxSegment(Buildable):
     def build(self, engine: Engine) -> bytes:
         return engine.build_onnx(self.model, self._ranges)
 
-    def check(self, engine: Engine, session: Session, cached: Check | None) -> Check:
+    def check(self, engine: Engine, session: Session, cached: bool) -> Check:
         options, low = engine.options, self.low
         samples = [call.args for call in self.examples.calls[0 if options.verify else -1 :]]
         results = [session([tensor.to(engine.device) for tensor in sample]) for sample in samples]
@@ -73,24 +76,57 @@ class OnnxSegment(Buildable):
             raise EngineError(f"it does not return the model's types, {', '.join(map(str, dtypes))}")
         if not options.verify:
             return Check()
+        plain = self.source.editable()
+        if drawing := noise.random_nodes(plain):
+            return self._check_with_noise(engine, session, f"it draws noise with onnx::{drawing[0].op_type}")
         tf32 = engine.device.type == "cuda" and options.use_nvidia_tf32
         trials = [Trial(got, self.reference(one), None) for got, one in zip(results, samples, strict=True)]
         ported = {port.dtype for port in self.source.outputs}
         kinds = {PRECISIONS.get(dtype, "fp32") for dtype in (low, *ported)}
         if tf32 and self.source.op_types & precision.PRODUCTS:
             kinds.add("tf32")
-        if self.source.op_types & _QUANTISERS:  # Eight bits, as in bf16.
-            kinds.add("bf16")
+        if (quantization := quantization_of(plain)) and quantization.rounds_activations:
+            kinds.add("quantised")
         floor = max(FLOORS[kind] for kind in kinds)
         check = judge(trials, floor, options.tolerance)
-        if check.verdict == "mismatch" and options.tolerance is None and (low or tf32):
+        if (
+            check.verdict == "mismatch"
+            and options.tolerance is None
+            and (low or tf32 or "quantised" in kinds)
+        ):
             model = widened(self.source)
-            precision.round_products(model, low or torch.float16, samples)  # TF32 has the digits of fp16.
+            if low or tf32:  # TF32 has the digits of fp16.
+                precision.round_products(model, low or torch.float16, samples)
+            precision.round_before_quantisers(model)
             rounded = OnnxRuntimeExecutable(serialise(model), optimise=False)
             for trial, sample in zip(trials, samples, strict=True):
                 trial.rounded = rounded.run(sample)
             check = judge(trials, floor)
         return check
+
+    def _check_with_noise(self, engine: Engine, session: Session, cause: str) -> Check:
+        """This very plan cannot be compared. One of the same model with fixed noise can, and must match."""
+        sample = self.examples.calls[-1].args
+        ours = [session([tensor.to(engine.device) for tensor in sample]) for _ in range(_DRAWS)]
+        theirs = [self.reference(sample) for _ in range(_DRAWS)]
+        if all(_agreements(ours)) and not any(_agreements(theirs)):
+            return Check("mismatch", detail=f"{cause}, and the engine draws the same in every call")
+        detail = f"{cause}, so no two runs agree"
+        model = widened(self.source)
+        if not noise.fix_noise(model):
+            return Check("inconclusive", detail=detail)
+        source = OnnxSource(self.source.name, onnx_ir.to_proto(model))
+        reference = OnnxRuntimeExecutable(serialise(model), optimise=False)
+        built = build_segment(dataclasses.replace(self, source=source, reference=reference.run), engine, None)
+        if isinstance(built, str):
+            return Check("mismatch", detail=f"with its noise fixed, {built}")
+        detail += "; the figures are those of a second build, with the noise fixed"
+        return dataclasses.replace(built.check, verdict="inconclusive", detail=detail)
+
+
+def _agreements(runs: Sequence[Sequence[torch.Tensor]]) -> list[bool]:
+    """For each pair of runs, whether their results are the same."""
+    return [all(map(torch.equal, first, second)) for first, second in itertools.combinations(runs, 2)]
 
 
 def _pin_sizes(model: onnx_ir.Model, signature: Signature) -> None:
