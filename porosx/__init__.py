@@ -11,7 +11,9 @@ from porosx.compare import Comparison, compare
 from porosx.engines.tensorrt.registry import register_converter, unregister_converter
 from porosx.errors import PorosError, PorosWarning
 from porosx.frontends import old_paths
-from porosx.frontends.compiler import compile, explain
+from porosx.frontends.api import compile, explain
+from porosx.frontends.api import dynamo as dynamo
+from porosx.frontends.api import ts as ts
 from porosx.frontends.model import Model
 from porosx.frontends.module import PorosModule
 from porosx.frontends.saving import load, save

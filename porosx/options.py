@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import enum
 import math
 import numbers
 import os
@@ -144,6 +145,54 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
 FIELDS = tuple(_CHECKS)
 
 
+def _precisions(value: Any) -> dict[str, Any]:
+    given = value if isinstance(value, set | frozenset | list | tuple) else [] if value is None else [value]
+    # Torch-TensorRT has an enumeration of its own.
+    dtypes = {one.to(torch.dtype) if isinstance(one, enum.Enum) else one for one in given}
+    if not dtypes <= {torch.float32, torch.float16, torch.bfloat16}:
+        raise ValueError("a set of torch.float32, torch.float16 and torch.bfloat16")
+    half = torch.float16 in dtypes
+    return {"use_fp16": half, "use_bf16": torch.bfloat16 in dtypes and not half}
+
+
+def _caching(value: Any) -> dict[str, Any]:
+    return {} if _flag(value) else {"cache_dir": None}
+
+
+TORCH_TENSORRT_SETTINGS: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "enabled_precisions": _precisions,
+    "disable_tf32": lambda value: {"use_nvidia_tf32": not _flag(value)},
+    "truncate_long_and_double": lambda value: {"long_to_int": _flag(value)},
+    "min_block_size": lambda value: {"unconst_ops_thres": max(_integer(0)(value) - 1, 0)},
+    "torch_executed_ops": lambda value: {"unsupport_op_list": [] if value is None else _ops(value)},
+    "workspace_size": lambda value: {"max_workspace_size": value} if _integer(0)(value) else {},
+    "cache_built_engines": _caching,
+    "reuse_cached_engines": _caching,
+    "truncate_double": lambda value: {},  # float64 ops stay in PyTorch either way.
+}
+"""The fields that each stands for."""
+
+_INSTEAD = {
+    r"engine_cache_dir|timing_cache_path|custom_engine_cache": "set PorosOptions.cache_dir",
+    r"engine_cache_size": "set $POROSX_CACHE_BYTES",
+    r"torch_executed_modules|autocast_excluded_\w+": "list their ops in torch_executed_ops",
+    r"optimization_level|tiling_\w+|num_avg_timing_iters": "leave it out, or set PorosOptions.autotune",
+    r"use_explicit_typing|use_fp32_acc|\w*autocast\w*": "leave it out, and set enabled_precisions alone",
+    r"pass_through_build_failures": "set require_full_compilation",
+    r"input_signature": "pass the nested inputs as arg_inputs",
+    r"assume_dynamic_shape_support": "leave it out, and give a range with porosx.Input",
+    r"\w*refit\w*|immutable_weights|strip_engine_weights": "leave it out, and compile again for new weights",
+    r"dla_\w+|calibrator|sparse_weights|enable_weight_streaming|\w*capability": "porosx has no such mode",
+    r"(version|hardware)_compatible": "leave it out: porosx.load rebuilds what does not fit a machine",
+    r"use_python_runtime|offload_module_to_cpu|max_aux_streams": "leave it out: porosx decides that",
+}
+
+
+def instead_of(name: str) -> str | None:
+    """What to use for a setting of Torch-TensorRT that porosx does not take."""
+    return next((advice for pattern, advice in _INSTEAD.items() if re.fullmatch(pattern, name)), None)
+
+
 class PorosOptions:
     """The compiler's settings. Pass them as keywords or assign them; docs/api.md explains each."""
 
@@ -176,10 +225,12 @@ class PorosOptions:
         self._check_together()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _CHECKS:
-            raise OptionError(f"PorosOptions has no field {name!r}{_nearest(name, list(FIELDS))}")
+        translate = TORCH_TENSORRT_SETTINGS.get(name)
+        if name not in _CHECKS and translate is None:
+            advice = f"; {instead}" if (instead := instead_of(name)) else _nearest(name, list(FIELDS))
+            raise OptionError(f"PorosOptions has no field {name!r}{advice}")
         try:
-            super().__setattr__(name, _CHECKS[name](value))
+            vars(self).update(translate(value) if translate else {name: _CHECKS[name](value)})
         except OptionError:
             raise
         except ValueError as error:

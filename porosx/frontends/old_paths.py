@@ -5,7 +5,7 @@ import sys
 
 _MOVED = {
     "backend": "frontends.backend",
-    "compiler": "frontends.compiler",
+    "compiler": "frontends.api",
     "inputs": "calls.inputs",
     "inputs.spec": "calls.inputs.spec",
     "pipeline": "passes",

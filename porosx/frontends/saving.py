@@ -4,29 +4,49 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from porosx import storage
-from porosx.errors import FileError
+from porosx.errors import FileError, OptionError
 from porosx.frontends.module import PorosModule, from_bytes
+from porosx.frontends.peers import either, refuse_others
 from porosx.options import PorosOptions
 
+File = str | os.PathLike[str] | BinaryIO
+_FOR_RETRACING = ("inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes", "retrace")
+"""Torch-TensorRT traces again to save. A compiled module already has all that these say."""
 
-def save(compiled: PorosModule, path: str | os.PathLike[str] | BinaryIO) -> None:
+
+def save(compiled: PorosModule | None = None, path: File | None = None, **keywords: Any) -> None:
     """Write a compiled model to one file. A crash leaves the old file whole or the new one whole."""
+    compiled = either("save", "compiled", compiled, keywords, "module")
+    file = either("save", "path", path, keywords, "filename", "file_path")
+    if (form := keywords.pop("output_format", "torchscript")) not in ("torchscript", "exported_program"):
+        raise OptionError(f"output_format={form!r} is not written; leave it out, and read with porosx.load")
+    extra_files = keywords.pop("extra_files", None)
+    others = {name: value for name, value in keywords.items() if name not in _FOR_RETRACING}
+    refuse_others("save", others, "compiled, path and extra_files")
     if not isinstance(compiled, PorosModule):
         raise FileError(f"porosx.save takes the result of porosx.compile, not a {type(compiled).__name__}")
-    storage.write(compiled.save_to_buffer(), path)
+    storage.write(compiled.save_to_buffer(extra_files), file)
 
 
-def load(path: str | os.PathLike[str] | BinaryIO, options: PorosOptions | None = None) -> PorosModule:
+def load(path: File | None = None, options: PorosOptions | None = None, **keywords: Any) -> PorosModule:
     """Read a file from `porosx.save`. Options that are set replace the saved ones, where a file allows."""
-    if not isinstance(path, str | os.PathLike):
-        if not hasattr(path, "read"):
-            raise FileError(f"path must be a path or a binary file, not {type(path).__name__}")
-        return from_bytes(path.read(), options, getattr(path, "name", "the file"))
+    file = either("load", "path", path, keywords, "filename", "file_path")
+    options = either("load", "options", options, keywords, "poros_options")
+    if keywords.pop("extra_files", None):
+        raise OptionError("load does not read extra_files; use torch.jit.load(path, _extra_files=...)")
+    refuse_others("load", keywords, "path and options")
+    if not isinstance(file, str | os.PathLike):
+        if not hasattr(file, "read"):
+            raise FileError(f"path must be a path or a binary file, not {type(file).__name__}")
+        return from_bytes(file.read(), options, getattr(file, "name", "the file"))
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = Path(file).expanduser().read_bytes()
     except (OSError, ValueError) as error:
-        raise FileError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    return from_bytes(data, options, os.fspath(path))
+        raise FileError(f"{file} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    module = from_bytes(data, options, os.fspath(file))
+    if Path(file).suffix in (".ep", ".pt2") and not hasattr(module, "module"):
+        vars(module)["module"] = lambda: module  # Torch-TensorRT loads an ExportedProgram from such a file.
+    return module

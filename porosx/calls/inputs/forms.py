@@ -60,6 +60,8 @@ def adopt_foreign_inputs(inputs: Any) -> Any:
 
 
 def _one_call(given: tuple[Any, ...] | Mapping[str, Any], binder: Binder) -> Call:
+    if isinstance(given, Call):
+        return given
     whole = binder.accepts((given,), {}) and _first_parameter(binder) != "tensor"
     if isinstance(given, tuple):
         named = hasattr(given, "_fields") and not binder.accepts(given, {})

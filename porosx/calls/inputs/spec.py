@@ -31,7 +31,10 @@ class Input:
         opt_shape: Sequence[int] | None = None,
         max_shape: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
+        **keywords: Any,
     ) -> None:
+        for name in keywords.keys() - {"name", "format"}:  # Torch-TensorRT's, and here any will do.
+            raise InputError(f"Input has no argument {name!r}; to choose the values, pass an example tensor")
         ranged = [end is not None for end in (min_shape, opt_shape, max_shape)]
         if any(ranged) if shape is not None else not (ranged[0] and ranged[2]):
             raise InputError("Input takes either shape, or min_shape, opt_shape and max_shape")
