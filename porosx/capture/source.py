@@ -16,6 +16,7 @@ from porosx.capture import files
 from porosx.capture.adapters import FunctionModule, ProgramModule, parameters_of
 from porosx.capture.copying import Move, private_copy, retarget_script
 from porosx.capture.objects import reachable, references
+from porosx.capture.reads import ReadSet
 from porosx.capture.state import Snapshot, is_dense
 from porosx.capture.torchscript.building import module_of
 from porosx.capture.training import leave_training_mode
@@ -32,6 +33,7 @@ class Source:
         self.name = name
         self.device = model_device(module)
         self.parameters = parameters_of(module)
+        self.reads = ReadSet()
         self._variants: list[nn.Module] = []
         self._written: dict[int, torch.Tensor] = {}
         self._offloaded: list[tuple[Callable[[Any], None], torch.Tensor, torch.device]] = []

@@ -180,8 +180,9 @@ class _Job:
         return tensor.to(self.device) if tensor.device == self.home else tensor
 
     def _run_original(self, call: Call) -> Any:
-        with quiet(), self.source.preserved(), torch.jit.optimized_execution(False):
-            return call.run(self.source.module)
+        source = self.source
+        with quiet(), source.preserved(), torch.jit.optimized_execution(False), source.reads.recording():
+            return call.run(source.module)
 
     def compile(self) -> PorosModule:
         model_cache = None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -13,13 +15,16 @@ from torch import nn
 from porosx import storage
 from porosx.calls.inputs import concrete_calls
 from porosx.calls.signature import Call
+from porosx.capture import Source
 from porosx.errors import PorosError
+from porosx.frontends.state.access import ModelAccess
 from porosx.options import PorosOptions
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, serve
 from porosx.runtime.profile import profile
 from porosx.runtime.stats import Stats
 
+_reaching = threading.RLock()
 _WARM_UP_CALLS = (
     3  # A shape is recorded as a CUDA graph once it recurs, and TorchScript optimises after two runs.
 )
@@ -34,8 +39,9 @@ class PorosModule(nn.Module):
         self.report = report
         self.options = options
         self.stats = Stats()
+        self._served = self._forward = serve(compiled, self.stats, options.on_shape_miss)
+        self._access: ModelAccess | None = None
         self._compiled = compiled
-        self._forward = serve(compiled, self.stats, options.on_shape_miss)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._forward(*args, **kwargs)
@@ -46,7 +52,8 @@ class PorosModule(nn.Module):
         `inputs` takes the forms that `compile` takes.
         """
         compiled = self._compiled
-        self._warm_up(concrete_calls(inputs, compiled.binder, compiled.signatures, compiled.device))
+        with self._unchanged("warmed up"):
+            self._warm_up(concrete_calls(inputs, compiled.binder, compiled.signatures, compiled.device))
 
     def _warm_up(self, calls: Sequence[Call]) -> None:
         compiled = self._compiled
@@ -54,16 +61,23 @@ class PorosModule(nn.Module):
         with torch.no_grad(), compiled.graphs_preserved() if graphs_only else compiled.preserved():
             for call in calls:
                 for _ in range(_WARM_UP_CALLS):
-                    call.clone().run(self._forward)
+                    call.clone().run(self._served)
 
     def profile(self, *args: Any, **kwargs: Any) -> Report:
         """Time each segment on one call's arguments. Returns `report`, with `milliseconds` filled in."""
-        profile(self._compiled, self.report, args, kwargs)
+        with self._unchanged("profiled"):
+            profile(self._compiled, self.report, args, kwargs)
         return self.report
 
     @property
+    def supported_engine(self) -> list[str]:
+        """Poros's name for the engine in use."""
+        return [self.report.engine]
+
+    @property
     def _bundle(self) -> storage.Bundle:
-        return storage.Bundle(self._compiled, self.report, self.options)
+        with self._unchanged("saved or copied"):
+            return storage.Bundle(self._compiled, self.report, self.options)
 
     def save(self, path: str | os.PathLike[str], _extra_files: Mapping[str, Any] | None = None) -> None:
         """As `porosx.save`. `torch.jit.save` calls this for a path, and `save_to_buffer` for a file."""
@@ -71,11 +85,11 @@ class PorosModule(nn.Module):
 
     def save_to_buffer(self, _extra_files: Mapping[str, Any] | None = None) -> bytes:
         compiled, misses = self._compiled, self.stats.misses
-        offloaded = compiled._offloaded
+        offloaded = compiled.offloaded
         try:
             return storage.to_bytes(self._bundle, _extra_files)
         finally:
-            if offloaded and not compiled._offloaded and self.stats.misses == misses:
+            if offloaded and not compiled.offloaded and self.stats.misses == misses:
                 compiled.offload()
 
     def export_engines(self, folder: str | os.PathLike[str]) -> list[Path]:
@@ -94,45 +108,123 @@ class PorosModule(nn.Module):
         return PorosModule(*storage.duplicate(self._bundle))
 
     def __copy__(self) -> PorosModule:
-        return PorosModule(self._compiled, self.report, self.options)
+        copied = PorosModule(self._compiled, self.report, self.options)
+        if self._compiled.source is not None:  # A change through either shows in both.
+            copied._share(self._reach())
+        return copied
 
     def extra_repr(self) -> str:
         report = self.report
         return f"{report.model}, {report.engine} on {report.device}, coverage {report.coverage:.0%}"
 
+    # The model's attributes and methods are those of the private copy, and so are changes to them.
+
+    def _reach(self) -> ModelAccess:
+        """From here on each call first checks what has been handed out."""
+        if self._access is None:
+            with _reaching:
+                if self._access is None:
+                    self._share(ModelAccess(self._compiled, cast(Source, self._compiled.source)))
+        return cast(ModelAccess, self._access)
+
+    def _share(self, access: ModelAccess) -> None:
+        self._forward = access.guarded(self._served, self.stats, self.options.on_shape_miss)
+        self._access = access
+
+    def _is_models(self, name: str) -> bool:
+        """Whether an attribute of this name would be the model's, and not this module's own."""
+        compiled = vars(self).get("_compiled")
+        if not (compiled and compiled.source) or name in vars(self) or hasattr(type(self), name):
+            return False
+        model = compiled.source.module
+        if name.startswith("_") and isinstance(model, torch.jit.ScriptModule):
+            return bool(model._c.hasattr(name))
+        return not name.startswith("__")
+
     def __getattr__(self, name: str) -> Any:
-        compiled = self.__dict__.get("_compiled")
-        model = compiled.source.module if compiled and compiled.source else None
-        if name.startswith("_") or not hasattr(model, name):
-            return super().__getattr__(name)
-        assert compiled is not None
-        found = getattr(model, name)
-        if callable(found) or isinstance(found, torch.Tensor | torch.device):
-            compiled.reload()
-        return getattr(model, name)
+        if self._is_models(name) and hasattr(self._model(), name):
+            return self._reach().get(name, self)
+        return super().__getattr__(name)
 
-    # The weights are a snapshot: they can be read, and whatever would change them is refused.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "training" and value:
+            raise _refusal("training mode is refused", "train the original model")
+        if self._is_models(name):
+            self._reach().assign(name, lambda: setattr(self._model(), name, value))
+        else:
+            super().__setattr__(name, value)
 
-    def _model(self, *, on_device: bool) -> nn.Module:
-        if on_device:
-            self._compiled.reload()
+    def __delattr__(self, name: str) -> None:
+        if self._is_models(name):
+            self._reach().assign(name, lambda: delattr(self._model(), name))
+        else:
+            super().__delattr__(name)
+
+    def _register(self, method: str, name: str, *args: Any, **kwargs: Any) -> None:
+        if self._is_models(name):
+            self._reach().assign(name, lambda: getattr(self._model(), method)(name, *args, **kwargs))
+        else:
+            getattr(super(), method)(name, *args, **kwargs)
+
+    def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
+        self._register("register_buffer", name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._register("register_parameter", name, param)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._register("add_module", name, module)
+
+    def _model(self) -> nn.Module:
         return self._compiled.source.module if self._compiled.source else nn.Module()
 
+    def _exposing(self, method: str, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        if self._compiled.source is not None:
+            self._compiled.reload()
+            for name, value in getattr(self._model(), method)(*args, **kwargs):
+                if value is not self._model():
+                    self._reach().watch.expose(value)
+                    yield name, value
+
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return self._model(on_device=True).named_parameters(*args, **kwargs)
+        return self._exposing("named_parameters", *args, **kwargs)
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        return self._model(on_device=True).named_buffers(*args, **kwargs)
+        return self._exposing("named_buffers", *args, **kwargs)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        yield from super().named_children()
+        yield from self._exposing("named_children")
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """To a parent, which passes `memo`, this is a leaf, so its weights stay offloaded."""
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        if memo is None:
+            yield from self._exposing("named_modules", None, prefix, remove_duplicate)
+
+    @contextlib.contextmanager
+    def _unchanged(self, action: str) -> Iterator[None]:
+        """For what works on the engines, and so needs the model to be as it was compiled."""
+        if self._access is not None and (path := self._access.watch.change()):
+            raise _refusal(f"{path} has changed, so the module cannot be {action}", "change your own model")
+        with self._access.redirect.suspended() if self._access else contextlib.nullcontext():
+            yield
+
+    # The engines hold a snapshot of the weights, so whatever would replace them all is refused.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         device = self._compiled.home or self._compiled.device
-        for name, value in self._model(on_device=False).state_dict().items():
+        if self._compiled.shell is not None and self._compiled.source is not None:
+            self._reach()  # It shows what a TorchScript shell has assigned.
+        for name, value in self._model().state_dict().items():
             destination[prefix + name] = (
                 value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
             )
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        own = self._model(on_device=False).state_dict()
+        own = self._model().state_dict()
         for key, value in state_dict.items():
             name = key.removeprefix(prefix)
             if key.startswith(prefix) and not (name in own and _same(own[name], value)):
@@ -141,11 +233,15 @@ class PorosModule(nn.Module):
     def train(self, mode: bool = True) -> PorosModule:
         if mode:
             raise _refusal("train() is refused", "train the original model")
+        for child in self._model().modules() if self._access else ():
+            if getattr(child, "training", False):  # It was reached for, and put in training mode.
+                with self._reach().watch.running_method(), contextlib.suppress(NotImplementedError):
+                    child.eval()
         return self
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> PorosModule:
         """What `.to`, `.half`, `.cuda` and the like come down to."""
-        compiled, model = self._compiled, self._model(on_device=False)
+        compiled, model = self._compiled, self._model()
         places = [compiled.device, *([compiled.home] if compiled.home else [])]
         dtypes = {tensor.dtype for tensor in model.state_dict().values() if isinstance(tensor, torch.Tensor)}
         for dtype in dtypes or {

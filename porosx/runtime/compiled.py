@@ -46,7 +46,9 @@ class Compiled:
     """Where the user's model is, if not on `device`. Arguments are moved from there, and results back."""
 
     def __post_init__(self) -> None:
-        self._offloaded = False
+        self.offloaded = False
+        self.moves = 0
+        """How often the original's weights have moved, which replaces their tensors."""
         self._lock = threading.Lock()
 
     @property
@@ -61,13 +63,13 @@ class Compiled:
         """Let the original's weights wait on the host until something needs them."""
         if self.source is not None and self.shell is None and self.device.type != "cpu":
             self.source.offload(state for program in self.programs for state in program.state)
-            self._offloaded = True
+            self.offloaded, self.moves = True, self.moves + 1
 
     def reload(self) -> None:
         with self._lock, torch.inference_mode(False):
-            if self._offloaded and self.source is not None:
+            if self.offloaded and self.source is not None:
                 self.source.reload()
-                self._offloaded = False
+                self.offloaded, self.moves = False, self.moves + 1
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -106,6 +108,17 @@ def serve(compiled: Compiled, stats: Stats, on_shape_miss: str) -> Callable[...,
         forward: Callable[..., Any] = Dispatcher(compiled.programs, slots, stats, on_miss, compiled.binder)
     else:
         forward = _serve_shell(compiled, compiled.shell, slots, stats, on_miss)
+    return forward if compiled.home is None else _transferring(forward, compiled.home, compiled.device)
+
+
+def serve_eagerly(compiled: Compiled, model: Callable[..., Any]) -> Callable[..., Any]:
+    """`model`, called as a miss calls the original."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        compiled.reload()
+        with plain_inference(compiled.device):
+            return _without_gradients(Call(args, kwargs)).run(model)
+
     return forward if compiled.home is None else _transferring(forward, compiled.home, compiled.device)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -30,7 +30,8 @@ def _copy(compiled: Compiled) -> Compiled:
     if source is not None:
         compiled.reload()
         original = private_copy(source.module, move, copies)
-        source = Source(original, source.name)
+        reads, source = cast(Source, source).reads, Source(original, source.name)
+        source.reads = reads
     originals: list[Any] = [None] * len(compiled.regions)
     if isinstance(shell, PythonShell):
         shell = shell.copy(copies)

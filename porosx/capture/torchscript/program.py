@@ -55,6 +55,10 @@ class ScriptProgram:
         is_object = node.output().type().kind() == "ClassType"
         return key in self._assigned or (key[0] in self._assigned and not is_object)
 
+    def assigns(self, kind: str, name: str) -> bool:
+        """Whether a method may change that attribute of the class `kind`, so that no graph fixes it."""
+        return (kind, name) in self._assigned or kind in self._assigned
+
     def is_fixed(self, value: Value) -> bool:
         """Whether a value is the module, or always the same attribute of it."""
         node = value.node()

@@ -1,0 +1,1 @@
+"""What is done to the model through its compiled module: reading it, changing it and calling its methods."""

@@ -1,0 +1,131 @@
+"""`Dependencies`: the objects of a model whose contents the engines were built from."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from porosx.capture.objects import _ATOMS, MISSING, join, references
+from porosx.capture.python_shell import PythonShell
+from porosx.capture.reads import ReadSet
+from porosx.capture.source import Source
+from porosx.frontends.state.records import SEQUENCES, ContainerRecord, reader
+from porosx.frontends.state.scripts import LiveAttributes
+from porosx.ir.aliasing import storage
+from porosx.runtime.compiled import Compiled
+from porosx.storage.writer import has_script_original, unwrap
+
+_ALWAYS_READ = frozenset({"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"})
+
+
+class Dependency(NamedTuple):
+    path: str
+    value: Any
+    matters: Callable[[Any], bool] | None
+    """For a table of attributes, which of them `forward` may read."""
+
+
+class Dependencies:
+    """What `forward` can reach by the names that it reads, less what a shell reads anew on each call."""
+
+    def __init__(self, compiled: Compiled, source: Source) -> None:
+        model, shell = source.module, compiled.shell
+        self._roots = [("self", model)]
+        self._scripted = isinstance(model, torch.jit.ScriptModule)
+        self._reads = ReadSet.of_script(model) if isinstance(model, torch.jit.ScriptModule) else source.reads
+        # The examples run all of a traced graph's code, but not all the branches of a scripted one.
+        self._covered = self._scripted or not has_script_original(compiled)
+        self.live: LiveAttributes | None = None
+        if isinstance(shell, PythonShell):
+            paths = {part: path for path, part in model.named_modules(prefix="self")}
+            self._roots = [(paths[child.module], child.module) for child in shell._children]
+            self._covered = all(child.capture.route == "export" for child in shell._children)
+        elif shell is not None:
+            self.live = LiveAttributes(model, unwrap(compiled.original))
+        self._live = {(id(part), name) for part, _, name in (self.live.places if self.live else ())}
+        written = [tensor for program in compiled.programs for tensor in program.state]
+        self.state = set(map(storage, [*written, *(self.live.state if self.live else ())]))
+        """The storages that calls read and write in place. Anyone may write to them."""
+        self.found: dict[int, Dependency] = {}
+        self.by_storage: dict[int, list[int]] = {}
+        self.places: collections.Counter[int] = collections.Counter()
+        """How many places hold each tensor."""
+
+    def search(self, records: Mapping[int, ContainerRecord]) -> None:
+        """A container that has a record counts with what it held when compiled."""
+        self.found, self.by_storage, self.places = {}, {}, collections.Counter()
+        for path, root in self._roots:
+            self.add(path, root, records)
+
+    def add(self, path: str, value: Any, records: Mapping[int, ContainerRecord]) -> None:
+        queue = collections.deque([Dependency(path, value, None)])
+        while queue:
+            one = queue.popleft()
+            if isinstance(one.value, torch.Tensor):
+                self.places[id(one.value)] += 1
+            if isinstance(one.value, _ATOMS) or one.value is MISSING or id(one.value) in self.found:
+                continue
+            if isinstance(one.value, torch.jit.ScriptModule):
+                one = one._replace(matters=self._matters(one.value, None if self._scripted else one.value))
+            self.found[id(one.value)] = one
+            if isinstance(one.value, torch.Tensor):
+                self.by_storage.setdefault(storage(one.value), []).append(id(one.value))
+            else:
+                queue.extend(self._inside(one, records.get(id(one.value))))
+
+    def forget(self, tensor: torch.Tensor, memory: int) -> None:
+        """`tensor` has left the model, and no longer views the storage `memory`."""
+        del self.found[id(tensor)], self.places[id(tensor)]
+        self.by_storage[memory].remove(id(tensor))
+
+    def _inside(self, one: Dependency, record: ContainerRecord | None) -> list[Dependency]:
+        path, holder, matters = one
+        is_table = isinstance(holder, (dict, *SEQUENCES, torch.jit.ScriptModule))
+        items = (record.baseline if record else reader(holder)()) if is_table else {}
+        inside = []
+        for key, value in items.items():
+            if not isinstance(value, _ATOMS) and (matters is None or matters(key)):
+                label = f".{key}" if isinstance(holder, torch.jit.ScriptModule) else f"[{key!r}]"
+                by_name = matters is not None and key == "_buffers" and "named_buffers" not in self._reads
+                table = self._table(matters, value, by_name) if key in ("_buffers", "_parameters") else None
+                inside.append(Dependency(join(path, label), value, table))
+        if type(holder) in (dict, collections.OrderedDict, *SEQUENCES, torch.jit.RecursiveScriptModule):
+            return inside
+        for label, value, _ in references(holder, shared=False):
+            if label == ".__dict__":
+                inside.append(Dependency(path + label, value, self._matters(holder, value)))
+            elif not is_table:
+                inside.append(Dependency(path + label, value, None))
+        return inside
+
+    def _matters(self, owner: Any, table: Any) -> Callable[[Any], bool]:
+        if isinstance(table, torch.jit.ScriptModule):  # No Python ran in it, so nothing is known.
+            return lambda name: True
+        known = frozenset(table) if table is not None and not self._covered else frozenset()
+        return functools.partial(self._is_read, owner, known)
+
+    def _table(self, matters: Any, table: Any, by_name: bool) -> Callable[[Any], bool] | None:
+        """A module's buffers or parameters, which it may go through without naming them."""
+        if not isinstance(matters, functools.partial) or not isinstance(table, dict):
+            return None
+        owner = matters.args[0]
+        return self._matters(owner, table) if by_name else lambda name: (id(owner), name) not in self._live
+
+    def _is_read(self, owner: Any, known: frozenset[str], name: Any) -> bool:
+        if (id(owner), name) in self._live:
+            return False
+        is_child = isinstance(owner, nn.Module) and name in owner._modules
+        return name in known or name in _ALWAYS_READ or is_child or name in self._reads
+
+
+def has_contents(value: Any) -> bool:
+    """Whether something directly in it can be replaced."""
+    if isinstance(value, (dict, *SEQUENCES, np.ndarray, torch.jit.ScriptModule)):
+        return True
+    return any(ref.assign for ref in references(value, shared=False))
