@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -110,6 +111,14 @@ class Signature:
         sizes = (str(a) if a == b else f"{a}..{b}" for a, b in zip(low, high, strict=True))
         return f"{dtype_name(spec.dtype)}[{', '.join(sizes)}]"
 
+    def describe_condition(self, condition: str) -> str:
+        """With the user's names for the symbols, such as `x.shape[2] % 32 == 0`."""
+        names: dict[int | str, str] = {}
+        for spec in self.tensors:
+            for axis, size in enumerate(spec.shape):
+                names.setdefault(size, f"{spec.name}.shape[{axis}]")
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), condition)
+
     def mismatch(
         self, tensors: Sequence[torch.Tensor], structure: Structure, names: Sequence[str] = ()
     ) -> str | None:
@@ -132,7 +141,8 @@ class Signature:
                     return f"{spec.name} has size {size} on axis {axis}, compiled as equal to {sizes[symbol]}"
         for condition in self.conditions:
             if not conditions.holds(condition, sizes):
-                return f"the graph holds only where {condition}, and the sizes are {sizes}"
+                given = ", ".join(f"{symbol} is {size}" for symbol, size in sizes.items())
+                return self.describe_condition(f"the graph holds only where {condition}, and {given}")
         return None
 
     def _fits(self, spec: TensorSpec, shape: Sequence[int]) -> bool:

@@ -156,7 +156,8 @@ def _not_covered(calls: Sequence[Call], traces: Sequence[Trace]) -> list[Call]:
 def _describe_split(traces: Sequence[Trace]) -> str:
     def describe(one: Trace) -> str:
         shapes = ", ".join(map(one.signature.describe, one.signature.tensors))
-        return " where ".join(filter(None, [shapes, " and ".join(one.signature.conditions)]))
+        condition = one.signature.describe_condition(" and ".join(one.signature.conditions))
+        return " where ".join(filter(None, [shapes, condition]))
 
     return f"the model has one graph for each of: {'; '.join(map(describe, traces))}"
 

@@ -14,7 +14,7 @@ from torch import fx, nn
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _POROSX = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LAYERS = os.path.dirname(nn.Linear.forward.__code__.co_filename) + os.sep
+_LAYERS = (os.path.dirname(nn.Linear.forward.__code__.co_filename) + os.sep, f"{_TORCH}ao{os.sep}")
 
 
 class Locator:

@@ -263,4 +263,4 @@ def _narrowing(asked: Signature, got: Signature) -> list[str]:
         if asked.describe(old) != got.describe(new)
     ]
     added = [condition for condition in got.conditions if condition not in asked.conditions]
-    return notes + [f"the model's graph holds only where {condition}" for condition in added]
+    return notes + [f"the model's graph holds only where {got.describe_condition(one)}" for one in added]

@@ -102,6 +102,8 @@ def read_documents(path: str | os.PathLike[str]) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if "'`'" in str(error.problem):
+            hint = "; remove the ``` lines that Markdown puts around code"
         if "\N{NO-BREAK SPACE}".encode() in content:
             hint = "; the file has no-break spaces, as text from a web page does: replace them with spaces"
         problem = ", ".join(filter(None, [error.context, error.problem]))

@@ -67,6 +67,7 @@ def test_names_stay_text(tmp_path):
         ("device: cpu", "device: 99", "device asks for GPU 99"),
         ("    sample:", "\tsample:", "line 5.*not tabs"),
         ("device: cpu", "device:\xc2\xa0cpu", "no-break spaces"),
+        ("# samples", "```yaml", "line 1.*Markdown"),
         ("# samples", "# caf\xe9", "save it as UTF-8"),
     ],
 )

@@ -112,6 +112,13 @@ def test_tensorrt_is_offered_a_converter():
     assert "register_converter" in ops(report)["aten::special_i0e"].advice
 
 
+def test_a_condition_on_sizes_names_the_axes():
+    model = Function(lambda x: x.relu() if x.shape[0] * x.shape[1] > 30 else x.tanh())
+    report = porosx.explain(model, porosx.Input(min_shape=(2, 2), max_shape=(8, 8)))
+    assert "x.shape[0]*x.shape[1] > 30" in " ".join(report.notes)
+    assert not re.search(r"\b[dsu]\d+\b", str(report))
+
+
 def test_an_onnx_files_sizes_are_ranges_not_formulas(tmp_path):
     graph = """g (float[s77, s53] x) => (float[s77, "(((s53 - 1)//2)) + 1"] y) {
         y = Slice(x, start, end, axis, step)
