@@ -55,13 +55,14 @@ UNARY = named(
 }
 
 BINARY = named(
-    """add atan2 div eq floor_divide fmax fmin fmod ge gt hypot isclose le logaddexp logical_and lt maximum
+    """add atan2 div eq floor_divide fmax fmin fmod ge gt heaviside hypot isclose le logaddexp logical_and lt maximum
     minimum mul ne pow remainder sub xlogy""",
     torch,
 ) | {
     "div trunc": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
     "clamp by tensor": lambda x, y: x.clamp(min=y),
     "where": lambda x, y: torch.where(x > 1, x, y),
+    "scatter amax": lambda x, y: x.scatter_reduce(0, torch.arange(len(x), device=x.device), y, "amax"),
     "masked_fill": lambda x, y: x.masked_fill(y > 0, -INF),
     "huber_loss": lambda x, y: F.huber_loss(x, y, reduction="none"),
     "mse_loss": lambda x, y: F.mse_loss(x, y, reduction="none"),
@@ -85,6 +86,7 @@ ROWS = along(
     "prod": lambda x: x[:, 4:7].float().prod(1),
     "norm": lambda x: torch.linalg.vector_norm(x, dim=1),
     "max norm": lambda x: torch.linalg.vector_norm(x, INF, dim=1),
+    "count norm": lambda x: torch.linalg.vector_norm(x, 0, dim=1),
     "normalize": lambda x: F.normalize(x.float()),
     "sort": lambda x: x.sort(1).values,
     "topk": lambda x: x.topk(3).values,
@@ -132,7 +134,7 @@ def grid(x):
     return x.reshape(-1, 4)
 
 
-INTEGERS = named("add bitwise_and bitwise_xor eq ge lt maximum minimum mul sub", torch) | {
+INTEGERS = named("add bitwise_and bitwise_xor eq ge isclose lt maximum minimum mul sub", torch) | {
     "abs": lambda x, y: x.abs(),
     "neg": lambda x, y: -x,
     "sign": lambda x, y: x.sign(),

@@ -28,7 +28,7 @@ FROM_FRONT = {
     "index_add": lambda x, i: x.index_add(0, i, x[:3]),
     "index_copy": lambda x, i: x.index_copy(0, i, x[:3] * 2),
     "cross_entropy": lambda x, i: F.cross_entropy(x[:3], i, ignore_index=4),
-    "nll_loss": lambda x, i: F.nll_loss(x[:3], i, x[0].abs(), ignore_index=4, reduction="none"),
+    "nll_loss": lambda x, i: F.nll_loss(x[1:4], i, x[0].abs(), ignore_index=4, reduction="none"),
     "max_unpool": lambda x, i: F.max_unpool2d(x[None, :1, :3], i[None, None], (1, 3), output_size=(1, SIZE)),
     "one_hot": lambda x, i: F.one_hot(i, SIZE),
 }
@@ -56,7 +56,7 @@ class Indexing(nn.Module):
         return {name: op(x, row) for (name, op), row in zip(self.ops.items(), indices.unbind(), strict=True)}
 
 
-@pytest.fixture(params=[pytest.param("tensorrt", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["onnxruntime", "openvino", pytest.param("tensorrt", marks=pytest.mark.gpu)])
 def engine(request):
     if request.param == "openvino":
         pytest.importorskip("openvino")

@@ -9,8 +9,13 @@ import porosx
 from tests.operators.expected import HARD_DECLINED, HARD_LIMITS
 from tests.operators.hard_values import GROUPS
 
-DEVICES = {"tensorrt": "cuda", "triton": "cuda"}
-TOLERANCE = {torch.float32: (5e-5, 2e-6), torch.float16: (4e-3, 1e-3), torch.bfloat16: (8e-3, 0)}
+DEVICES = {"onnxruntime": "cpu", "openvino": "cpu", "tensorrt": "cuda", "triton": "cuda"}
+TOLERANCE = {
+    torch.float64: (1e-12, 0),
+    torch.float32: (5e-5, 2e-6),
+    torch.float16: (4e-3, 1e-3),
+    torch.bfloat16: (8e-3, 0),
+}
 """Relative and absolute."""
 CANCELLING = dict.fromkeys(["linear", "attention", "convolution"], 2e-2) | dict.fromkeys(
     ["layer_norm", "group_norm"], 1e-4

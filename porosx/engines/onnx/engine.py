@@ -41,14 +41,14 @@ class OnnxEngine(Engine):
         return self._reasons[key]
 
     def build(self, segment: fx.GraphModule) -> bytes:
-        return export.export(segment)
+        return export.export(segment, self.name)
 
     def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
         return model
 
     @abstractmethod
     def _try_alone(self, node: fx.Node) -> str | None:
-        """Why the runtime refuses `onnx_export.export_op(node)`. It may raise `EngineError` to say so."""
+        """Why the runtime refuses the op from `export.export_op`. It may raise `EngineError` to say so."""
 
     def _unavailable(self, library: Callable[[], Any], install: str) -> str | None:
         if self.device.type != "cpu":

@@ -26,11 +26,11 @@ def version() -> str:
     return f"onnxscript {importlib.metadata.version('onnxscript')}"
 
 
-def export(segment: fx.GraphModule) -> bytes:
-    """Raises `EngineError`."""
+def export(segment: fx.GraphModule, runtime: str) -> bytes:
+    """With the repairs that the engine named `runtime` needs. Raises `EngineError`."""
     from porosx.engines.onnx.ops.translator import Translator
 
-    translator = Translator()
+    translator = Translator(runtime)
     steps = {
         "placeholder": translator.add_input,
         "get_attr": translator.add_weight,
@@ -49,7 +49,7 @@ def export(segment: fx.GraphModule) -> bytes:
     return serialise(translator.model)
 
 
-def export_op(node: fx.Node) -> bytes:
+def export_op(node: fx.Node, runtime: str) -> bytes:
     """One op as a model whose results have no declared shape, for a runtime to work out and so to check.
 
     Raises `EngineError`, with the reason as its message.
@@ -57,7 +57,7 @@ def export_op(node: fx.Node) -> bytes:
     from porosx.engines.onnx.ops.translator import Translator, fixed_number
     from porosx.engines.onnx.ops.values import Unsupported
 
-    translator = Translator()
+    translator = Translator(runtime)
     try:
         with _translating, translator.recording():
             for used in node.all_input_nodes:

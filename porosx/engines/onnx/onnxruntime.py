@@ -21,6 +21,11 @@ from porosx.errors import EngineError, OutOfProfileError, summary
 _BFLOAT16 = "tensor(bfloat16)"
 _ONNX_BFLOAT16 = 16
 _FATAL = 4
+_OUTSIDE = re.compile(
+    "invalid dimensions for input|invalid rank for input|invalid ind|out of (data bounds|range)",
+    re.IGNORECASE,
+)
+"""A shape or an index that is out of range. PyTorch then gives the result, or its own error."""
 
 
 def library() -> Any:
@@ -71,7 +76,7 @@ class OnnxRuntimeExecutable(Executable):
             }
             return [torch.from_numpy(array) for array in self._session.run(self._outputs, arrays)]
         except Exception as error:
-            outside = "invalid dimensions for input" in str(error) or "Invalid rank for input" in str(error)
+            outside = _OUTSIDE.search(str(error))
             # Some kernels refuse an empty tensor, for which PyTorch has an answer.
             kind = (
                 OutOfProfileError if outside or not all(tensor.numel() for tensor in dense) else EngineError
@@ -93,7 +98,7 @@ class OnnxRuntimeEngine(OnnxEngine):
 
     def _try_alone(self, node: fx.Node) -> str | None:
         try:
-            results = open_session(export.export_op(node), threads=1, optimise=False).get_outputs()
+            results = open_session(export.export_op(node, self.name), threads=1, optimise=False).get_outputs()
         except EngineError as error:
             if not re.search("Could not find an implementation|Type Error", str(error)):
                 raise

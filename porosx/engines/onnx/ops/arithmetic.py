@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from onnx_ir import DataType, Value
+from onnx_ir.convenience import get_const_tensor
 
-from porosx.engines.onnx.ops.values import Unsupported, cast, is_float, op, translation
+from porosx.engines.onnx.ops.values import Unsupported, cast, is_float, is_nan, op, translation
 from porosx.utils.compat import sym_sqrt
 
 aten = torch.ops.aten
@@ -85,6 +86,10 @@ def div(x: Value, y: Value, rounding_mode: str | None = None) -> Value:
 def power(x: Value, exponent: Value) -> Value:
     if not is_float(x):
         raise Unsupported("ONNX engines raise integers to a power through floats")
+    known = get_const_tensor(exponent)
+    if known is not None and not len(known.shape) and abs(known.numpy()) == 0.5:
+        root = op.Sqrt(x)  # As in PyTorch. It differs from the power at -inf.
+        return root if known.numpy() > 0 else op.Reciprocal(root)
     return op.Pow(x, exponent)
 
 
@@ -119,10 +124,65 @@ def gelu(x: Value, approximate: str) -> Value:
     return op.Mul(op.Mul(x, cast(0.5, x.dtype)), op.Add(curve, cast(1, x.dtype)))
 
 
+def _softplus_excess(x: Value) -> Value:
+    """`log1p(exp(-|x|))`, by its series where the sum would lose digits. It cannot overflow."""
+    small, one = op.Exp(op.Neg(op.Abs(x))), cast(1, x.dtype)
+    terms, below = (3, 0.02) if x.dtype == DataType.FLOAT else (7, 0.01)
+    series = cast(1 / terms, x.dtype)
+    for term in range(terms - 1, 0, -1):
+        series = op.Sub(cast(1 / term, x.dtype), op.Mul(small, series))
+    return op.Where(op.Less(small, cast(below, x.dtype)), op.Mul(small, series), op.Log(op.Add(small, one)))
+
+
+def _softplus(x: Value) -> Value:
+    zero = cast(0, x.dtype)
+    return op.Add(op.Where(op.Less(x, zero), zero, x), _softplus_excess(x))
+
+
+@translation(aten.log_sigmoid)
+def log_sigmoid(x: Value) -> Value:
+    zero = cast(0, x.dtype)
+    return op.Sub(op.Where(op.Greater(x, zero), zero, x), _softplus_excess(x))
+
+
+translation(aten.isnan)(is_nan)
+
+
+@translation(aten.isinf)
+def isinf(x: Value) -> Value:
+    return op.Equal(op.Abs(x), cast(math.inf, x.dtype)) if is_float(x) else is_nan(x)
+
+
+@translation(aten.isfinite)
+def isfinite(x: Value) -> Value:
+    return op.Less(op.Abs(x), cast(math.inf, x.dtype)) if is_float(x) else op.Equal(x, x)
+
+
+@translation(aten.sign)
+def sign(x: Value) -> Value:
+    """0 for NaN."""
+    if x.dtype == DataType.BOOL:
+        return x
+    return op.Where(is_nan(x), cast(0, x.dtype), op.Sign(x)) if is_float(x) else op.Sign(x)
+
+
+@translation(aten.clamp.default)
+def clamp(x: Value, low: Any, high: Any = None) -> Value:
+    """Without a bound, ONNX clips to the largest finite number."""
+    if is_float(x):
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
+    return op.Clip(x, *(None if bound is None else cast(bound, x.dtype) for bound in (low, high)))
+
+
+translation(aten.clamp_min.default)(clamp)
+translation(aten.clamp_max.default)(lambda x, high: clamp(x, None, high))
+
+
 @translation(aten.softplus)
 def softplus(x: Value, beta: float, threshold: float) -> Value:
     scaled = _scaled(x, beta)
-    smooth = op.Div(op.Softplus(scaled), cast(beta, x.dtype))
+    scaled.dtype = x.dtype
+    smooth = op.Div(_softplus(scaled), cast(beta, x.dtype))
     return op.Where(op.Greater(scaled, cast(threshold, x.dtype)), x, smooth)
 
 

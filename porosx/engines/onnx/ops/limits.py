@@ -15,14 +15,22 @@ _NEVER = {
     "ONNX's antialiasing differs from PyTorch's": "_upsample_bilinear2d_aa _upsample_bicubic2d_aa",
     "its ONNX form loses precision or overflows": "expm1 special_expm1 log1p erfc special_erfc special_erfcx "
     "logaddexp logaddexp2 logcumsumexp logdet",
-    "its ONNX form is wrong for some values": "atan2 angle logit diagonal diagonal_copy",
+    "its ONNX form is wrong for some values": "atan2 angle logit diagonal diagonal_copy xlogy "
+    "heaviside isclose signbit",
+    "its ONNX form takes classes that PyTorch refuses": "cross_entropy_loss nll_loss nll_loss_forward",
     "its ONNX form crashes ONNX Runtime": "embedding_bag _embedding_bag _embedding_bag_forward_only",
     "its ONNX form leaves results out": "_scaled_dot_product_flash_attention "
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention",
 }
 _REASONS = {f"aten::{name}": reason for reason, names in _NEVER.items() for name in names.split()}
 _ADD_AN_AXIS = ("aten::unsqueeze", "aten::stack")
+_THROUGH_FLOATS = ("aten::prod", "aten::einsum", "prims::sum", "prims::pow")
 _TAKE_EMPTY = ("aten::to", "aten::_to_copy", "aten::cat", "aten::sum", "aten::linear", "aten::matmul")
+
+
+def bare_name(node: fx.Node) -> str:
+    """Without the namespace, so that a primitive from a decomposition is treated like its ATen op."""
+    return ir.op_name(node).rpartition("::")[2]
 
 
 def limit(node: fx.Node) -> str | None:
@@ -41,6 +49,8 @@ def limit(node: fx.Node) -> str | None:
     empty = any(isinstance(size, int) and not size for one in read + ir.tensors(node) for size in one.shape)
     if empty and name not in _TAKE_EMPTY and torch.Tag.pointwise not in node.target.tags:
         return "its ONNX form does not take empty tensors"
+    if name in _THROUGH_FLOATS and not ir.tensors(node)[0].is_floating_point():
+        return "ONNX engines reduce these integers through floats"
     return _REASONS.get(name) or _argument_limit(name, arguments, read)
 
 

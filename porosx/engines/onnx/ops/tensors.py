@@ -44,6 +44,14 @@ def dropout(x: Value, share: float, train: bool) -> Value:
     return x
 
 
+def never_negative(index: Value) -> Value:
+    """A negative index becomes one past the end, which the runtime refuses."""
+    past = cast(torch.iinfo(torch.int32).max, index.dtype)
+    result = op.Where(op.Less(index, cast(0, index.dtype)), past, index)
+    result.dtype, result.shape = index.dtype, index.shape
+    return result
+
+
 @translation(aten.amax)
 def amax(x: Value, dims: list[int], keepdim: bool) -> Value:
     return op.ReduceMax(x, vector(dims) if dims else None, keepdims=int(keepdim))

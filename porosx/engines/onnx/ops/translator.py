@@ -29,6 +29,8 @@ from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from porosx import ir
 from porosx.engines.onnx.ops import arithmetic, spatial, tensors  # noqa: F401 (they register translations)
+from porosx.engines.onnx.ops.limits import bare_name
+from porosx.engines.onnx.ops.repairs import FUSED_WITH_CONVOLUTIONS, repair_of
 from porosx.engines.onnx.ops.values import TRANSLATIONS, Unsupported, cast, computed_type, op, stored_type
 
 aten = torch.ops.aten
@@ -46,16 +48,27 @@ _PROMOTED_AS = {
     aten.__or__: aten.bitwise_or,
     aten.__xor__: aten.bitwise_xor,
 }
+_OF_TRUTH = (aten.logical_not, aten.logical_and, aten.logical_or, aten.logical_xor, aten.any, aten.all)
+_FROM_FRONT = {
+    aten.embedding: "indices",
+    **dict.fromkeys(
+        (aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce), "index"
+    ),
+}
+"""The indices that PyTorch does not count from the end, as ONNX would."""
 _promotions = functools.cache(TypePromotionTable)
 
 
 class Translator:
     """One ONNX model under construction. Its methods are called inside `recording`."""
 
-    def __init__(self) -> None:
+    def __init__(self, runtime: str) -> None:
+        self.runtime = runtime
         graph = onnx_ir.Graph([], [], nodes=[], name="segment", opset_imports={"": OPSET})
         self.model = onnx_ir.Model(graph, ir_version=_IR_VERSION, producer_name="porosx")
         self.values: dict[fx.Node, Any] = {}
+        self.convolved: set[fx.Node] = set()
+        """The nodes that come from a convolution, with no other product between."""
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -103,6 +116,8 @@ class Translator:
 
     def add_call(self, node: fx.Node) -> None:
         fake = node.meta["val"]
+        if "conv" in bare_name(node) if ir.is_product(node) else self.convolved & {*node.all_input_nodes}:
+            self.convolved.add(node)
         if ir.is_scalar(node) and (number := fixed_number(fake)) is not None:
             self.values[node] = number
         elif ir.is_getitem(node):
@@ -133,12 +148,13 @@ class Translator:
             dtype = node.meta["val"].dtype
             return cast(cast(self._convert(node.args[0]), stored_type(dtype)), computed_type(dtype))
         arguments = self._promoted(node)
-        if own := TRANSLATIONS.get(target) or TRANSLATIONS.get(packet):
-            return own(*arguments.values())
-        if target.name() not in default_registry or not default_registry[target.name()].overloads:
-            raise Unsupported(f"ONNX has no form of {target.name()}")
-        args, kwargs = _without_defaults(target._schema, arguments)
-        return default_registry[target.name()].overloads[0](*args, **kwargs)
+        if name := _FROM_FRONT.get(packet):
+            arguments[name] = tensors.never_negative(arguments[name])
+        plain = TRANSLATIONS.get(target) or TRANSLATIONS.get(packet) or _from_torch_onnx(target)
+        fused = node in self.convolved and bare_name(node) in FUSED_WITH_CONVOLUTIONS
+        if not fused and (repair := repair_of(node, self.runtime)):
+            return repair(plain, *arguments.values())
+        return plain(*arguments.values())
 
     def _promoted(self, node: fx.Node) -> dict[str, Any]:
         """An op's arguments by name, after the casts that PyTorch makes by itself and ONNX does not."""
@@ -146,6 +162,10 @@ class Translator:
         given, result = ir.arguments(node), ir.tensors(node)[0].dtype
         arguments = {name: self._convert(argument) for name, argument in given.items()}
         names = list(arguments)
+        if packet in _OF_TRUTH:
+            return {
+                name: cast(x, DataType.BOOL) if isinstance(x, Value) else x for name, x in arguments.items()
+            }
         if packet in _TYPED_BY_RESULT:
             arguments.update({names[0]: cast(arguments[names[0]], computed_type(result)), "dtype": None})
         elif packet in _JOINS:
@@ -166,6 +186,19 @@ class Translator:
         if isinstance(argument, list | tuple):
             return [self._convert(item) for item in argument]
         return argument
+
+
+def _from_torch_onnx(target: Any) -> Callable[..., Any]:
+    """torch.onnx's function, taking every schema argument in order, as our own do."""
+    if target.name() not in default_registry or not default_registry[target.name()].overloads:
+        raise Unsupported(f"ONNX has no form of {target.name()}")
+
+    def translate(*arguments: Any) -> Any:
+        names = (argument.name for argument in target._schema.arguments)
+        args, kwargs = _without_defaults(target._schema, dict(zip(names, arguments, strict=True)))
+        return default_registry[target.name()].overloads[0](*args, **kwargs)
+
+    return translate
 
 
 def _without_defaults(schema: Any, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -60,7 +60,9 @@ def cast(x: Any, to: DataType | None) -> Value:
         )
     if x.dtype == to:
         return x
-    result = op.Cast(x, to=to)
+    # OpenVINO's cast takes NaN for false.
+    is_truth = to == DataType.BOOL and is_float(x)
+    result = op.Not(op.Equal(x, cast(0, x.dtype))) if is_truth else op.Cast(x, to=to)
     result.dtype, result.shape = to, x.shape
     return result
 
@@ -73,6 +75,11 @@ def sizes(x: Value) -> list[int | None]:
 
 def is_float(x: Value) -> bool:
     return x.dtype in (DataType.FLOAT, DataType.DOUBLE)
+
+
+def is_nan(x: Value) -> Value:
+    """OpenVINO's `IsNaN`, like its `IsFinite`, may misread a tensor that was cast from a narrower type."""
+    return op.Not(op.Equal(x, x))
 
 
 def vector(numbers: list[Any]) -> Value:
