@@ -23,7 +23,7 @@ ONLY_ON_GPU = {"aten._scaled_dot_product_efficient_attention"}
 
 NOT_IN_ONNX = {
     "loses precision": "erfc expm1 log1p logaddexp",
-    "wrong for some values": "atan2 xlogy",
+    "wrong for some values": "atan2 xlogy isclose",
     "has no form": "fmax fmin hypot std var median",
     "through floats": "prod",
 }

@@ -55,8 +55,8 @@ UNARY = named(
 }
 
 BINARY = named(
-    """add atan2 div eq floor_divide fmax fmin fmod ge gt heaviside hypot isclose le logaddexp logical_and lt maximum
-    minimum mul ne pow remainder sub xlogy""",
+    """add atan2 div eq floor_divide fmax fmin fmod ge gt heaviside hypot isclose le logaddexp logical_and lt
+    maximum minimum mul ne pow remainder sub xlogy""",
     torch,
 ) | {
     "div trunc": lambda x, y: torch.div(x, y, rounding_mode="trunc"),

@@ -12,6 +12,8 @@ from porosx.engines.onnx.ops.limits import bare_name
 from porosx.utils.compat import tree_leaves
 
 _INT32 = torch.iinfo(torch.int32)
+_HEADROOM = 2**16
+"""For booleans that are added to an int64 tensor."""
 _WIDE_INTEGERS = (torch.int32, torch.int64)
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 _EXACT_IN_INT32 = {"add", "sub", "rsub", "mul", "neg"}
@@ -28,7 +30,7 @@ def fits_int32(tensor: torch.Tensor) -> bool:
     if tensor.dtype != torch.int64 or not tensor.numel():
         return True
     low, high = map(int, torch.aminmax(tensor))
-    return _INT32.min <= low and high <= _INT32.max
+    return _INT32.min <= low and high <= _INT32.max - _HEADROOM
 
 
 def inexact(node: fx.Node, long_to_int: bool) -> str | None:
@@ -51,7 +53,8 @@ def inexact(node: fx.Node, long_to_int: bool) -> str | None:
     if not any(dtype in _WIDE_INTEGERS for dtype in (read if _is_pointwise(node) else read[:1])):
         return None
     if name in _EXACT_IN_INT32:
-        return _NARROWED if result == torch.int64 and not long_to_int else None
+        by_flag = torch.bool in read and torch.int64 in read and node.kwargs.get("alpha", 1) == 1
+        return _NARROWED if result == torch.int64 and not long_to_int and not by_flag else None
     other = ir.arguments(node).get("other")
     if result == torch.bool and isinstance(other, int | float) and abs(other) < 2**24:
         return None

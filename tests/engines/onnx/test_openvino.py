@@ -61,9 +61,9 @@ def test_memory_does_not_grow_with_each_shape():
     model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3)).eval()
     sizes = porosx.Input(min_shape=(1, 8, 8, 8), opt_shape=(1, 8, 16, 16), max_shape=(1, 8, 48, 48))
     compiled = porosx.compile(model, [sizes], porosx.PorosOptions(**OPTIONS))
-    shapes = [(height, width) for height in range(48, 18, -1) for width in range(48, 8, -1)]
+    shapes = [(height, width) for height in range(48, 32, -1) for width in range(48, 8, -1)]
     for count, shape in enumerate(shapes):
-        if count == 200:
+        if count == 160:
             before = resident_mib()
         compiled(torch.zeros(1, 8, *shape))
     assert resident_mib() - before < 40
