@@ -53,7 +53,7 @@ def _observe(source: Source, module: nn.Module, call: Call, effects: Effects) ->
         effects.written += before.written().values()
         changed = list(before.python_changes())
         before.restore_torch()
-        again = call.clone().run(module)
+        again = result if changed and not _takes_another(source, module, call) else call.clone().run(module)
         others, second = flatten_result(again, opened=made)
         if second != structure:  # An object that both calls return is the model's or the caller's.
             (tensors, structure), others = flatten(result), flatten(again)[0]
@@ -72,6 +72,12 @@ def _observe(source: Source, module: nn.Module, call: Call, effects: Effects) ->
             describe(changed) if changed else "it gives another result each time, from Python state"
         )
         effects.scriptable &= bool(changed)
+
+
+def _takes_another(source: Source, module: nn.Module, call: Call) -> bool:
+    """Whether the model's state has room for the call, which a full cache has not."""
+    with source.preserved(module):
+        return DomainCheck().passes(lambda: call.clone().run(module), Trust.ALL)
 
 
 def lasting_changes(source: Source, module: nn.Module, part: nn.Module, call: Call) -> list[str]:

@@ -12,6 +12,7 @@ from torch import nn
 
 from porosx import ir
 from porosx.calls.assumptions import overrides_functions
+from porosx.calls.inputs.domain_check import room_for
 from porosx.calls.signature import Call, Examples
 from porosx.calls.structure import flatten, unflatten
 from porosx.capture.effects import Effects, agree
@@ -110,9 +111,14 @@ def _compare(
 ) -> Reshaping | None:
     """Code under `is_scripting()` may return other containers, which is put right, or do something else."""
 
+    calls = [call]
+    if effects.python:
+        with source.preserved():
+            calls *= room_for(module, calls * _SUCCESSIVE_CALLS)
+
     def results(function: nn.Module) -> list[Any]:
         with source.preserved(), torch.jit.optimized_execution(False):
-            return [call.clone().run(function) for _ in range(_SUCCESSIVE_CALLS if effects.python else 1)]
+            return [one.clone().run(function) for one in calls]
 
     expected = results(module)
     try:

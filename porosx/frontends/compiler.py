@@ -191,7 +191,8 @@ class _Job:
         if model_cache and (found := model_cache.get(self.binder, self.home)):
             module = PorosModule(*found)
             # These examples have not been run, so any that holds indices waits for a real call.
-            calls = concrete_calls(self.inputs, self.binder, module._compiled.signatures, self.device)
+            signatures = module._compiled.signatures
+            calls = concrete_calls(self.inputs, self.binder, signatures, self.device, self._run_original)
             floats = [call for call in calls[-1:] if all(t.is_floating_point() for t in call.flatten()[0])]
             self._make_ready(module, [call.map(self._place) for call in floats], timed=False)
             self._warn(module.report, [])

@@ -22,6 +22,7 @@ from porosx.options import PorosOptions
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, serve
 from porosx.runtime.profile import profile
+from porosx.runtime.program import plain_inference
 from porosx.runtime.stats import Stats
 
 _reaching = threading.RLock()
@@ -53,14 +54,26 @@ class PorosModule(nn.Module):
         """
         compiled = self._compiled
         with self._unchanged("warmed up"):
-            self._warm_up(concrete_calls(inputs, compiled.binder, compiled.signatures, compiled.device))
+            self._warm_up(
+                concrete_calls(inputs, compiled.binder, compiled.signatures, compiled.device, self._dry_run)
+            )
+
+    def _dry_run(self, call: Call) -> Any:
+        """A call outside any CUDA graph, so that the ops that PyTorch runs can be watched."""
+        compiled, (tensors, structure) = self._compiled, call.flatten()
+        with plain_inference(compiled.device), compiled.preserved():
+            for program in compiled.programs if compiled.shell is None else ():
+                if program.signature.mismatch(tensors, structure) is None:
+                    return program.bind(lambda part: part.session())(tensors)
+            compiled.reload()
+            return None if compiled.original is None else call.run(compiled.original)
 
     def _warm_up(self, calls: Sequence[Call]) -> None:
         compiled = self._compiled
         graphs_only = compiled.shell is None and all(map(compiled.accepts, calls))
-        with torch.no_grad(), compiled.graphs_preserved() if graphs_only else compiled.preserved():
-            for call in calls:
-                for _ in range(_WARM_UP_CALLS):
+        for call in calls:
+            for _ in range(_WARM_UP_CALLS):  # Each from the same state, which may have room for only one.
+                with torch.no_grad(), compiled.graphs_preserved() if graphs_only else compiled.preserved():
                     call.clone().run(self._served)
 
     def profile(self, *args: Any, **kwargs: Any) -> Report:

@@ -23,20 +23,23 @@ NOISE = 0.1
 LEAST_LOSS_MS = 10.0
 """A smaller loss may be the fixed cost of a call, or the work of another process."""
 _CALLS, _SECONDS = 10, 0.1
-_CALLS_WITH_STATE = 3  # As many as the warm-up makes in a row. More might overrun a cache of fixed length.
+_CALLS_WITH_STATE = 3  # Restoring it takes time.
 
 
 def measure(module: PorosModule, original: Callable[..., Any], call: Call) -> None:
     """Fill in the report's `speedup`, unless a side cannot repeat the call. The caller resets `stats`."""
     compiled, report = module._compiled, module.report
     stateful = compiled.shell is not None or any(program.state for program in compiled.programs)
-    calls = _CALLS_WITH_STATE if stateful else _CALLS
 
     def milliseconds(function: Callable[..., Any]) -> float:
         def prepare() -> Callable[[], Any]:
+            if stateful:  # It may have room for only one call, as a cache of fixed length does.
+                last_call.close()
+                last_call.enter_context(compiled.preserved())
             return functools.partial(call.clone().run, function)
 
-        with compiled.preserved():
+        with compiled.preserved(), contextlib.ExitStack() as last_call:
+            calls = _CALLS_WITH_STATE if stateful else _CALLS
             return 1e3 * least_seconds(prepare, compiled.device, calls, _SECONDS)
 
     before = after = math.inf

@@ -110,7 +110,7 @@ class ReportData:
     device: str
     engine: str
     precision: str
-    """`fp32`, `fp16` or `bf16`."""
+    """`fp32`, `fp16` or `bf16`; or the format of a quantised ONNX file, such as `int8`."""
     route: str = ""
     inputs: list[TensorInfo] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)

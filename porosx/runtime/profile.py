@@ -31,12 +31,12 @@ def profile(compiled: Compiled, report: Report, args: tuple[Any, ...], kwargs: d
     ]
     forward = serve(replace(compiled, regions=regions), Stats(), "error")
     samples: dict[int, list[float]] = defaultdict(list)
-    with compiled.preserved():
-        for run in range(_WARM_UP + _RUNS):
-            elapsed.clear()
+    for run in range(_WARM_UP + _RUNS):
+        elapsed.clear()
+        with compiled.graphs_preserved() if compiled.shell is None else compiled.preserved():
             Call(args, kwargs).clone().run(forward)
-            for index, seconds in elapsed.items():
-                samples[index] += [seconds] if run >= _WARM_UP else []
+        for index, seconds in elapsed.items():
+            samples[index] += [seconds] if run >= _WARM_UP else []
     for index, segment in enumerate(report.segments):
         segment.milliseconds = 1e3 * statistics.median(samples[index]) if samples[index] else None
 

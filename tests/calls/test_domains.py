@@ -101,9 +101,45 @@ def test_offsets_given_as_a_range(device):
         Input(min_shape=(low,), max_shape=(high,), dtype=torch.int64) for low, high in ((4, 32), (2, 8))
     ]
     module = compiled(model, tuple(ranges))
+    module.warmup(tuple(ranges))
     ids, offsets = torch.randint(9, (7,), device=device), torch.tensor([0, 2, 5], device=device)
     assert_near(module(ids, offsets), model(ids, offsets).detach())
     assert not module.stats.misses
+
+
+class Cache(nn.Module):
+    """It has room for the example once, and then for one more row."""
+
+    def __init__(self):
+        super().__init__()
+        self.keys, self.length = nn.Buffer(torch.zeros(4, 4)), nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.project = nn.Linear(4, 4)
+        self.eval()
+
+    def forward(self, x):
+        self.keys.index_copy_(0, torch.arange(len(x), device=x.device) + self.length, self.project(x))
+        self.length.add_(len(x))
+        return x @ self.keys.T
+
+
+class CountingCache(Cache):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self, x):
+        self.keys.index_copy_(0, torch.arange(len(x), device=x.device) + self.count, self.project(x))
+        self.count += len(x)
+        return x @ self.keys.T
+
+
+@pytest.mark.parametrize("make", [Cache, CountingCache])
+def test_successive_calls_do_not_overrun_a_cache(make, device):
+    model, (example, x) = make().to(device).requires_grad_(False), torch.randn(2, 3, 4, device=device)
+    module = compiled(model, example)
+    assert module.report.coverage and module.report.check.verdict == "verified" and module.report.speedup
+    module.profile(example)
+    assert_near(module(x), model(x))
 
 
 def test_positions_under_the_backend_print_nothing(device, capfd):

@@ -73,11 +73,11 @@ def concrete_calls(
     binder: Binder,
     signatures: Sequence[Signature],
     device: torch.device,
-    run: Callable[[Call], Any] = lambda call: None,
+    run: Callable[[Call], Any],
 ) -> list[Call]:
     """The calls that `inputs` stands for, given to a model that is already compiled for `signatures`.
 
-    `run` calls the original model, as for `gather_examples`. It is used only to try made-up values.
+    `run` calls the model, as for `gather_examples`. It is used only to try made-up values.
     """
     dtypes = (spec.dtype for signature in signatures for spec in signature.tensors)
     float_dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
