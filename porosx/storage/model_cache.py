@@ -50,7 +50,7 @@ class ModelCache:
         examples = [_describe(leaf, by_magnitude=options.use_fp16) for leaf in leaves]
         settings = options.replace(debug=False, cache_dir=None).to_dict()
         call = repr((structure, examples, settings, engine.device, torch.get_default_dtype()))
-        values = key_for(engine, filter(_has_values, leaves)) if options.verify else ""
+        values = key_for(engine, [one for one in leaves if _has_values(one)]) if options.verify else ""
         return ModelCache(cache, key_for(engine, [call, *model]), source, engine, values)
 
     def put(self, bundle: Bundle) -> None:
@@ -103,7 +103,7 @@ class ModelCache:
         return Bundle(compiled, report, options)
 
 
-def _has_values(leaf: torch.Tensor | Input) -> bool:
+def _has_values(leaf: Any) -> bool:
     return (
         not isinstance(leaf, Input) and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_meta)
     )
