@@ -181,7 +181,7 @@ translation(aten.clamp_max.default)(lambda x, high: clamp(x, None, high))
 @translation(aten.softplus)
 def softplus(x: Value, beta: float, threshold: float) -> Value:
     scaled = _scaled(x, beta)
-    scaled.dtype = x.dtype
+    scaled.type = x.type
     smooth = op.Div(_softplus(scaled), cast(beta, x.dtype))
     return op.Where(op.Greater(scaled, cast(threshold, x.dtype)), x, smooth)
 
