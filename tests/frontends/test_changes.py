@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import types
 import warnings
@@ -328,3 +329,30 @@ def test_other_methods_call_the_compiled_forward(pair, device):
     assert other.stats.engine_calls and not other.stats.misses
     with pytest.warns(PorosWarning, match="require gradients"):
         assert module.embed(x.requires_grad_()).requires_grad
+
+
+KEPT = {
+    "nothing": (lambda c: None, None),
+    "module": (lambda c: c.fc, lambda fc: fc.register_forward_hook(lambda module, args, y: y + 3)),
+    "weight": (lambda c: c.fc.weight, lambda weight: weight.data.zero_()),
+    "data": (lambda c: c.fc.weight.data, lambda data: data.zero_()),
+    "view": (lambda c: c.fc.weight[0], lambda row: row.zero_()),
+    "generator": (lambda c: c.fc.parameters(), lambda found: next(found).zero_()),
+    "list": (lambda c: c.config.order, lambda order: order.reverse()),
+}
+
+
+def test_only_what_the_caller_keeps_goes_on_being_checked(pair, device):
+    for name, (keep, change) in KEPT.items():
+        model, module = map(copy.deepcopy, pair) if change else pair
+        assert len([*module.modules(), *module.parameters()]) == 7
+        kept = keep(module)
+        gc.collect()
+        for _ in range(8):
+            assert_hits(module, model, device)
+        assert len(module._access.watch._exposed) < 20, name
+        if change:
+            change(kept)
+            change(keep(model))
+            assert_agrees(module, model, device)
+    assert not any(key in pair[1]._access.watch._tensors for key in pair[1]._access.watch._exposed)

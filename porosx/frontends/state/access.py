@@ -114,5 +114,11 @@ class _Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(Call(args, kwargs))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Method) and self.__wrapped__ == other.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)

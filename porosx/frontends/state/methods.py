@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from porosx.calls.structure import flatten
+from porosx.capture.copying import outer_modules
 from porosx.errors import warn
 
 _REPLACED = "_porosx_forward"
@@ -101,7 +102,12 @@ def _forward_like(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_method(value: Any) -> bool:
-    return inspect.isroutine(value) or isinstance(value, torch.ScriptMethod | functools.partial)
+    """Whether calling it may run the model or change it."""
+    if isinstance(value, types.FunctionType | functools.partial):
+        return bool(outer_modules(value))
+    if isinstance(value, types.MethodType):
+        return not isinstance(value.__self__, type)
+    return isinstance(value, torch.ScriptMethod)
 
 
 def why_not_accelerated(model: nn.Module, name: str, method: Any) -> str | None:

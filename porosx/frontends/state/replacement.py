@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from porosx import ir
+from porosx.frontends.state.escape import storage_users
 from porosx.runtime.program import Program
 
 
@@ -19,7 +20,7 @@ class StateRecord:
         self.path, self.tensor = path, tensor
         with torch.inference_mode(False):
             self._memory = tensor.detach()
-        self._users = _users(self._memory)
+        self._users = storage_users(self._memory)
         self.changed = False
 
     def is_untouched(self) -> bool:
@@ -34,8 +35,8 @@ class StateRecord:
         """
         old, memory = self.tensor, self._memory
         alike = all(getattr(new, name) == getattr(memory, name) for name in ("shape", "dtype", "device"))
-        alone = _users(new) == _users(torch.empty(1, device="cpu")) and not new.requires_grad
-        if not (alike and alone) or _users(memory) > self._users - (new is old):
+        alone = storage_users(new) == 1 and not new.requires_grad
+        if not (alike and alone) or storage_users(memory) > self._users - (new is old):
             return False
         before = memory.clone()
         memory.copy_(new)
@@ -44,16 +45,8 @@ class StateRecord:
                 _repoint(program, old, memory)
             old.data = before
         new.data = memory
-        self.tensor, self._users = new, _users(memory)
+        self.tensor, self._users = new, storage_users(memory)
         return True
-
-
-def _users(tensor: torch.Tensor) -> int:
-    """How many tensors view its memory, plus a constant."""
-    if tensor.layout != torch.strided:
-        return 0
-    held = tensor.untyped_storage()
-    return int(torch._C._storage_Use_Count(held._cdata))
 
 
 def _repoint(program: Program, old: torch.Tensor, new: torch.Tensor) -> None:

@@ -16,18 +16,21 @@ from porosx.capture.python_shell import PythonShell
 from porosx.capture.source import Source
 from porosx.capture.state import is_dense, same
 from porosx.frontends.state.dependencies import Dependencies, has_contents
+from porosx.frontends.state.escape import out_of_reach
 from porosx.frontends.state.records import ContainerRecord, QuickCheck, TensorRecord, checksum
 from porosx.frontends.state.replacement import StateRecord
 from porosx.ir.aliasing import storage
 from porosx.runtime.compiled import Compiled
 
+_WORTH_RELEASING = 16  # So many objects are checked in a few microseconds.
+_CALLS_BEFORE_RELEASING = 8
 _DEFERRED = (collections.abc.Iterator, collections.abc.Awaitable, contextlib.AbstractContextManager)
 
 
 class Watch:
     """The caller gets the model's real objects. Each is recorded first, and checked before every later call.
 
-    Only what has been handed out is checked, except while one of the model's methods runs.
+    Only what the caller may still hold is checked, except while one of the model's methods runs.
     """
 
     def __init__(self, compiled: Compiled, source: Source) -> None:
@@ -45,6 +48,7 @@ class Watch:
         """Of what is exposed (False) and of all that is recorded (True)."""
         self._recorded_all = self._exposed_all = False
         self._methods_running = 0
+        self._calls, self._next_release = 0, _CALLS_BEFORE_RELEASING
         self._change: str | None = None
         self._false_alarms: list[TensorRecord] = []
         self._disarmed: list[TensorRecord] = []
@@ -63,13 +67,17 @@ class Watch:
         """What the model's own `forward` has assigned, such as a cache, is no change."""
         if missed or self._runs_python:
             self._searched = None if missed else self._searched
-            if not self._passes(missed):
+            if not self._passes(missed or self._recorded_all):
                 self.accept_assignments()
         if live := self._dependencies.live:
             with self._lock:
                 live.pull()
         if self._false_alarms and not missed:
             self._disarm_what_calls_touch()
+        if len(self._exposed) > _WORTH_RELEASING and not self._exposed_all:
+            self._calls += 1
+            if self._calls >= self._next_release:
+                self._release()
 
     def accept_assignments(self) -> None:
         self._refresh(accept=True)
@@ -92,6 +100,7 @@ class Watch:
             return
         with self._lock:
             found = _within(value)
+            self._exposed_all |= any(one is self._model for one in found)
             if any(isinstance(one, torch.Tensor) for one in found):
                 self._arm_again()
             self._record(found, exposed=True)
@@ -104,6 +113,7 @@ class Watch:
         ):
             self._exposed_all = True
             found = _within(self._model)
+        self._exposed_all |= any(one is self._model for one in found)
         with self._lock:
             self._record(found, exposed=True)
 
@@ -146,6 +156,26 @@ class Watch:
                 )
                 check = self._checks[everywhere] = QuickCheck(containers, [*tensors, *state])
         return check.passes()
+
+    def _release(self) -> None:
+        """Stop checking what the caller has let go of. The tries grow rarer, since each walks the model."""
+        with self._lock:
+            if self._calls < self._next_release:  # Another thread has just done it.
+                return
+            self._calls, self._next_release = 0, self._next_release * 16
+            # From here on, a thread that reaches for anything waits for the lock.
+            exposed, self._exposed, self._attributes, self._checks = self._exposed, set(), {}, {}
+            records = [*self._containers.values(), *self._tensors.values(), *self._state.values()]
+            programs = self._compiled.programs
+            graphs = [graph for one in programs for graph in (one.graph, one._code)]
+            graphs += [part.graph for one in programs for part in one.parts if part.graph]
+            own = [self._dependencies.found, *map(vars, (*records, *graphs))]
+            handed_out = {key: one.holder for key, one in self._containers.items() if key in exposed}
+            try:
+                exposed -= out_of_reach(self._model, own, handed_out)
+            finally:
+                self._exposed = exposed
+            self.change(everywhere=True)
 
     def _search(self) -> None:
         if not self._recorded_all and self._searched != self._compiled.moves:
