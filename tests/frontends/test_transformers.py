@@ -26,7 +26,7 @@ def test_a_pipeline_runs_in_the_engines():
         transformers.pipeline("text-classification", model=one, tokenizer=tokenizer, device="cpu")("bad film")
         for one in (module, model)
     )
-    assert got[0] == pytest.approx(expected[0], rel=1e-4)
+    assert got == [{"label": expected[0]["label"], "score": pytest.approx(expected[0]["score"], rel=1e-4)}]
     assert module.stats.engine_calls and not module.stats.misses
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +24,24 @@ from porosx.storage.writer import has_script_original, unwrap
 _ALWAYS_READ = frozenset({"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"})
 
 
+@dataclasses.dataclass(frozen=True)
+class AttributeFilter:
+    """Which of an object's attributes the engines may depend on."""
+
+    reads: ReadSet | None
+    """None stands for every name."""
+    named: frozenset[str]
+    live: frozenset[str]
+
+    def __call__(self, name: Any) -> bool:
+        return name not in self.live and (self.reads is None or name in self.named or name in self.reads)
+
+
 class Dependency(NamedTuple):
     path: str
     value: Any
-    matters: Callable[[Any], bool] | None
-    """For a table of attributes, which of them `forward` may read."""
+    matters: AttributeFilter | None
+    """None unless it is a table of attributes."""
 
 
 class Dependencies:
@@ -48,7 +61,9 @@ class Dependencies:
             self._covered = all(child.capture.route == "export" for child in shell._children)
         elif shell is not None:
             self.live = LiveAttributes(model, unwrap(compiled.original))
-        self._live = {(id(part), name) for part, _, name in (self.live.places if self.live else ())}
+        self._live: dict[int, list[str]] = {}
+        for part, _, name in self.live.places if self.live else ():
+            self._live.setdefault(id(part), []).append(name)
         written = [tensor for program in compiled.programs for tensor in program.state]
         self.state = set(map(storage, [*written, *(self.live.state if self.live else ())]))
         """The storages that calls read and write in place. Anyone may write to them."""
@@ -72,7 +87,7 @@ class Dependencies:
             if isinstance(one.value, _ATOMS) or one.value is MISSING or id(one.value) in self.found:
                 continue
             if isinstance(one.value, torch.jit.ScriptModule):
-                one = one._replace(matters=self._matters(one.value, None if self._scripted else one.value))
+                one = one._replace(matters=self._of_object(one.value, ()))
             self.found[id(one.value)] = one
             if isinstance(one.value, torch.Tensor):
                 self.by_storage.setdefault(storage(one.value), []).append(id(one.value))
@@ -92,36 +107,29 @@ class Dependencies:
         for key, value in items.items():
             if not isinstance(value, _ATOMS) and (matters is None or matters(key)):
                 label = f".{key}" if isinstance(holder, torch.jit.ScriptModule) else f"[{key!r}]"
-                by_name = matters is not None and key == "_buffers" and "named_buffers" not in self._reads
-                table = self._table(matters, value, by_name) if key in ("_buffers", "_parameters") else None
-                inside.append(Dependency(join(path, label), value, table))
+                inside.append(Dependency(join(path, label), value, self._of_table(matters, key, value)))
         if type(holder) in (dict, collections.OrderedDict, *SEQUENCES, torch.jit.RecursiveScriptModule):
             return inside
         for label, value, _ in references(holder, shared=False):
             if label == ".__dict__":
-                inside.append(Dependency(path + label, value, self._matters(holder, value)))
+                inside.append(Dependency(path + label, value, self._of_object(holder, value)))
             elif not is_table:
                 inside.append(Dependency(path + label, value, None))
         return inside
 
-    def _matters(self, owner: Any, table: Any) -> Callable[[Any], bool]:
-        if isinstance(table, torch.jit.ScriptModule):  # No Python ran in it, so nothing is known.
-            return lambda name: True
-        known = frozenset(table) if table is not None and not self._covered else frozenset()
-        return functools.partial(self._is_read, owner, known)
+    def _of_object(self, owner: Any, attributes: Iterable[str]) -> AttributeFilter:
+        children = owner._modules.keys() if isinstance(owner, nn.Module) else ()
+        named = _ALWAYS_READ.union(children, () if self._covered else attributes)
+        is_unknown = isinstance(owner, torch.jit.ScriptModule) and not self._scripted  # No Python ran in it.
+        live = frozenset(self._live.get(id(owner), ()))
+        return AttributeFilter(None if is_unknown else self._reads, named, live)
 
-    def _table(self, matters: Any, table: Any, by_name: bool) -> Callable[[Any], bool] | None:
-        """A module's buffers or parameters, which it may go through without naming them."""
-        if not isinstance(matters, functools.partial) or not isinstance(table, dict):
+    def _of_table(self, owners: AttributeFilter | None, name: Any, table: Any) -> AttributeFilter | None:
+        """For a module's parameters or buffers, which it may go through without naming them."""
+        if owners is None or name not in ("_parameters", "_buffers") or not isinstance(table, dict):
             return None
-        owner = matters.args[0]
-        return self._matters(owner, table) if by_name else lambda name: (id(owner), name) not in self._live
-
-    def _is_read(self, owner: Any, known: frozenset[str], name: Any) -> bool:
-        if (id(owner), name) in self._live:
-            return False
-        is_child = isinstance(owner, nn.Module) and name in owner._modules
-        return name in known or name in _ALWAYS_READ or is_child or name in self._reads
+        by_name = name == "_buffers" and self._covered and "named_buffers" not in self._reads
+        return dataclasses.replace(owners, reads=owners.reads if by_name else None)
 
 
 def has_contents(value: Any) -> bool:

@@ -30,7 +30,7 @@ def storage_users(tensor: torch.Tensor) -> int:
 
 
 def out_of_reach(model: torch.nn.Module, own: Iterable[Any], handed_out: dict[int, Any]) -> set[int]:
-    """The ids of what is under `model` and can be reached only through it, or through the containers in `own`.
+    """The ids of what is under `model` and can be reached only through it or the containers in `own`.
 
     As in the garbage collector, a reference that is not accounted for counts as the caller's. So does one
     from an object in `handed_out` that has left the model.
@@ -56,7 +56,9 @@ def out_of_reach(model: torch.nn.Module, own: Iterable[Any], handed_out: dict[in
 def _is_held_otherwise(one: Any, viewers: dict[int, set[int]]) -> bool:
     if isinstance(one, torch.Tensor):
         return storage_users(one) != len(viewers[storage(one)])
-    return isinstance(one, torch.jit.ScriptModule) or weakref.getweakrefcount(one) > 0
+    # A hook's handle has a plain weak reference. Those with callbacks are registries', such as Dynamo's.
+    plain = (ref for ref in weakref.getweakrefs(one) if getattr(ref, "__callback__", None) is None)
+    return isinstance(one, torch.jit.ScriptModule) or any(True for _ in plain)
 
 
 def _count(

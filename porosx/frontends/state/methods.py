@@ -44,6 +44,7 @@ class Redirect:
         _redirects[id(model)] = self
         if isinstance(model, torch.jit.ScriptModule):
             return
+        weakref.finalize(self, _uninstall, weakref.ref(model))
         attributes["_compiled_call_impl"] = types.MethodType(_call, model)
         own = attributes.get("forward")
         if not hasattr(own, "redirects"):  # A copy of a model has it already.
@@ -78,6 +79,17 @@ class Redirect:
         self.warn_once(f"a method's call of the model is not accelerated: {why}")
         with self.suspended():
             return plain(*args, **kwargs)
+
+
+def _uninstall(reference: weakref.ref[nn.Module]) -> None:
+    """Its bound methods make a cycle, in which the weights would wait for the garbage collector."""
+    if (model := reference()) is not None:
+        attributes = vars(model)
+        attributes.pop("_compiled_call_impl", None)
+        if hasattr(attributes.get("forward"), "redirects"):
+            del attributes["forward"]
+        if (own := attributes.pop(_REPLACED, None)) is not None:
+            attributes.setdefault("forward", own)
 
 
 def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
