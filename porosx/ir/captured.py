@@ -27,6 +27,8 @@ class Trace:
     """How the graph's flat outputs nest into the result."""
     examples: list[Call]
     """Real calls inside the signature, as they were before the model could write to them."""
+    views: fx.GraphModule | None = None
+    """Set by lowering where results share memory. The graph may then have further outputs, which it uses."""
 
 
 @dataclass

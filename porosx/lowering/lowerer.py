@@ -31,6 +31,7 @@ from porosx.passes.user_pass import UserPass
 from porosx.report.records import TORCH, Check, PassRecord, Segment
 from porosx.runtime.analysis import stride_dependent_inputs
 from porosx.runtime.program import Part, Program, with_constants_on
+from porosx.runtime.views import split_views
 from porosx.verify import Verifier
 from porosx.verify.reference import is_discontinuous
 
@@ -70,6 +71,7 @@ class Lowerer:
         return Lowered(segments, records)
 
     def lower(self, trace: Trace, label: str, first_index: int, dump_dir: Path | None) -> Lowered:
+        trace.views = trace.views or split_views(trace.graph)
         context = self._context(trace)
         passes, engine = default_passes(context), self.engine
         failures: list[str] = []
@@ -196,6 +198,7 @@ class Lowerer:
             self.device,
             use_cuda_graph=self.options.use_cuda_graph,
             needs_dense=stride_dependent_inputs(trace.graph),
+            views=trace.views,
         )
         return segments, program
 

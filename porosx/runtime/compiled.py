@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from porosx import ir
 from porosx.calls.binding import Binder
@@ -16,7 +17,8 @@ from porosx.calls.signature import Call, Signature
 from porosx.calls.structure import map_tensors
 from porosx.errors import ShapeMissError, warn
 from porosx.ir.captured import ModelCopy, Shell
-from porosx.runtime.dispatch import Dispatcher, Guard, OnMiss
+from porosx.runtime.dispatch import Dispatcher, Guard, OnMiss, Retrace, active_tracer, outside_dynamo
+from porosx.runtime.misses import run_original, untraced, without_gradients
 from porosx.runtime.program import Program, plain_inference
 from porosx.runtime.slots import CpuSlots, GpuSlots, Slots
 from porosx.runtime.stats import Stats
@@ -100,14 +102,22 @@ def make_slots(programs: Sequence[Program], device: torch.device, stats: Stats) 
     return GpuSlots(device, max((program.scratch_bytes for program in programs), default=0), stats)
 
 
-def serve(compiled: Compiled, stats: Stats, on_shape_miss: str) -> Callable[..., Any]:
-    """The model's `forward`, guarded. It owns the slots, which go when it does."""
+def serve(
+    compiled: Compiled, stats: Stats, on_shape_miss: str, retrace: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """The model's `forward`, guarded. It owns the slots, which go when it does.
+
+    `retrace` is a `Retrace` that first takes a model and its state.
+    """
     slots = make_slots(compiled.programs, compiled.device, stats)
     on_miss = _miss_handler(compiled, stats, on_shape_miss)
     if compiled.shell is None:
-        forward: Callable[..., Any] = Dispatcher(compiled.programs, slots, stats, on_miss, compiled.binder)
+        again = _retrace_of(compiled, compiled.original, compiled.programs, retrace)
+        forward: Callable[..., Any] = Dispatcher(
+            compiled.programs, slots, stats, on_miss, compiled.binder, again
+        )
     else:
-        forward = _serve_shell(compiled, compiled.shell, slots, stats, on_miss)
+        forward = _serve_shell(compiled, compiled.shell, slots, stats, on_miss, retrace)
     return forward if compiled.home is None else _transferring(forward, compiled.home, compiled.device)
 
 
@@ -115,11 +125,23 @@ def serve_eagerly(compiled: Compiled, model: Callable[..., Any]) -> Callable[...
     """`model`, called as a miss calls the original."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        compiled.reload()
-        with plain_inference(compiled.device):
-            return _without_gradients(Call(args, kwargs)).run(model)
+        untraced(compiled.reload)
+        return run_original(model, Call(args, kwargs), compiled.signatures, compiled.device)
 
     return forward if compiled.home is None else _transferring(forward, compiled.home, compiled.device)
+
+
+def _retrace_of(
+    compiled: Compiled, original: Any, programs: Sequence[Program], retrace: Callable[..., Any] | None
+) -> Retrace | None:
+    if retrace is None or original is None:
+        return None
+
+    def again(*arguments: Any) -> Signature | None:
+        compiled.reload()
+        return retrace(original, [tensor for one in programs for tensor in one.state], *arguments)
+
+    return again
 
 
 def _miss_handler(compiled: Compiled, stats: Stats, policy: str) -> OnMiss:
@@ -138,21 +160,19 @@ def _miss_handler(compiled: Compiled, stats: Stats, policy: str) -> OnMiss:
             raise ShapeMissError(f"{message}, and there is no original model to fall back on. {advice}")
         if first.acquire(blocking=False):
             warn(f"{message}. Such calls run the original model, and are counted in stats.misses. {advice}")
-        compiled.reload()
-        with plain_inference(compiled.device):
-            return _without_gradients(call).run(compiled.original)
+        untraced(compiled.reload)
+        return run_original(compiled.original, call, compiled.signatures, compiled.device)
 
     return on_miss
 
 
-def _without_gradients(call: Call) -> Call:
-    if not any(tensor.requires_grad for tensor in call.flatten()[0]):
-        return call
-    return call.map(torch.Tensor.detach)
-
-
 def _serve_shell(
-    compiled: Compiled, shell: Shell, slots: Slots, stats: Stats, on_miss: OnMiss
+    compiled: Compiled,
+    shell: Shell,
+    slots: Slots,
+    stats: Stats,
+    on_miss: OnMiss,
+    retrace: Callable[..., Any] | None,
 ) -> Callable[..., Any]:
     def dispatcher(region: CompiledRegion) -> Dispatcher:
         def in_torch(call: Call, reason: str) -> Any:
@@ -160,17 +180,21 @@ def _serve_shell(
             stats.region_misses += 1
             return call.run(region.original)
 
-        return Dispatcher(region.programs, slots, stats, in_torch)
+        again = _retrace_of(compiled, region.original, region.programs, retrace)
+        return Dispatcher(region.programs, slots, stats, in_torch, retrace=again)
 
     bound = shell.bind([dispatcher(region) for region in compiled.regions])
-    guard = Guard(compiled.signatures, compiled.binder)
+    # A shell is the model's own code, so it is right for any keywords, and its regions have their own guards.
+    guard = Guard(compiled.signatures, compiled.binder, lambda signature, *_: signature)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return outside_dynamo(forward, args, kwargs)
         found, _ = guard.match(args, kwargs)
         if isinstance(found, str):
             return on_miss(Call(args, kwargs), found)
         with plain_inference(compiled.device):
-            return _without_gradients(compiled.binder.canonical(args, kwargs)).run(bound)
+            return without_gradients(compiled.binder.canonical(args, kwargs)).run(bound)
 
     return forward
 
@@ -179,13 +203,18 @@ def _transferring(
     forward: Callable[..., Any], home: torch.device, device: torch.device
 ) -> Callable[..., Any]:
     def transfer(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return outside_dynamo(transfer, args, kwargs)
+        if active_tracer():  # It must see the moves, and nothing may cut its gradients.
+            result = Call(args, kwargs).map(lambda t: t.to(device) if t.device == home else t).run(forward)
+            return map_tensors(lambda t: t.to(home) if t.device == device else t, result)
         moved: list[tuple[torch.Tensor, torch.Tensor, int]] = []
 
         def there(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.device != home:
                 return tensor
             with torch.inference_mode(False):  # Only then does the copy count the writes to it.
-                copy = tensor.detach().to(device)
+                copy = tensor.detach().to(device).requires_grad_(tensor.requires_grad)
             moved.append((tensor, copy, copy._version))
             return copy
 

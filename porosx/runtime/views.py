@@ -51,14 +51,14 @@ def split_views(graph: fx.GraphModule) -> fx.GraphModule | None:
 
 def _parent(node: fx.Node) -> fx.Node | None:
     """The value whose memory a node's result shares."""
-    if node.op != "call_function" or aliasing.is_unknown(node):
+    if node.op != "call_function" or aliasing.is_unknown(_op(node)):
         return None
-    return next((used for used in _operands(node) if _share(node, used)), None)
+    return next((used for used in _op(node).all_input_nodes if _share(node, used)), None)
 
 
-def _operands(node: fx.Node) -> list[fx.Node]:
-    """An item of a list of views comes from what the list was made of."""
-    return node.all_input_nodes[0].all_input_nodes if ir.is_getitem(node) else node.all_input_nodes
+def _op(node: fx.Node) -> fx.Node:
+    """The node of the op that made a value, which may be one item of its result."""
+    return _op(node.all_input_nodes[0]) if ir.is_getitem(node) else node
 
 
 def _share(a: fx.Node, b: fx.Node) -> bool:
@@ -136,9 +136,9 @@ class _Replay:
         return fx.GraphModule(self._state, self._graph)
 
     def _view(self, node: fx.Node, view: Any) -> fx.Node:
-        if node.op != "call_function":  # Another of the model's tensors in the same memory.
+        if (parent := _parent(node)) is None:  # Another of the model's tensors in the same memory.
             return self._value(node)
-        if aliasing.written(node) and (parent := _parent(node)):
+        if aliasing.written(_op(node)):
             return view(parent)
         copy = self._graph.node_copy(node, lambda used: (view if _share(node, used) else self._value)(used))
         copy.target, copy.meta = _ANY_STRIDES.get(node.target, node.target), {"val": None}

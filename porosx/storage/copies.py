@@ -7,6 +7,7 @@ import dataclasses
 from typing import Any, cast
 
 import torch
+from torch import fx
 
 from porosx import ir
 from porosx.capture import Source
@@ -37,16 +38,28 @@ def _copy(compiled: Compiled) -> Compiled:
         shell = shell.copy(copies)
         originals = shell.originals
 
-    def program(one: Program) -> Program:
-        if not one.state:
-            return one
-        graph = with_constants_on(one.graph, lambda node: ir.attribute(node).device)
+    def with_own_state(shared: fx.GraphModule) -> fx.GraphModule:
+        graph = with_constants_on(shared, lambda node: ir.attribute(node).device)
         for node in graph.graph.find_nodes(op="get_attr"):
             if node.meta.get("state"):
                 tensor = ir.attribute(node)
                 setattr(graph, node.target, copies.setdefault(id(tensor), move.tensor(tensor)))
-        kept = {"use_cuda_graph": one.use_cuda_graph, "needs_dense": one.needs_dense, "props": one.props}
-        return Program(graph, one.parts, one.signature, one.outputs, one.device, **kept)  # type: ignore[arg-type]
+        return graph
+
+    def program(one: Program) -> Program:
+        if not one.state:
+            return one
+        return Program(
+            with_own_state(one.graph),
+            one.parts,
+            one.signature,
+            one.outputs,
+            one.device,
+            use_cuda_graph=one.use_cuda_graph,
+            needs_dense=one.needs_dense,
+            props=one.props,
+            views=one.views and with_own_state(one.views),
+        )
 
     regions = [
         CompiledRegion(region.name, list(map(program, region.programs)), fallback)

@@ -198,7 +198,7 @@ class ScriptWriter:
             *(f"inputs[{index}].is_contiguous()" for index in assumed.contiguous),
             *(f"self._has_dense_strides(inputs[{index}])" for index in assumed.strides),
             *(f"inputs[{index}].storage_offset() == 0" for index in assumed.offset),
-            *(f"not inputs[{index}].requires_grad" for index in assumed.detached),
+            *(f"not (inputs[{index}].requires_grad)" for index in assumed.detached),
             *["not torch.is_grad_enabled()"] * assumed.no_grad,
             *["not torch.ops.aten.is_inference(torch.empty([0]))"] * assumed.no_inference,
         ]

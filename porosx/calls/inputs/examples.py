@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from porosx.calls.assumptions import wraps_tensors
 from porosx.calls.binding import Binder
 from porosx.calls.inputs import generate
 from porosx.calls.inputs.domain_check import DomainCheck, Trust
@@ -16,6 +17,7 @@ from porosx.calls.inputs.spec import Input
 from porosx.calls.signature import Call, Examples, Signature, argument_paths, is_unguardable
 from porosx.calls.structure import flatten
 from porosx.errors import InputError, summary
+from porosx.utils.compat import DisableTorchFunction
 
 # An `Input` says that any values will do, so an op of unknown domain gets them: the harmless ones first.
 _ATTEMPTS = ((2, Trust.FLOATS), (1, Trust.FLOATS), (0, Trust.FLOATS), (2, Trust.ALL))
@@ -172,7 +174,13 @@ class _ExampleMaker:
             raise InputError(
                 "an example is sparse, nested, quantized or on the meta device; pass dense tensors"
             )
-        tensor = self._place(leaf.detach()).clone(memory_format=torch.contiguous_format)
+        if wraps_tensors(type(leaf)):
+            raise InputError(
+                f"an example is a {type(leaf).__name__}, which wraps tensors; pass a plain tensor"
+            )
+        with DisableTorchFunction():  # A graph is for plain tensors, and a subclass will be a miss.
+            leaf = leaf.detach()
+        tensor = self._place(leaf).clone(memory_format=torch.contiguous_format)
         if generate.is_garbage(tensor) and (tensor.is_floating_point() or index_limit <= 1):
             return generate.like(tensor, tensor.shape, self._generator, index_limit)
         return tensor

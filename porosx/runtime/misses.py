@@ -1,0 +1,49 @@
+"""How the original model is run for a call that no program fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from porosx.calls.signature import Call, Signature
+from porosx.calls.structure import flatten, map_tensors
+from porosx.errors import ShapeMissError
+from porosx.runtime.dispatch import active_tracer
+from porosx.runtime.program import plain_inference
+
+
+def run_original(
+    original: Callable[..., Any], call: Call, signatures: Sequence[Signature], device: torch.device
+) -> Any:
+    """Without gradients or autocast, as a program runs, unless the model or a tracer could tell."""
+    if tracer := active_tracer():
+        if not isinstance(original, torch.nn.Module) or isinstance(original, torch.jit.ScriptModule):
+            raise ShapeMissError(
+                f"{tracer} cannot see into an engine, nor into the TorchScript or ONNX model that this "
+                "module falls back on. Apply it to the original model"
+            )
+        return call.run(original)
+    if not any(one.assumptions.no_grad or one.assumptions.detached for one in signatures):
+        with plain_inference(device):
+            return without_gradients(call).run(original)
+    with torch.autocast(device.type, enabled=False):
+        result = call.run(original)
+    attached = any(tensor.requires_grad for tensor in flatten(result, (torch.Tensor,))[0])
+    return map_tensors(torch.Tensor.detach, result) if attached else result
+
+
+def without_gradients(call: Call) -> Call:
+    if not any(tensor.requires_grad for tensor in call.flatten()[0]):
+        return call
+    return call.map(torch.Tensor.detach)
+
+
+def untraced(function: Callable[[], None]) -> None:
+    """Run a function where no tracer sees it. Each keeps its state in the thread."""
+    if active_tracer() is None:
+        return function()
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(function).result()
