@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -148,7 +148,7 @@ FIELDS = tuple(_CHECKS)
 def _precisions(value: Any) -> dict[str, Any]:
     given = value if isinstance(value, set | frozenset | list | tuple) else [] if value is None else [value]
     # Torch-TensorRT has an enumeration of its own.
-    dtypes = {one.to(torch.dtype) if isinstance(one, enum.Enum) else one for one in given}
+    dtypes = {cast(Any, one).to(torch.dtype) if isinstance(one, enum.Enum) else one for one in given}
     if not dtypes <= {torch.float32, torch.float16, torch.bfloat16}:
         raise ValueError("a set of torch.float32, torch.float16 and torch.bfloat16")
     half = torch.float16 in dtypes

@@ -16,7 +16,15 @@ import torch
 from porosx.capture.objects import reachable
 from porosx.ir.aliasing import storage
 
-_TRANSPARENT = (dict, list, tuple, functools.partial, types.CellType, type({}.keys()), type({}.values()))
+_TRANSPARENT: tuple[type, ...] = (
+    dict,
+    list,
+    tuple,
+    functools.partial,
+    types.CellType,
+    type({}.keys()),
+    type({}.values()),
+)
 
 
 def storage_users(tensor: torch.Tensor) -> int:

@@ -9,7 +9,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -122,12 +122,12 @@ def is_method(value: Any) -> bool:
     return isinstance(value, torch.ScriptMethod)
 
 
-def why_not_accelerated(model: nn.Module, name: str, method: Any) -> str | None:
+def why_not_accelerated(model: Any, name: str, method: Any) -> str | None:
     """For a method whose calls of the model cannot reach the engines."""
     if name == "generate" and hasattr(model, "generation_config"):
         return "its steps pass a key-value cache"
     if isinstance(method, torch.ScriptMethod):
-        calls = method.graph.findAllNodes("prim::CallMethod")
+        calls = cast(Any, method.graph).findAllNodes("prim::CallMethod")
         own = {call.s("name") for call in calls if call.inputsAt(0).node().kind() == "prim::Param"} - {name}
         if "forward" in own or any(why_not_accelerated(model, one, model._c._get_method(one)) for one in own):
             return "TorchScript calls forward itself"

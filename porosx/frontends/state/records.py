@@ -7,7 +7,7 @@ import itertools
 import operator
 import zlib
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -115,7 +115,7 @@ class TensorRecord:
     def is_untouched(self) -> bool:
         tensor = self.tensor
         if self.armed:
-            return torch._C._is_cow_tensor(tensor) and tensor.is_set_to(self.alias)
+            return cast(Any, torch._C)._is_cow_tensor(tensor) and tensor.is_set_to(self.alias)
         in_place = not is_dense(tensor) or not tensor.numel() or tensor.is_set_to(self.alias)
         return in_place and self._version == _version(tensor)
 
@@ -129,7 +129,7 @@ class TensorRecord:
         if is_dense(self.tensor) and self.tensor.numel():
             try:
                 torch._lazy_clone(self.alias)
-                self.armed = torch._C._is_cow_tensor(self.tensor)
+                self.armed = cast(Any, torch._C)._is_cow_tensor(self.tensor)
             except (RuntimeError, AttributeError):  # The memory is not torch's own. The version has to do.
                 pass
 
@@ -179,7 +179,7 @@ class QuickCheck:
         ):
             return False
         if self._tensors and not (
-            all(map(torch._C._is_cow_tensor, self._tensors))
+            all(map(cast(Any, torch._C)._is_cow_tensor, self._tensors))
             and all(map(torch.Tensor.is_set_to, self._tensors, self._aliases))
         ):
             return False

@@ -34,9 +34,11 @@ class LiveAttributes:
         """Show in Python what TorchScript has assigned."""
         for index, (part, scripted, name) in enumerate(self._twins):
             value, held = scripted.getattr(name), getattr(part, name, None)
-            if isinstance(value, list | dict) and type(held) is type(value):  # The caller may hold it.
+            if isinstance(value, list) and isinstance(held, list):  # In place, since the caller may hold it.
+                held[:] = value
+            elif isinstance(value, dict) and isinstance(held, dict):
                 held.clear()
-                held.extend(value) if isinstance(held, list) else held.update(value)
+                held.update(value)
             elif name in part._buffers or name in part._parameters:
                 (part._buffers if name in part._buffers else part._parameters)[name] = value
             else:

@@ -150,11 +150,12 @@ class Watch:
         check = self._checks.get(everywhere)
         if check is None:
             with self._lock:
-                containers, tensors, state = (
-                    [record for key, record in records.items() if everywhere or key in self._exposed]
-                    for records in (self._containers, self._tensors, self._state)
-                )
-                check = self._checks[everywhere] = QuickCheck(containers, [*tensors, *state])
+
+                def chosen(records: dict[int, Any]) -> list[Any]:
+                    return [one for key, one in records.items() if everywhere or key in self._exposed]
+
+                check = QuickCheck(chosen(self._containers), chosen(self._tensors) + chosen(self._state))
+                self._checks[everywhere] = check
         return check.passes()
 
     def _release(self) -> None:
@@ -226,7 +227,8 @@ class Watch:
                     for key in container.look():
                         self._judge(container, key, accept and key not in container.changed)
             paths = [one.path_of(key) for one in self._containers.values() for key in one.changed]
-            paths += [one.path for one in (*self._tensors.values(), *self._state.values()) if one.changed]
+            paths += [one.path for one in self._tensors.values() if one.changed]
+            paths += [one.path for one in self._state.values() if one.changed]
             self._change = min(paths, default=None)
 
     def _judge(self, container: ContainerRecord, key: Any, accept: bool) -> None:
