@@ -1,5 +1,8 @@
 """Made-up inputs stay inside the domain of every op that they reach."""
 
+import traceback
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +11,7 @@ from torch import nn
 import porosx
 from porosx import Input
 from porosx.calls.inputs.domain_check import DomainCheck, DomainError, Trust
-from tests.support.small import assert_near, compiled
+from tests.support.small import Function, assert_near, compiled
 
 GIVEN = []
 
@@ -133,13 +136,50 @@ class CountingCache(Cache):
         return x @ self.keys.T
 
 
-@pytest.mark.parametrize("make", [Cache, CountingCache])
-def test_successive_calls_do_not_overrun_a_cache(make, device):
-    model, (example, x) = make().to(device).requires_grad_(False), torch.randn(2, 3, 4, device=device)
+@pytest.fixture
+def no_overrun():
+    """What a CPU kernel raises, and a caller may swallow, ends CUDA for the process on a GPU."""
+    failures = []
+
+    def watched(kernel):
+        def run(*args, **kwargs):
+            try:
+                return kernel.call_boxed(*args, **kwargs)
+            except (IndexError, RuntimeError):
+                failures.append("".join(traceback.format_stack(limit=20)))
+                raise
+
+        return run
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in ("index_copy", "index_copy_", "_index_put_impl_"):
+            kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(name, watched(kernel), "CPU", with_keyset=True)
+        with pytest.raises(IndexError):
+            torch.zeros(1).index_copy_(0, torch.tensor([1]), torch.ones(1))
+        assert failures.pop()
+        yield
+    assert not failures, failures[0]
+
+
+CACHES = {
+    "buffer": Cache,
+    "attribute": CountingCache,
+    "scripted": lambda: torch.jit.script(CountingCache()),
+    "child": lambda: nn.Sequential(CountingCache(), Function(lambda x: x * x.numpy(force=True).size)).eval(),
+}
+
+
+@pytest.mark.parametrize("name", CACHES)
+def test_successive_calls_do_not_overrun_a_cache(name, device, no_overrun):
+    model, (example, x) = CACHES[name]().to(device), torch.randn(2, 3, 4, device=device)
     module = compiled(model, example)
+    module.warmup(example)
     assert module.report.coverage and module.report.check.verdict == "verified" and module.report.speedup
     module.profile(example)
-    assert_near(module(x), model(x))
+    with torch.no_grad():
+        assert_near(module(x), model(x))
 
 
 def test_positions_under_the_backend_print_nothing(device, capfd):

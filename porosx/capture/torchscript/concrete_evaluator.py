@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
 from porosx import ir
-from porosx.calls.inputs.domain_check import DomainCheck
+from porosx.calls.inputs.domain_check import DomainCheck, Trust
 from porosx.capture.torchscript import building, nodes, primitives
 from porosx.capture.torchscript.alias_analysis import is_generic
 from porosx.capture.torchscript.nodes import GraphBreak, Node, Type
@@ -119,12 +120,27 @@ class ConcreteEvaluator:
         args = tree_map_only(ObjectRef, ObjectRef.unwrapped, args)
         op = nodes.operator(node)
         if op is None or is_generic(node):
-            results = building.function_of(node)(*dict(zip(node.inputs(), args, strict=True)).values())
-            return results[0] if len(results) == 1 else results
-        if not self.speculative:
-            return _call(op, args)
-        with DomainCheck().checking():
-            return _call(op, args)
+            run = functools.partial(_interpret, node)
+        elif self.speculative:
+            with DomainCheck().checking():
+                return _call(op, args)
+        else:
+            run = functools.partial(_call, op)
+        if not self.attributes or not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(args)):
+            return run(args)
+        # The state moves on from call to call, and may have no room for this one, as a full cache has not.
+        check = DomainCheck()
+        try:
+            with check.checking(Trust.ALL):
+                return run(args)
+        finally:
+            if check.refused:
+                self.attributes = {}  # The next call starts afresh.
+
+
+def _interpret(node: Node, args: list[Any]) -> Any:
+    results = building.function_of(node)(*dict(zip(node.inputs(), args, strict=True)).values())
+    return results[0] if len(results) == 1 else results
 
 
 def _call(op: ir.OpOverload, args: list[Any]) -> Any:
