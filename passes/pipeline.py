@@ -18,6 +18,7 @@ from porosx.passes.lower_precision import lower_precision
 from porosx.passes.manager import Pass, PassContext
 from porosx.passes.mark_ranges import mark_ranges
 from porosx.passes.merge_branches import merge_branches
+from porosx.passes.outer_products import outer_products
 from porosx.passes.pad_channels import pad_channels
 from porosx.passes.patches_as_product import patches_as_product
 from porosx.passes.remove_dead_code import remove_dead_code
@@ -44,6 +45,7 @@ BUILT_IN: list[Pass] = [
     remove_no_ops,
     fold_constants,
     remove_duplicates,
+    outer_products,
     fold_batch_norm,
     fold_scales,
     decompose,

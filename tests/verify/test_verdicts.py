@@ -66,7 +66,8 @@ def test_angles_do_not_widen_the_bound(device):
     expected = model(x, positions)
     eager = float((half(x.half(), positions) - expected).norm() / expected.norm())
     module = compiled(model, (x, positions), use_fp16=True)
-    assert module.report.check.verdict == "verified" and module.report.check.bound <= max(4e-3, 5 * eager)
+    check = module.report.check
+    assert check.verdict == "verified" and check.bound <= max(4e-3, 5 * eager), f"{check}; eager: {eager}"
     assert_near(module(x, positions), expected)
 
 
