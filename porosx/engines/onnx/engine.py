@@ -60,6 +60,11 @@ class OnnxEngine(Engine):
         return None
 
 
+def _shown(shape: Sequence[Any]) -> str:
+    """A size that varies is `?`, since its formula is in symbols that the user has never seen."""
+    return f"[{', '.join(str(size) if str(size).isdigit() else '?' for size in shape)}]"
+
+
 def shape_difference(node: fx.Node, shapes: Sequence[Sequence[Any] | None]) -> str | None:
     """Where a runtime fixed a size of an op's results at another number than PyTorch's, or a dynamic one."""
     for shape, index in zip(shapes, export.used_results(node), strict=True):
@@ -68,5 +73,5 @@ def shape_difference(node: fx.Node, shapes: Sequence[Sequence[Any] | None]) -> s
             continue
         fixed = [(a, b) for a, b in zip(shape, expected, strict=False) if isinstance(a, int)]
         if len(shape) != len(expected) or any(str(a) != str(b) for a, b in fixed):
-            return f"its ONNX form gives the shape {list(shape)}, not {expected}"
+            return f"its ONNX form gives the shape {_shown(shape)}, not {_shown(expected)}"
     return None
