@@ -83,12 +83,12 @@ def _profiles(examples: list[Arguments]) -> list[tuple[list[int], list[int], lis
     return [(each.amin(0).tolist(), each[-1].tolist(), each.amax(0).tolist()) for each in shapes]
 
 
-def inductor(model: nn.Module, examples: list[Arguments]) -> Function:
+def inductor(model: nn.Module, examples: list[Arguments], mode: str | None = None) -> Function:
     torch._inductor.config.freezing = True
     for value, axes in zip(examples[-1], ranges(examples), strict=True):
         for axis in axes:
             torch._dynamo.maybe_mark_dynamic(value, axis)
-    compiled = torch.compile(Flat(model))
+    compiled = torch.compile(Flat(model), mode=mode)
     compiled(*examples[-1])
     return Graphed(compiled, examples[-1])
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks import command, pool, speed_report, trials
-from benchmarks.trials import CASES, MAIN_CASES, VARIANTS
+from benchmarks.trials import CASES, MAIN_CASES, VARIANTS, WORKLOAD_CASES
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -20,6 +20,7 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", help="names or shell patterns; all by default")
     parser.add_argument("--variants", nargs="+", default=[], help=f"any of {', '.join(VARIANTS)}")
     parser.add_argument("--main", action="store_true", help="only the seven models at batch 1 and 32")
+    parser.add_argument("--workloads", action="store_true", help="only the workloads of other families")
     parser.add_argument("--quick", action="store_true", help="only ResNet50, eager and Torch-TensorRT")
     parser.add_argument("--cpu", action="store_true", help="the CPU cases, even where there is a GPU")
     parser.add_argument("--render", type=Path, help="draw the tables and chart of this JSON file again")
@@ -31,7 +32,8 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
 
 def measure(args: argparse.Namespace, output: command.Output) -> dict[str, Any]:
     device = "cpu" if args.cpu else command.default_device()
-    known = [name for name in (MAIN_CASES if args.main else CASES) if CASES[name].device == device]
+    chosen = (MAIN_CASES if args.main else {}) | (WORKLOAD_CASES if args.workloads else {})
+    known = [name for name in chosen or CASES if CASES[name].device == device]
     cases = command.select(known, args.cases)
     variants = command.select([name for name in VARIANTS if VARIANTS[name].device == device], args.variants)
     if any("bert" in case for case in cases):
@@ -41,7 +43,7 @@ def measure(args: argparse.Namespace, output: command.Output) -> dict[str, Any]:
     # The long jobs come first. The others go case by case, so that rivals compile under the same load.
     pairs = [(case, variant) for case in reversed(cases) for variant in variants]
     pairs = [(case, variant) for case, variant in pairs if VARIANTS[variant].suits(CASES[case])]
-    pairs.sort(key=lambda pair: (pair[1] != "autotune", pair[1] != "inductor"))
+    pairs.sort(key=lambda pair: [pair[1] != slow for slow in ("max-autotune", "autotune", "inductor")])
     work = {" ".join(pair): pair for pair in pairs}
     jobs = [pool.Job(name, partial(trials.run, *pair)) for name, pair in work.items()]
     threads = torch.get_num_threads() if device == "cpu" else 1
@@ -65,9 +67,8 @@ def main(argv: list[str] | None = None) -> int:
     text = speed_report.markdown(results)
     output.write(results, text)
     print(text)
-    if speed_report.ratios(
-        {n: c for n, c in results["cases"].items() if n in MAIN_CASES}, "porosx", ["eager fp32"]
-    ):
+    charted = {name: case for name, case in results["cases"].items() if name in MAIN_CASES | WORKLOAD_CASES}
+    if speed_report.ratios(charted, "porosx", ["eager fp32", "Inductor, graph"]):
         speed_report.chart(results, output.path.with_suffix(".svg"))
     return int(any("failure" in case.get("porosx", {}) for case in results["cases"].values()))
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from benchmarks.accuracy import MARGIN
 from benchmarks.command import number, table
-from benchmarks.trials import CPU_CASES, MAIN_CASES
+from benchmarks.trials import CASES, CPU_CASES, MAIN_CASES, WORKLOAD_CASES
+from benchmarks.workloads import HELD_OUT
 
 Cases = dict[str, dict[str, dict[str, Any]]]
 """Each case's variants, and each variant's figures or its `failure`."""
@@ -17,9 +18,21 @@ Cases = dict[str, dict[str, dict[str, Any]]]
 _EAGER, _EAGER_GRAPH = "eager fp32", "eager, graph"
 _TORCH_TENSORRT = ("Torch-TensorRT", "Torch-TensorRT, graph")
 _PARSER, _BY_HAND = "ONNX parser, graph", "ONNX Runtime by hand"
-_PEERS = (_EAGER, _EAGER_GRAPH, *_TORCH_TENSORRT, _PARSER, "Inductor, graph", _BY_HAND)
+_INDUCTOR = "Inductor, graph"
+_PEERS = (_EAGER, _EAGER_GRAPH, *_TORCH_TENSORRT, _PARSER, _INDUCTOR, "max-autotune, graph", _BY_HAND)
 _OURS = ("porosx", "porosx autotune")
-_COLOURS = ("#bdbdbd", "#8c8c8c", "#b5d98a", "#76b900", "#3f7d4e", "#ee8a4c", "#9467bd", "#2b7bd6", "#123f78")
+_COLOURS = (
+    "#bdbdbd",
+    "#8c8c8c",
+    "#b5d98a",
+    "#76b900",
+    "#3f7d4e",
+    "#ee8a4c",
+    "#b85a1e",
+    "#9467bd",
+    "#2b7bd6",
+    "#123f78",
+)
 _FIGURES = {
     "milliseconds": ("Latency, ms", ".3f"),
     "error": ("Relative error against strict fp32", ".1e"),
@@ -33,7 +46,7 @@ _NOISE = 0.03
 def _labels(cases: Cases) -> list[str]:
     return [
         label
-        for label in (*_PEERS, *_OURS, "porosx static_optimum")
+        for label in (*_PEERS, *_OURS, "porosx triton", "porosx static_optimum")
         if any(label in case for case in cases.values())
     ]
 
@@ -59,6 +72,16 @@ def ratios(cases: Cases, ours: str, others: Sequence[str], figure: str = "millis
     return result
 
 
+def _workload_comparisons(title: str, cases: Cases) -> dict[str, dict[str, float]]:
+    found = {}
+    for ours in (*_OURS, "porosx triton"):
+        found[f"{title}, {ours}: speed against the fastest peer"] = ratios(cases, ours, _PEERS)
+        found[f"{title}, {ours}: Inductor's compile time over it"] = ratios(
+            cases, ours, [_INDUCTOR], "compile_seconds"
+        )
+    return found
+
+
 def _summary(cases: Cases) -> str:
     main = {name: case for name, case in cases.items() if name in MAIN_CASES}
     no_squeezenet = {name: case for name, case in main.items() if "squeezenet" not in name}
@@ -75,6 +98,8 @@ def _summary(cases: Cases) -> str:
             main, default, _TORCH_TENSORRT, "compile_seconds"
         ),
         "Torch-TensorRT's GPU memory over porosx's": ratios(main, default, _TORCH_TENSORRT, "megabytes"),
+        **_workload_comparisons("workloads", {n: c for n, c in cases.items() if n in WORKLOAD_CASES}),
+        **_workload_comparisons("held out", {n: c for n, c in cases.items() if CASES[n].model in HELD_OUT}),
         "CPU: speed against eager": ratios(cpu, default, [_EAGER]),
         "CPU: speed against a hand export": ratios(cpu, default, [_BY_HAND]),
     }
@@ -114,25 +139,35 @@ def markdown(results: dict[str, Any]) -> str:
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
-    """Each variant's speed-up over eager fp32, with one panel for each batch size."""
+    """Each variant's speed against the fastest peer: a panel for each batch size, and one for the workloads."""
     from matplotlib.figure import Figure
 
-    cases = {name: case for name, case in results["cases"].items() if name in MAIN_CASES}
-    labels = [label for label in _labels(cases) if label != _EAGER]
+    cases = results["cases"]
+    panels = {
+        f"batch {batch}": [n for n, case in MAIN_CASES.items() if case.batch == batch] for batch in (1, 32)
+    }
+    panels = {
+        title: found
+        for title, names in (panels | {"workloads": WORKLOAD_CASES}).items()
+        if (found := [n for n in names if n in cases])
+    }
     colours = dict(zip((*_PEERS, *_OURS), _COLOURS, strict=True))
-    batches = sorted({MAIN_CASES[name].batch for name in cases})
-    figure = Figure(figsize=(10, 0.8 + 2.6 * len(batches)), layout="constrained")
-    for axes, batch in zip(figure.subplots(len(batches), squeeze=False).flat, batches, strict=True):
-        names = [name for name in cases if MAIN_CASES[name].batch == batch]
+    labels = [
+        label for label in _labels(cases) if label in colours and label not in (_EAGER, _TORCH_TENSORRT[0])
+    ]
+    figure = Figure(figsize=(12, 0.8 + 2.6 * len(panels)), layout="constrained")
+    for axes, (title, names) in zip(
+        figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
+    ):
         width = 0.85 / len(labels)
         for index, label in enumerate(labels):
-            speedups = ratios(cases, label, [_EAGER])
+            speeds = ratios(cases, label, _PEERS)
             places = [place + (index - (len(labels) - 1) / 2) * width for place in range(len(names))]
-            heights = [speedups.get(name, 0) for name in names]
+            heights = [speeds.get(name, 0) for name in names]
             bars = axes.bar(places, heights, width, label=label, color=colours[label])
-            axes.bar_label(bars, [f"{height:.2g}" if height else "–" for height in heights], fontsize=7)
-        axes.set_xticks(range(len(names)), [MAIN_CASES[name].model for name in names])
-        axes.set_ylabel(f"batch {batch}: × eager fp32")
+            axes.bar_label(bars, [f"{height:.1f}" if height else "–" for height in heights], fontsize=6)
+        axes.set_xticks(range(len(names)), [CASES[name].model for name in names], fontsize=8)
+        axes.set_ylabel(f"{title}: × the fastest peer")
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"Speed in fp16 on {results['machine'].split(',')[0]} (higher is better)")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)

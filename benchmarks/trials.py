@@ -17,6 +17,7 @@ from benchmarks import accuracy, peers, timing
 from benchmarks.models import MODELS, Inputs
 from benchmarks.peers import Arguments, Function
 from benchmarks.pool import Worker
+from benchmarks.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,20 @@ MAIN_CASES = {
     )
     for batch in (1, 32)
 }
-GPU_CASES = MAIN_CASES | {
-    "resnet50-fp32-b1": Case("resnet50", 1, fp16=False),
-    "grasp_network-b1": Case("grasp_network", 1),
-    "mobilenet_v2_3d-b1": Case("mobilenet_v2_3d", 1),
-    "deformable_resnet-b1": Case("deformable_resnet", 1),
-    "resnet50_dynamic-b8": Case("resnet50_dynamic", 8),
-    "bert_dynamic-b1": Case("bert_dynamic", 1),
-}
+WORKLOAD_CASES = {f"{model}-b{batch}": Case(model, batch) for model, (_, batch) in WORKLOADS.items()}
+SPECS = MODELS | {model: spec for model, (spec, _) in WORKLOADS.items()}
+GPU_CASES = (
+    MAIN_CASES
+    | WORKLOAD_CASES
+    | {
+        "resnet50-fp32-b1": Case("resnet50", 1, fp16=False),
+        "grasp_network-b1": Case("grasp_network", 1),
+        "mobilenet_v2_3d-b1": Case("mobilenet_v2_3d", 1),
+        "deformable_resnet-b1": Case("deformable_resnet", 1),
+        "resnet50_dynamic-b8": Case("resnet50_dynamic", 8),
+        "bert_dynamic-b1": Case("bert_dynamic", 1),
+    }
+)
 CPU_CASES = {
     f"{model}-cpu": Case(model, 1, fp16=False, device="cpu")
     for model in ("resnet50", "squeezenet1_1", "mobilenet_v2")
@@ -82,7 +89,7 @@ class Trial:
     """One case, in the process of one job."""
 
     def __init__(self, case: Case, worker: Worker) -> None:
-        self.case, self.worker, self.spec = case, worker, MODELS[case.model]
+        self.case, self.worker, self.spec = case, worker, SPECS[case.model]
         self.model = self.spec.build(case.device)
         self.examples = [_positional(each) for each in self.spec.examples(case.device, batch=case.batch)]
         calls = [_positional(self.spec.inputs(case.device, seed, batch=case.batch)) for seed in (1, 2)]
@@ -129,12 +136,12 @@ class Trial:
         return compile_seconds
 
 
-def _porosx(trial: Trial, *flags: str) -> None:
-    settings = {"use_fp16": trial.case.fp16, "is_dynamic": bool(trial.spec.span)}
+def _porosx(trial: Trial, *flags: str, engine: str = "auto") -> None:
+    settings = {"use_fp16": trial.case.fp16, "is_dynamic": bool(trial.spec.span), "engine": engine}
     options = porosx.PorosOptions(**settings | dict.fromkeys(flags, True))
     compiled = porosx.compile(trial.spec.source(trial.model, trial.examples[-1]), trial.examples, options)
     trial.release_model()
-    trial.measure(" ".join(["porosx", *flags]), compiled)
+    trial.measure(" ".join(["porosx", *flags, *{engine} - {"auto"}]), compiled)
     print(compiled.report, compiled.stats, sep="\n")
 
 
@@ -169,6 +176,13 @@ def _inductor(trial: Trial) -> None:
     trial.measure("Inductor, graph", peers.inductor(trial.model, trial.examples))
 
 
+def _max_autotune(trial: Trial) -> None:
+    trial.adapt_for_peer(channels_last=True)
+    trial.measure(
+        "max-autotune, graph", peers.inductor(trial.model, trial.examples, "max-autotune-no-cudagraphs")
+    )
+
+
 def _on_the_cpu(trial: Trial) -> None:
     """All variants in one job: a shared CPU's speed drifts by more than they differ."""
     model, example = trial.model, trial.examples[-1]
@@ -191,11 +205,13 @@ class Variant:
     only_dynamic: bool = False
 
     def suits(self, case: Case) -> bool:
-        return not self.only_dynamic or bool(MODELS[case.model].span)
+        return not self.only_dynamic or bool(SPECS[case.model].span)
 
 
 VARIANTS = {
     "autotune": Variant(lambda trial: _porosx(trial, "autotune"), ("porosx autotune",)),
+    "max-autotune": Variant(_max_autotune, ("max-autotune, graph",)),
+    "triton": Variant(lambda trial: _porosx(trial, engine="triton"), ("porosx triton",)),
     "inductor": Variant(_inductor, ("Inductor, graph",)),
     "onnx-parser": Variant(_onnx_parser, ("ONNX parser, graph",)),
     "torch-tensorrt": Variant(_torch_tensorrt, ("Torch-TensorRT", "Torch-TensorRT, graph")),
