@@ -25,6 +25,7 @@ from porosx.passes.remove_dead_code import remove_dead_code
 from porosx.passes.remove_duplicates import remove_duplicates
 from porosx.passes.remove_mutation import remove_mutation
 from porosx.passes.remove_no_ops import remove_no_ops
+from porosx.passes.simplify_attention import simplify_attention
 from porosx.passes.space_to_depth import space_to_depth
 from porosx.passes.user_pass import Registration, UserPass
 
@@ -34,6 +35,7 @@ SPEED_PASSES: list[Pass] = [
     merge_branches,
     pad_channels,
     fuse_attention,
+    simplify_attention,
     average_in_stages,
 ]
 """Equivalent forms of the same arithmetic, which a GPU runs faster in float16."""

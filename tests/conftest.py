@@ -29,6 +29,13 @@ def isolated(monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("POROSX_CACHE_DIR", folder)
         yield
+    if torch.cuda.is_initialized() and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except (
+            RuntimeError
+        ):  # The context is lost, and would fail every later test. xdist starts another worker.
+            os._exit(1)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -29,6 +29,12 @@ class Executable(ABC):
     scratch_bytes: int = 0
     """The activation memory that a session needs during a call."""
 
+    fused_share = 0.0
+    """How much of its work is in hand-tuned kernels, where it knows."""
+
+    summary = ""
+    """What the report should say of how the segment runs."""
+
     @abstractmethod
     def session(self, scratch: torch.Tensor | None = None) -> Session:
         """A new session. `scratch` has at least `scratch_bytes`; without it the session finds its own."""
@@ -52,6 +58,8 @@ class Engine(ABC):
     """Whether its plan is only a graph, and so of no use to another program."""
     reads_onnx: ClassVar[bool] = False
     """Whether it has `build_onnx`."""
+    backup: ClassVar[str | None] = None
+    """The engine behind it under `engine="auto"`."""
     care = ""
     """How an engine from `more_exact` raises precision, in words for the report and the cache key."""
 
@@ -92,6 +100,14 @@ class Engine(ABC):
 
     def forces_tf32(self) -> str | None:
         """The name of the library, if it computes float32 products in TF32 whatever the options say."""
+        return None
+
+    def far_slower(self, nodes: Sequence[fx.Node]) -> str | None:
+        """Why this engine is known to be far slower on these ops than the one behind it, if it is."""
+        return None
+
+    def cannot_beat(self, rival: Executable, nodes: Sequence[fx.Node]) -> str | None:
+        """Why building these ops to time them against `rival` would be a waste, if it would."""
         return None
 
     def recompiles(self, nodes: Sequence[fx.Node]) -> bool:

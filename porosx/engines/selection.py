@@ -63,4 +63,12 @@ def choose_engine(options: PorosOptions, device: torch.device, *, building: bool
     reason = engine.unavailable()
     if reason is not None and options.engine != "auto":
         raise EngineError(f"engine {engine.name!r} cannot be used: {reason}")
-    return reason or engine
+    return (backup_engine(engine) or reason) if reason else engine
+
+
+def backup_engine(first: Engine) -> Engine | None:
+    """What `auto` turns to before PyTorch, where its first choice is missing, fails or is far slower."""
+    if first.options.engine != "auto" or first.backup is None:
+        return None
+    engine = make_engine(first.backup, first.options, first.device)
+    return None if engine.unavailable() else engine

@@ -49,20 +49,44 @@ def tensor_bytes(tensor: torch.Tensor) -> bytes:
     return tensor.cpu().numpy().tobytes()
 
 
+def encode_argument(arg: Any, kind: type, reference: Callable[[Any], Any]) -> Any:
+    """An op's argument as JSON. `reference` says how to refer to a value, which is of type `kind`."""
+    if isinstance(arg, kind):
+        return {"node": reference(arg)}
+    if isinstance(arg, list | tuple):
+        return [encode_argument(item, kind, reference) for item in arg]
+    if isinstance(arg, _ENUMS):
+        return {"torch": str(arg).removeprefix("torch.")}
+    if isinstance(arg, float | complex | torch.device):
+        return {type(arg).__name__: str(arg)}
+    return arg
+
+
+def decode_argument(data: Any, resolve: Callable[[Any], Any], place: Place) -> Any:
+    match data:
+        case list():
+            return [decode_argument(item, resolve, place) for item in data]
+        case {"node": reference}:
+            return resolve(reference)
+        case {"torch": name} if isinstance(getattr(torch, name), _ENUMS):
+            return getattr(torch, name)
+        case {"float": text}:
+            return float(text)
+        case {"complex": text}:
+            return complex(text)
+        case {"device": text}:
+            return place(torch.device(text))
+        case dict():
+            raise ValueError(f"{data} is no argument")
+    return data
+
+
 def encode(graph: fx.GraphModule, table: TensorTable) -> list[dict[str, Any]]:
     """One entry for each node."""
     positions = {node: position for position, node in enumerate(graph.graph.nodes)}
 
     def value(arg: Any) -> Any:
-        if isinstance(arg, fx.Node):
-            return {"node": positions[arg]}
-        if isinstance(arg, list | tuple):
-            return [value(item) for item in arg]
-        if isinstance(arg, _ENUMS):
-            return {"torch": str(arg).removeprefix("torch.")}
-        if isinstance(arg, float | complex | torch.device):
-            return {type(arg).__name__: str(arg)}
-        return arg
+        return encode_argument(arg, fx.Node, positions.__getitem__)
 
     def entry(node: fx.Node) -> dict[str, Any]:
         if node.op == "placeholder":
@@ -110,22 +134,7 @@ def decode(
     symbols: dict[str, Any] = {}
 
     def value(data: Any) -> Any:
-        match data:
-            case list():
-                return [value(item) for item in data]
-            case {"node": position}:
-                return nodes[position]
-            case {"torch": name} if isinstance(getattr(torch, name), _ENUMS):
-                return getattr(torch, name)
-            case {"float": text}:
-                return float(text)
-            case {"complex": text}:
-                return complex(text)
-            case {"device": text}:
-                return place(torch.device(text))
-            case dict():
-                raise ValueError(f"{data} is no argument")
-        return data
+        return decode_argument(data, nodes.__getitem__, place)
 
     for entry in entries:
         if "input" in entry:
@@ -142,7 +151,7 @@ def decode(
             kwargs = {name: value(arg) for name, arg in entry.get("kwargs", {}).items()}
             if not all(name.isidentifier() for name in kwargs):  # They become Python source.
                 raise ValueError(f"{list(kwargs)} are no keywords")
-            target = _operator(entry["op"]) if "op" in entry else _FUNCTIONS[entry["function"]]
+            target = find_operator(entry["op"]) if "op" in entry else _FUNCTIONS[entry["function"]]
             node = graph.call_function(target, tuple(value(entry["args"])), kwargs)
             node.meta["val"] = _NUMBERS.get(entry.get("number", ""))
             if "segment" in entry:
@@ -180,7 +189,7 @@ def _fake_input(
     return {"val": fake, "range": shapes}
 
 
-def _operator(name: str) -> ir.OpOverload:
+def find_operator(name: str) -> ir.OpOverload:
     try:
         op = functools.reduce(getattr, name.split(".", 2), torch.ops)
     except AttributeError:

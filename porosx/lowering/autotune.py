@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Sequence
@@ -11,11 +12,11 @@ from torch import fx
 
 from porosx import ir
 from porosx.cuda.timing import measure
-from porosx.engines import engine_classes
+from porosx.engines import Engine, engine_classes
+from porosx.lowering.bisection import can_take
 from porosx.lowering.build import Builder, Built, Samples, prepare
 from porosx.lowering.cache import Entry, key_of
 from porosx.partition import Group, Partitioner, Piece
-from porosx.partition.support import why_not
 from porosx.report.flops import flops
 from porosx.report.records import TORCH, Check
 
@@ -58,7 +59,7 @@ class Autotuner:
             cls(builder.engine.options, device) for cls in engine_classes() if device.type in cls.devices
         )
         usable = [engine for engine in rivals if engine.unavailable() is None]
-        self.builders = {e.name: Builder(e, builder.verifier, builder.cache) for e in usable}
+        self.builders = {e.name: dataclasses.replace(builder, engine=e) for e in usable}
         self.builders[builder.engine.name] = builder
         self.notes: list[str] = []
 
@@ -83,8 +84,7 @@ class Autotuner:
         return bool(ops) and all(self.first.engine.supports(node) for node in ops)
 
     def can_take(self, name: str, nodes: Sequence[fx.Node]) -> bool:
-        supports, whole = self.builders[name].engine.supports, self.partitioner
-        return not any(why_not(n, supports, whole.sizes, whole.memory) for n in nodes if not ir.is_getitem(n))
+        return can_take(self.partitioner, self.builders[name].engine, nodes)
 
 
 class _SegmentSearch:
@@ -118,12 +118,12 @@ class _SegmentSearch:
         tuner, count = self._tuner, len(self._nodes)
         if not any(tuner.can_take(name, self._nodes) for name in tuner.builders):
             return self._default
-        stalling = [
-            name for name, builder in tuner.builders.items() if builder.engine.recompiles(self._nodes)
-        ]
-        wholes = [[(0, count, name)] for name in tuner.builders if name not in stalling]
-        why = "was not tried, since with these dynamic sizes it compiles again while serving"
-        notes += [f"autotune, {self._label(0, count)}: {name} {why}" for name in stalling]
+        wholes: list[Plan] = []
+        for name, builder in tuner.builders.items():
+            if name != self._default[0][2] and (why := self._not_worth_building(builder.engine)):
+                notes.append(f"autotune, {self._label(0, count)}: {name} was not tried, since {why}")
+            elif self._build(0, count, name):
+                wholes.append([(0, count, name)])
         times = self._time([self._default, *(plan for plan in wholes if plan != self._default)])
         close = [plan[0][2] for seconds, plan in times if seconds <= _CLOSE * min(times)[0]]
         # For dynamic shapes, compiling each part again takes Inductor minutes.
@@ -137,6 +137,13 @@ class _SegmentSearch:
                 least, best = seconds, plan
         notes.append(f"autotune, {self._label(0, count)}: {_listing(times)}; kept {_name(best)}")
         return best
+
+    def _not_worth_building(self, engine: Engine) -> str | None:
+        if engine.recompiles(self._nodes):
+            return "with these dynamic sizes it compiles again while serving"
+        rivals = [built.executable for built in self._built.values() if built]
+        reasons = (engine.cannot_beat(rival, self._nodes) for rival in rivals)
+        return next(filter(None, reasons), engine.far_slower(self._nodes) if rivals else None)
 
     def _mix(self, names: Sequence[str], notes: list[str]) -> Plan:
         """The plan in which each part has the engine that is fastest on it."""

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines import Engine
+from porosx.engines import Engine, make_engine
 from porosx.errors import PassError, PorosError
 from porosx.ir.captured import Trace
 from porosx.lowering.autotune import Autotuner
@@ -61,7 +61,12 @@ class Lowerer:
     cache: EngineCache | None
     stage: Callable[[str], None]
     notes: list[str] = field(default_factory=list)
-    """What autotuning has measured."""
+    """Which engine was chosen and why, and how it runs."""
+
+    def __post_init__(self) -> None:
+        first = make_engine(self.options.engine, self.options, self.device)
+        if not isinstance(self.engine, str) and self.engine.name != first.name:
+            self.notes.append(f"the engine is {self.engine.name}, since {first.unavailable()}")
 
     def plan(self, trace: Trace, label: str, first_index: int, dump_dir: Path | None) -> Lowered:
         """The partition, with nothing built."""
@@ -154,10 +159,16 @@ class Lowerer:
         builder = Builder(engine, self.verifier if self.options.verify else None, self.cache, examples_key)
         bisector = Bisector(partitioner, builder, samples, self.stage)
         groups, engines = bisector.run()
+        self.notes += bisector.notes
         if self.options.autotune:
             tuner = Autotuner(partitioner, builder, samples, self.stage)
             groups, engines = tuner.run(groups, engines)
             self.notes += tuner.notes
+        self.notes += [
+            f"{built.engine.name}: {built.executable.summary}"
+            for _, built in engines
+            if built.executable.summary
+        ]
         return groups, engines, bisector.failures
 
     def _finish(

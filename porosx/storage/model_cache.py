@@ -17,14 +17,14 @@ from porosx.calls.structure import flatten, walk
 from porosx.capture import Source
 from porosx.capture.torchscript.cache_key import script_cache_key
 from porosx.engines import Engine
-from porosx.ir import serialization
+from porosx.ir import packing, serialization
 from porosx.lowering.cache import EngineCache, key_for, plan_digest
 from porosx.passes import user_passes
 from porosx.report.records import TORCH
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, CompiledRegion
 from porosx.runtime.program import Part
-from porosx.storage import packing, programs
+from porosx.storage import programs
 from porosx.storage.bundle import Bundle
 from porosx.storage.engines import PartLoader
 from porosx.storage.script_module import StoredPart

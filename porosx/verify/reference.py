@@ -123,6 +123,12 @@ def _aliases(result: torch.Tensor) -> Callable[[Any], bool]:
 
 
 def _call_wide(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    if "attention" in ir.op_name(
+        node
+    ):  # On a GPU its float32 kernel faults on a view that starts off 16 bytes.
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda x: x.clone() if x.data_ptr() % 16 else x, (args, kwargs)
+        )
     target: Any = node.target
     if not isinstance(target, ir.OpOverload):
         return target(*args, **kwargs)

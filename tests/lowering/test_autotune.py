@@ -125,5 +125,6 @@ def test_autotune_tries_the_triton_engine_in_float16():
     module = compiled(model, x, autotune=True, use_fp16=True)
     print(module.report)
     assert any("tensorrt" in note and "triton" in note and "kept" in note for note in module.report.notes)
+    assert any("inductor was not tried" in note for note in module.report.notes)
     assert module.report.coverage == 1 and not module.stats.capture_failures
     assert_near(module(x), model(x))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import porosx
+from porosx.ir import packing
 from porosx.lowering.cache import EngineCache, Entry
 from porosx.report.records import Check
-from porosx.storage import packing
 from porosx.utils import atomic
 from tests.support.small import assert_near, compiled, convnet, image
 

@@ -20,6 +20,7 @@ from tests.support.small import Function, assert_near, compiled, convnet, engine
 def spoil(monkeypatch, device):
     """Make the device's real engine misbehave on segments that hold all of some ops."""
     engine = type(make_engine("auto", porosx.PorosOptions(), torch.device(device)))
+    monkeypatch.setattr(engine, "backup", None)  # Which would take the whole segment, with no search.
     build, load, spoiled = engine.build, engine.load, set()
 
     def install(ops, results=None, at=None):

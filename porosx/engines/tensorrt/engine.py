@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +15,7 @@ from porosx import ir
 from porosx.calls.signature import ShapeRange
 from porosx.engines.base import Engine, Executable
 from porosx.engines.onnx import plans
-from porosx.engines.tensorrt import library, onnx_parser, overlap, registry, support
+from porosx.engines.tensorrt import library, onnx_parser, overlap, registry, slow_cases, support
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.precision import MatmulPrecision
 from porosx.engines.tensorrt.sizes import static_number
@@ -30,6 +30,7 @@ class TensorRTEngine(Engine):
     name = "tensorrt"
     suffix = ".plan"
     devices = ("cuda",)
+    backup = "triton"
     speed_passes = reads_onnx = True
     _precision = MatmulPrecision()
 
@@ -87,6 +88,9 @@ class TensorRTEngine(Engine):
 
     def forces_tf32(self) -> str | None:
         return "TensorRT-RTX" if library.is_rtx() else None
+
+    def far_slower(self, nodes: Sequence[fx.Node]) -> str | None:
+        return slow_cases.reason(nodes) if library.is_rtx() else None
 
     def fingerprint(self) -> str:
         return registry.fingerprint()

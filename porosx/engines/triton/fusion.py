@@ -10,61 +10,83 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines.triton.kernels.attention import MAX_HEAD, Attention
-from porosx.engines.triton.kernels.common import Epilogue, FusedOp
+from porosx.engines.triton.kernels.attention import MAX_HEAD, Attention, WideAttention
+from porosx.engines.triton.kernels.common import FusedOp
+from porosx.engines.triton.kernels.concat import Concat
 from porosx.engines.triton.kernels.depthwise import MAX_TAPS, Depthwise
-from porosx.engines.triton.kernels.gemm import FEW_CHANNELS, Gemm
-from porosx.engines.triton.kernels.layout import LayoutTransform
+from porosx.engines.triton.kernels.epilogue import Epilogue
+from porosx.engines.triton.kernels.gemm import FEW_CHANNELS, Gemm, UpsampledConvolution
+from porosx.engines.triton.kernels.layout import Embedding, LayoutTransform
 from porosx.engines.triton.kernels.pointwise import Pointwise
-from porosx.engines.triton.kernels.reductions import MAX_ROW_LENGTH, GlobalAvgPool, LayerNorm
+from porosx.engines.triton.kernels.reductions import GlobalAvgPool, GroupStatistics
+from porosx.engines.triton.kernels.resize import Resize, Taps
 from porosx.engines.triton.patterns import (
     HALVES,
+    RESIZES,
     as_floats,
     constant_weights,
     fake,
     geometry_of,
+    interpolation_matrices,
     is_block_average,
     is_cast,
     is_constant_or_none,
+    is_doubling,
     is_float,
     is_layout_op,
-    match_epilogue,
     only_user,
     without_casts,
 )
-from porosx.engines.triton.pointwise_fusion import group_ending_at, to_instructions
+from porosx.engines.triton.pointwise_fusion import epilogue_of, group_ending_at, program_of
 from porosx.engines.triton.rewrites import rewrite
-from porosx.engines.triton.tuning import TileTuner
+from porosx.ir import aliasing, serialization
 from porosx.passes.average_in_stages import is_mean_of_image
-from porosx.passes.editing import aten, names, source
+from porosx.passes.editing import aten, names, replace, source
+from porosx.passes.simplify_attention import open_keys
+
+_CONVOLUTIONS = names("conv1d conv2d conv3d convolution _convolution")
+_MAX_GROUP = 4096
 
 
-def fuse(graph: fx.GraphModule, tuner: TileTuner) -> None:
+def fuse(segment: fx.GraphModule) -> fx.GraphModule:
+    """A fused copy of a segment. Through its JSON form, every static size in it is a plain number."""
+    table = serialization.TensorTable()
+    graph = serialization.decode(serialization.encode(segment, table), table.tensors, torch.device)
+    serialization.infer_values(graph)
+    for node in ir.calls(graph):
+        if ir.is_scalar(node):
+            replace(node, fake(node))
     rewrite(graph)
-    fuser = _Fuser(graph, tuner)
-    for rules, direction in ((fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1)):
+    fuser = _Fuser(graph)
+    stages = (fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1), (fuser.concats, -1)
+    for rules, direction in stages:
         for node in list(ir.calls(graph))[::direction]:
             if node.users and is_float(node) and not node._erased:
                 rules(node)
-    for node in list(graph.graph.find_nodes(op="get_attr")):
-        if not node.users:
-            graph.graph.erase_node(node)
-    kept = {node.target for node in graph.graph.find_nodes(op="get_attr")}
-    for name in {name for name, _ in graph.named_buffers(remove_duplicate=False)} - kept:
-        delattr(graph, name)
+    return graph
 
 
 class _Fuser:
-    def __init__(self, graph: fx.GraphModule, tuner: TileTuner) -> None:
-        self._graph, self._tuner = graph.graph, tuner
+    def __init__(self, graph: fx.GraphModule) -> None:
+        self._module, self._graph = graph, graph.graph
+        self._left_to_layout: set[fx.Node] = set()
 
-    def _replace(self, node: fx.Node, fused_op: FusedOp, operands: Sequence[Any], **named: fx.Node) -> None:
-        function: Any = fused_op
-        with self._graph.inserting_before(node):
-            name = type(fused_op).__name__.lower()
-            fused = self._graph.create_node("call_function", function, tuple(operands), dict(named), name)
-        fused.meta["val"] = fake(node)
-        node.replace_all_uses_with(fused)
+    def _add(
+        self, before: fx.Node, op: FusedOp, operands: Sequence[Any], value: Any, **named: Any
+    ) -> fx.Node:
+        function: Any = op
+        with self._graph.inserting_before(before):
+            fused = self._graph.create_node(
+                "call_function", function, tuple(operands), named, type(op).__name__.lower()
+            )
+        fused.meta["val"] = value
+        return fused
+
+    def _replace(self, node: fx.Node, op: FusedOp, operands: Sequence[Any], **named: Any) -> None:
+        node.replace_all_uses_with(self._add(node, op, operands, fake(node), **named))
+        self._erase(node)
+
+    def _erase(self, node: fx.Node) -> None:
         pending = [node]
         while pending:
             unused = pending.pop()
@@ -76,23 +98,31 @@ class _Fuser:
         self, node: fx.Node, kind: Callable[..., FusedOp], operands: Sequence[Any], *settings: Any
     ) -> None:
         """Replace an op and its epilogue."""
-        last, epilogue, residual = match_epilogue(node)
-        fused_op = kind(self._tuner, epilogue, *settings)
-        self._replace(last, fused_op, operands, **({"residual": residual} if residual else {}))
+        after = epilogue_of(node)
+        epilogue, extras = program_of(after, node)
+        self._replace(after[-1] if after else node, kind(epilogue, *settings), operands, extras=extras)
 
     def layers(self, node: fx.Node) -> None:
         rule = {
-            **dict.fromkeys(names("conv1d conv2d conv3d convolution _convolution"), self._convolution),
+            **dict.fromkeys(_CONVOLUTIONS, self._convolution),
             **dict.fromkeys(names("max_pool2d max_pool3d avg_pool2d avg_pool3d"), self._pool),
+            **dict.fromkeys(names("adaptive_avg_pool2d adaptive_avg_pool3d mean"), self._mean),
+            **dict.fromkeys(names("group_norm instance_norm"), self._group_norm),
+            **dict.fromkeys(RESIZES, self._resize),
             "aten::linear": self._linear,
-            "aten::adaptive_avg_pool2d": self._mean,
-            "aten::adaptive_avg_pool3d": self._mean,
-            "aten::mean": self._mean,
-            "aten::layer_norm": self._layer_norm,
+            "aten::embedding": self._embedding,
             "aten::scaled_dot_product_attention": self._attention,
         }.get(ir.op_name(node))
         if rule is not None and is_float(source(node)):
             rule(node, ir.arguments(node))
+
+    def _embedding(self, node: fx.Node, given: dict[str, Any]) -> None:
+        self._fuse(node, Embedding, [given["weight"], given["indices"]])
+
+    def _resize(self, node: fx.Node, given: dict[str, Any]) -> None:
+        user = only_user(node)
+        if not (user and _follows_doubling(user)) and (matrices := interpolation_matrices(node)):
+            self._fuse(node, Resize, [without_casts(source(node), exact=True)], *map(Taps.of, matrices))
 
     def _linear(self, node: fx.Node, given: dict[str, Any]) -> None:
         if (weights := constant_weights(given)) and weights[0].ndim == 2:
@@ -106,7 +136,13 @@ class _Fuser:
         if weight.ndim != fake(x).ndim:
             return
         window, groups = geometry_of(node, weight.shape[2:], given["stride"], given), given["groups"]
-        if groups == 1 and channels <= FEW_CHANNELS:
+        after = only_user(node)
+        if _follows_doubling(node):
+            small = window._replace(out=tuple(fake(source(x)).shape[2:]))
+            self._fuse(node, UpsampledConvolution, [source(x)], *weights, small)
+        elif groups == 1 and weight.ndim == 4 and after and after.target is aten.pixel_shuffle.default:
+            self._fuse(after, Gemm, [x], *weights, window, 1, after.args[1])
+        elif groups == 1 and channels <= FEW_CHANNELS:
             self._fuse(node, Gemm, [without_casts(x)], *weights, window)
         elif groups == 1:
             self._fuse(node, Gemm, _gated(x) if window.is_pointwise else [x], *weights, window)
@@ -141,21 +177,51 @@ class _Fuser:
                 node, GlobalAvgPool, [source(x) if is_block_average(x) else x], tuple(fake(node).shape)
             )
 
-    def _layer_norm(self, node: fx.Node, given: dict[str, Any]) -> None:
-        x, shape = source(node), given["normalized_shape"]
-        weight, bias = given["weight"], given["bias"]
-        if len(shape) == 1 and shape[0] <= MAX_ROW_LENGTH and all(map(is_constant_or_none, (weight, bias))):
-            ones = torch.ones(shape, device=fake(x).device)
-            factors = as_floats(weight, ones), as_floats(bias, ones * 0)
-            self._fuse(node, LayerNorm, [without_casts(x, exact=True)], *factors, given["eps"])
+    def _group_norm(self, node: fx.Node, given: dict[str, Any]) -> None:
+        """Its statistics, and pointwise ops that go on to fuse with what follows."""
+        x, vectors = without_casts(source(node), exact=True), (given["weight"], given["bias"])
+        (images, channels, *extent), module = fake(x).shape, self._module
+        groups = given.get("num_groups", channels)
+        own_statistics = given.get("use_input_stats", True) and given.get("running_mean") is None
+        if (
+            not (extent and own_statistics and all(map(is_constant_or_none, vectors)))
+            or channels > groups * _MAX_GROUP
+        ):
+            return
+        ones = torch.ones(channels, dtype=torch.float32, device=fake(x).device)
+        op = GroupStatistics(
+            Epilogue(ones.dtype),
+            as_floats(vectors[0], ones),
+            as_floats(vectors[1], ones * 0),
+            groups,
+            given["eps"],
+        )
+        with ir.fake_mode(module):
+            value = fake(x).new_empty((3, images, channels, *[1] * len(extent)), dtype=ones.dtype)
+        statistics = self._add(node, op, [x], value)
+        with self._graph.inserting_before(node):
+            mean, scale, shift = (
+                ir.add_call(module, aten.select.int, statistics, 0, index) for index in range(3)
+            )
+            result = ir.add_call(
+                module, aten.addcmul.default, shift, ir.add_call(module, aten.sub.Tensor, x, mean), scale
+            )
+            if fake(node).dtype != ones.dtype:
+                result = ir.add_call(module, aten._to_copy.default, result, dtype=fake(node).dtype)
+        node.replace_all_uses_with(result)
+        self._erase(node)
 
     def _attention(self, node: fx.Node, given: dict[str, Any]) -> None:
         operands = [given[name] for name in ("query", "key", "value")]
         q, k, v = (fake(one).shape for one in operands)
         plain = len(q) == 4 and k == v and (q[0], q[3:]) == (k[0], k[3:]) and fake(node).dtype in HALVES
-        if not plain or q[1] % k[1] or given["dropout_p"] or q[3] > MAX_HEAD or q[3] % 8:
+        if not plain or q[1] % k[1] or given["dropout_p"] or q[3] % 8:
             return
         scale, last = q[3] ** -0.5 if given["scale"] is None else given["scale"], node
+        if q[3] > MAX_HEAD:
+            if q[1] == k[1] and given["attn_mask"] is None and not given["is_causal"]:
+                self._replace(node, WideAttention(Epilogue(fake(node).dtype), scale), operands)
+            return
         after = only_user(node)
         if after and q[1] == k[1] and all(one.target is aten.reshape.default for one in (*operands, after)):
             before = [source(one) for one in operands]
@@ -166,13 +232,20 @@ class _Fuser:
         scaled = ir.op_name(query) == "aten::mul" and isinstance(query.args[1], int | float)
         if scaled and fake(source(query)).dtype == fake(query).dtype:
             operands[0], scale = source(query), scale * query.args[1]
-        fused_op = Attention(self._tuner, Epilogue(fake(node).dtype), scale, (q[0], q[1]), given["is_causal"])
+        fused_op = Attention(
+            Epilogue(fake(node).dtype), scale, (q[0], q[1]), given["is_causal"], _reachable(node)
+        )
         self._replace(last, fused_op, [*operands, given["attn_mask"]])
 
     def pointwise(self, node: fx.Node) -> None:
-        if (group := group_ending_at(node)) and not _fits_layout_kernel(group):
-            tensors, code, numbers = to_instructions(group)
-            self._replace(node, Pointwise(self._tuner, Epilogue(fake(node).dtype), code, numbers), tensors)
+        nodes, axis = group_ending_at(node)
+        if not nodes or node in self._left_to_layout:
+            return
+        if _fits_layout_kernel(nodes):
+            self._left_to_layout.update(nodes)
+        else:
+            program, operands = program_of(nodes)
+            self._replace(node, Pointwise(program, tuple(fake(node).shape), axis), operands)
 
     def layout_ops(self, node: fx.Node) -> None:
         if not is_layout_op(node):
@@ -187,20 +260,94 @@ class _Fuser:
                 tensor = op(tensor, *args, **kwargs)  # type: ignore[operator]
             return tensor
 
-        readers = [user.target for user in match_epilogue(chain[-1])[0].users]
-        for_images = any(isinstance(one, GlobalAvgPool) or getattr(one, "window", None) for one in readers)
+        last = (epilogue_of(chain[-1]) or chain)[-1]
+        for_images = any(_works_on_images(user) and user.args[0] is last for user in last.users)
         self._fuse(chain[-1], LayoutTransform, [source(node)], transform, for_images)
+
+    def concats(self, node: fx.Node) -> None:
+        if node.target is not aten.cat.default:
+            return
+        parts, axis = ir.arguments(node).values()
+        roots, chains = zip(*map(_as_chain, parts), strict=True)
+        of_one = len(parts) > 1 and len(set(roots)) == 1 and fake(roots[0]).dtype == fake(node).dtype
+        if of_one and is_float(roots[0]):
+
+            def join(tensor: torch.Tensor) -> torch.Tensor:
+                return torch.cat([chain(tensor) for chain in chains], axis)
+
+            for_images = any(map(_works_on_images, node.users))
+            self._replace(node, LayoutTransform(Epilogue(fake(node).dtype), join, for_images), roots[:1])
+        elif all(map(is_float, parts)):
+            shape = tuple(fake(node).shape)
+            # Where only its readers are known to want images, each part is transposed as it is written.
+            for_images = len(shape) > 2 and any(map(_works_on_images, [*parts, *node.users]))
+            self._replace(
+                node, Concat(Epilogue(fake(node).dtype), axis % len(shape), shape, for_images), parts
+            )
+
+
+def _as_chain(node: fx.Node) -> tuple[fx.Node, Callable[[torch.Tensor], torch.Tensor]]:
+    """The tensor that a value only rearranges, and how."""
+    op = node.target
+    if not isinstance(op, LayoutTransform) or op.epilogue != Epilogue(fake(source(node)).dtype):
+        return node, lambda x: x
+    root, before = _as_chain(source(node))
+    return root, lambda x: op.chain(before(x))
+
+
+def _works_on_images(node: fx.Node) -> bool:
+    """Whether it is a fused op that reads or writes channels last."""
+    op = node.target
+    return isinstance(op, GlobalAvgPool | GroupStatistics | Resize) or bool(
+        getattr(op, "window", None) or getattr(op, "for_images", False)
+    )
+
+
+def _follows_doubling(node: fx.Node) -> bool:
+    """Whether it is a plain 3×3 convolution that alone reads an image whose pixels were doubled."""
+    if ir.op_name(node) not in _CONVOLUTIONS or not is_float(node):
+        return False
+    given = ir.arguments(node)
+    if (
+        given.get("transposed")
+        or given["groups"] != 1
+        or isinstance(given["padding"], str)
+        or not constant_weights(given)
+    ):
+        return False
+    window = (
+        fake(node).ndim == 4
+        and geometry_of(node, fake(given["weight"]).shape[2:], given["stride"], given)[:4]
+    )
+    return (
+        window == ((3, 3), (1, 1), (1, 1), (1, 1))
+        and len(given["input"].users) == 1
+        and is_doubling(given["input"])
+    )
+
+
+def _reachable(node: fx.Node) -> torch.Tensor | None:
+    """Which keys each query may see in any head, where a constant mask hides most of them."""
+    given = ir.arguments(node)
+    seen = None if given["is_causal"] else open_keys(given["attn_mask"])
+    if seen is None:
+        return None
+    shape = (fake(given["query"]).shape[-2], fake(given["key"]).shape[-2])
+    seen = seen[None, None, None].flatten(0, -3).any(0).expand(shape)
+    return seen if 3 * int(seen.sum()) < 2 * seen.numel() else None
 
 
 def _fits_layout_kernel(group: Sequence[fx.Node]) -> bool:
-    """Whether a layout kernel can do all of these ops, as its epilogue or its casts."""
-    first = next((node for node in group if not is_cast(node)), None)
-    if first is None:
-        return True
-    moved = [
-        one for one in first.all_input_nodes if is_layout_op(one) and match_epilogue(one)[0] is group[-1]
-    ]
-    return any(all(is_cast(node) or node > one for node in group) for one in moved)
+    """Whether these ops are casts, or the epilogue of layout ops that have to copy anyway."""
+
+    def copies(node: fx.Node) -> bool:
+        if not is_layout_op(node) or len(node.users) > 1:
+            return False
+        moved = not is_cast(node) and aliasing.storage(fake(node)) != aliasing.storage(fake(source(node)))
+        return moved or copies(source(node))
+
+    operands = {used for node in group for used in node.all_input_nodes if used not in group}
+    return all(map(is_cast, group)) or any(copies(one) and epilogue_of(one) == group for one in operands)
 
 
 def _is_only_averaged(node: fx.Node) -> bool:

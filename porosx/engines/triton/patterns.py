@@ -1,4 +1,4 @@
-"""Pattern matching for fusion: casts, layout ops, activations, epilogues and constant weights."""
+"""Pattern matching for fusion: casts, layout ops, activations and constant weights."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines.triton.kernels.common import Epilogue
 from porosx.engines.triton.kernels.depthwise import ConvGeometry
+from porosx.engines.triton.kernels.pointwise import FLOATS
 from porosx.passes.editing import aten, names, source
 
 HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (*HALVES, torch.float32)
 _ACTIVATIONS = names("relu relu6 hardsigmoid hardswish sigmoid tanh silu gelu")
 _LAYOUT_OPS = names("""reshape flatten unflatten squeeze unsqueeze permute transpose t movedim slice select
     narrow expand roll flip pixel_shuffle pixel_unshuffle constant_pad_nd pad""")
+
+
+RESIZES = names("upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d")
+_MAX_RESIZED = 4096
 
 
 def fake(node: fx.Node) -> torch.Tensor:
@@ -30,7 +33,7 @@ def only_user(node: fx.Node) -> fx.Node | None:
 def is_float(node: fx.Node) -> bool:
     """Whether a value is a tensor that the kernels can read and write: they index in 32 bits."""
     value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and value.dtype in _FLOATS and 0 < value.numel() < 2**30
+    return isinstance(value, torch.Tensor) and value.dtype in FLOATS and 0 < value.numel() < 2**30
 
 
 def is_cast(node: fx.Node) -> bool:
@@ -72,33 +75,6 @@ def activation(node: fx.Node | None) -> str:
     return name.removeprefix("aten::") if name in _ACTIVATIONS else ""
 
 
-def _added_to(node: fx.Node, user: fx.Node | None) -> fx.Node | None:
-    if user is None or user.target is not aten.add.Tensor or ir.arguments(user)["alpha"] != 1:
-        return None
-    others = [one for one in user.all_input_nodes if one is not node]
-    alike = others and (fake(others[0]).shape, fake(others[0]).dtype) == (fake(node).shape, fake(node).dtype)
-    return others[0] if alike else None
-
-
-def match_epilogue(node: fx.Node) -> tuple[fx.Node, Epilogue, fx.Node | None]:
-    """The last op of the epilogue that follows `node`, the epilogue, and the residual that it adds."""
-
-    def take_activation() -> str:
-        nonlocal node
-        user = only_user(node)
-        name = activation(user)
-        node = user if user and name else node
-        return name
-
-    act1, act2 = take_activation(), ""
-    if residual := _added_to(node, only_user(node)):
-        node = next(iter(node.users))
-        act2 = take_activation()
-    if (user := only_user(node)) and is_cast(user):
-        node = user
-    return node, Epilogue(fake(node).dtype, act1, act2), residual
-
-
 def is_constant_or_none(node: fx.Node | None) -> bool:
     return node is None or ir.is_constant(node)
 
@@ -108,9 +84,9 @@ def as_floats(node: fx.Node | None, default: torch.Tensor) -> torch.Tensor:
 
 
 def constant_weights(given: dict[str, Any], filter_axis: int = 0) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """A layer's weight and its bias in float32, if they are constants and the layer is a 16-bit one."""
+    """A layer's weight and its bias in float32, if they are constants."""
     weight, bias = given["weight"], given["bias"]
-    if not (is_constant_or_none(weight) and is_constant_or_none(bias)) or fake(weight).dtype not in HALVES:
+    if not (is_constant_or_none(weight) and is_constant_or_none(bias)) or not is_float(weight):
         return None
     if bias is not None and fake(bias).ndim > 1:
         return None
@@ -126,3 +102,36 @@ def geometry_of(node: fx.Node, taps: Any, stride: Any, given: dict[str, Any]) ->
         return tuple(map(int, numbers * (len(out) // len(numbers))))
 
     return ConvGeometry(*map(each, (taps, stride, given["padding"], given.get("dilation", 1), out)))
+
+
+def interpolation_matrices(node: fx.Node) -> list[torch.Tensor] | None:
+    """A resize as a matrix [before, after] for each axis, found by having PyTorch resize the identity."""
+    x, op = fake(source(node)), node.target
+    if len(node.all_input_nodes) != 1 or max(x.shape[2:]) > _MAX_RESIZED:
+        return None
+    matrices = []
+    for axis in (0, 1):
+        _, *settings = ir.arguments(node).items()
+        alone = {
+            name: [n if at == axis else type(n)(1) for at, n in enumerate(one)]
+            if isinstance(one, list | tuple)
+            else one
+            for name, one in settings
+        }
+        alone.pop("scales_h" if axis else "scales_w", None)
+        identity = torch.eye(x.shape[2 + axis], dtype=torch.float32, device=x.device)[None].unsqueeze(
+            3 - axis
+        )
+        matrices.append(op(identity, **alone)[0].flatten(1))  # type: ignore[operator]
+    return matrices
+
+
+def is_doubling(node: fx.Node) -> bool:
+    """Whether an op repeats each pixel twice along both axes."""
+    if (
+        ir.op_name(node) not in RESIZES
+        or not is_float(source(node))
+        or not (matrices := interpolation_matrices(node))
+    ):
+        return False
+    return all(torch.equal(one, torch.eye(len(one)).to(one).repeat_interleave(2, 1)) for one in matrices)

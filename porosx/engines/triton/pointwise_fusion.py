@@ -1,139 +1,118 @@
-"""Pointwise fusion: group the ops that one pointwise kernel can take, and flatten them to instructions."""
+"""Group pointwise ops and reductions, for a kernel of their own or as the epilogue of another."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import heapq
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines.triton.kernels.pointwise import Instruction
-from porosx.engines.triton.kernels.reductions import MAX_ROW_LENGTH
-from porosx.engines.triton.patterns import HALVES, activation, fake, is_cast, is_float
-from porosx.passes.editing import source
+from porosx.engines.triton.expressions import Expression, expression_of, reduced_axis
+from porosx.engines.triton.kernels.epilogue import Epilogue
+from porosx.engines.triton.patterns import fake, is_cast, without_casts
+from porosx.passes.editing import names, source
 
-_MAX_OPS, _MAX_TENSORS = 32, 8
-
-
-class _Expr(NamedTuple):
-    """Each argument is a node, a number or another expression."""
-
-    name: str
-    a: Any
-    b: Any = None
+_MAX_OPS, _MAX_TENSORS, _MAX_EXTRAS = 32, 8, 4
+_READ_THROUGH_CASTS = names("group_norm instance_norm mean adaptive_avg_pool2d adaptive_avg_pool3d")
 
 
-def _scaled(value: Any, factor: Any) -> Any:
-    return value if factor == 1 else _Expr("mul", value, factor)
+class Group(NamedTuple):
+    nodes: list[fx.Node]
+    axis: int | None = None
+    """The one that its reductions are over."""
 
 
-def _clamp(x: fx.Node, low: Any = None, high: Any = None) -> Any:
-    raised = x if low is None else _Expr("maximum", x, low)
-    return raised if high is None else _Expr("minimum", raised, high)
+def group_ending_at(last: fx.Node, root: fx.Node | None = None) -> Group:
+    """The ops that only `last` needs and that one kernel can compute with it, in order.
 
+    As the epilogue of `root`, they have no reduction.
+    """
+    if (expression := expression_of(last)) is None:
+        return Group([])
+    axis = reduced_axis(expression)
+    shape = fake(last if axis is None else source(last)).shape
+    nodes, tensors = [last], set(last.all_input_nodes)
+    limit = _MAX_TENSORS if root is None else _MAX_EXTRAS + 1
 
-def _power(x: Any, exponent: Any) -> _Expr | None:
-    square = _Expr("mul", x, x)
-    known = {
-        2: square,
-        3: _Expr("mul", square, x),
-        0.5: _Expr("sqrt", x),
-        -0.5: _Expr("rsqrt", x),
-        -1: _Expr("div", 1, x),
-    }
-    return known.get(exponent)
+    def can_join(node: fx.Node) -> bool:
+        if (
+            node is root
+            or not all(user in nodes for user in node.users)
+            or not (found := expression_of(node))
+        ):
+            return False
+        if len(tensors.union(node.all_input_nodes)) > limit + 1:
+            return False
+        if (own := reduced_axis(found)) is None:
+            return True
+        return (
+            root is None
+            and axis in (None, own)
+            and fake(source(node)).shape == shape
+            and fake(node).ndim == len(shape)
+        )
 
-
-def _sum(x: fx.Node, axes: Any = None, keep: bool = False, dtype: Any = None) -> _Expr | None:
-    shape = fake(x).shape
-    last = shape and keep and [axis % len(shape) for axis in axes or ()] == [len(shape) - 1]
-    return _Expr("sum", x) if last and shape[-1] <= MAX_ROW_LENGTH else None
-
-
-def _mean(x: fx.Node, *others: Any) -> _Expr | None:
-    return (total := _sum(x, *others)) and _Expr("div", total, fake(x).shape[-1])
-
-
-_PRIMITIVES = ("mul", "maximum", "minimum", "leaky_relu", "abs", "exp", "sqrt", "rsqrt", "erf")
-# Each takes the op's arguments in the order of its schema.
-_RULES: dict[str, Callable[..., Any]] = {
-    **{name: functools.partial(_Expr, name) for name in _PRIMITIVES},
-    "add": lambda a, b, alpha: _Expr("add", a, _scaled(b, alpha)),
-    "sub": lambda a, b, alpha: _Expr("sub", a, _scaled(b, alpha)),
-    "rsub": lambda a, b, alpha: _Expr("sub", b, _scaled(a, alpha)),
-    "div": lambda a, b, rounding=None: None if rounding else _Expr("div", a, b),
-    "addcmul": lambda x, a, b, factor: _Expr("add", x, _scaled(_Expr("mul", a, b), factor)),
-    "neg": lambda x: _Expr("mul", x, -1),
-    "reciprocal": lambda x: _power(x, -1),
-    "square": lambda x: _power(x, 2),
-    "pow": _power,
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
-    "hardtanh": _clamp,
-    "sum": _sum,
-    "mean": _mean,
-}
-
-
-def _expr_of(node: fx.Node) -> _Expr | None:
-    if not isinstance(node.target, ir.OpOverload) or not all(map(is_float, (node, *node.all_input_nodes))):
-        return None
-    if is_cast(node):
-        dtype = fake(node).dtype
-        return _Expr(str(dtype).removeprefix("torch.") if dtype in HALVES else "", source(node))
-    if name := activation(node):
-        # The fast approximations of these are good only to the last digit of a 16-bit type.
-        rough = name in ("silu", "gelu", "gelu_tanh") and fake(node).dtype == torch.float32
-        return None if rough else _Expr(name, source(node))
-    rule = _RULES.get(ir.op_name(node).removeprefix("aten::"))
-    op = rule and rule(*ir.arguments(node).values())
-    return op if isinstance(op, _Expr) else None
-
-
-def _is_sum(node: fx.Node) -> bool:
-    return ir.op_name(node) in ("aten::sum", "aten::mean")
-
-
-def group_ending_at(last: fx.Node) -> list[fx.Node]:
-    """The fusion group of `last`: the ops that only it needs and that fit in its kernel, in order."""
-    if _expr_of(last) is None or _is_sum(last):
-        return []
-    group, tensors = [last], set(last.all_input_nodes)
-    while len(group) < _MAX_OPS:
-        ready = (one for one in tensors if all(user in group for user in one.users) and _expr_of(one))
-        fitting = (one for one in ready if not _is_sum(one) or fake(source(one)).shape == fake(last).shape)
-        few = (one for one in fitting if len(tensors.union(one.all_input_nodes)) <= _MAX_TENSORS + 1)
-        if (node := max(few, default=None)) is None:
-            break
-        group.append(node)
+    while len(nodes) < _MAX_OPS and (node := max(filter(can_join, tensors), default=None)) is not None:
+        nodes.append(node)
         tensors = tensors.union(node.all_input_nodes) - {node}
-    return sorted(group)
+        axis = reduced_axis(expression_of(node)) if axis is None else axis
+    return Group(sorted(nodes), axis)
 
 
-def to_instructions(group: list[fx.Node]) -> tuple[list[fx.Node], tuple[Instruction, ...], tuple[float, ...]]:
-    """The tensors that a group reads, its instructions, and its scalar constants."""
-    tensors = list(dict.fromkeys(one for node in group for one in node.all_input_nodes if one not in group))
-    numbers: list[float] = []
-    instructions: list[tuple[str, Any, Any]] = []
-    places: dict[fx.Node, tuple[int, int]] = {node: (0, index) for index, node in enumerate(tensors)}
+def epilogue_of(root: fx.Node) -> list[fx.Node]:
+    """The most ops after `root` that its kernel can apply, such that nothing else needs its own result."""
+    best: list[fx.Node] = []
+    pending, seen = sorted(root.users), set(root.users)
+    for _ in range(_MAX_OPS):
+        node = heapq.heappop(pending)
+        expression = expression_of(node)
+        if expression is None or reduced_axis(expression) is not None or fake(node).shape != fake(root).shape:
+            break
+        # Where nothing else is pending, all that follows `root` flows through this node.
+        if not pending and not _is_idle_cast(node):
+            nodes = group_ending_at(node, root).nodes
+            if not seen <= set(nodes) or len(_operands(nodes)) > _MAX_EXTRAS + 1:
+                break
+            best = nodes
+        for user in node.users.keys() - seen:
+            heapq.heappush(pending, user)
+        seen.update(node.users)
+    return best
 
-    def place(value: Any) -> tuple[int, int]:
-        """Whether it is a tensor, a number or an instruction, and its index."""
+
+def _is_idle_cast(node: fx.Node) -> bool:
+    """Whether it widens a value for kernels that would as soon read the narrow one."""
+    widens = is_cast(node) and fake(node).dtype == torch.float32
+    return widens and all(
+        expression_of(user) or ir.op_name(user) in _READ_THROUGH_CASTS for user in node.users
+    )
+
+
+def _operands(nodes: list[fx.Node]) -> list[fx.Node]:
+    return list(dict.fromkeys(used for node in nodes for used in node.all_input_nodes if used not in nodes))
+
+
+def program_of(nodes: list[fx.Node], root: fx.Node | None = None) -> tuple[Epilogue, list[fx.Node]]:
+    """The ops as a program, and the tensors that it reads besides the result of `root`."""
+    operands = [*([root] if root else []), *(one for one in _operands(nodes) if one is not root)]
+    variables: dict[Any, str] = {node: f"x{index}" for index, node in enumerate(operands)}
+    lines: dict[str, str] = {}
+
+    def name_of(value: Any) -> str:
         if isinstance(value, fx.Node):
-            return places[value]
-        if isinstance(value, _Expr):
-            first = place(value.a)
-            instructions.append((value.name, first, first if value.b is None else place(value.b)))
-            return 2, len(instructions) - 1
-        numbers.append(float(value))
-        return 1, len(numbers) - 1
+            return variables[value]
+        if isinstance(value, Expression):
+            return lines.setdefault(value.template.format(*map(name_of, value.args)), f"v{len(lines)}")
+        # As a tensor, so that Triton neither folds it as a Python number nor widens it to float64.
+        number = torch.tensor(float(value), dtype=torch.float32, device="cpu").item()
+        return lines.setdefault(f'tl.full((), float("{number!r}"), tl.float32)', f"v{len(lines)}")
 
-    for node in group:
-        places[node] = place(_expr_of(node))
-    starts = (0, len(tensors), len(tensors) + len(numbers))
-    flat = tuple((name, starts[a[0]] + a[1], starts[b[0]] + b[1]) for name, a, b in instructions)
-    return tensors, flat, tuple(numbers)
+    for node in nodes:
+        variables[node] = name_of(expression_of(node))
+    last = nodes[-1] if nodes else operands[0]
+    program = Epilogue(
+        fake(last).dtype, tuple(f"{name} = {text}" for text, name in lines.items()), variables[last]
+    )
+    return program, [without_casts(one, exact=True) for one in operands if one is not root]

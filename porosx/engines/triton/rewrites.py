@@ -11,24 +11,23 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.patterns import (
+    activation,
     constant_weights,
     fake,
     geometry_of,
+    is_constant_or_none,
     is_float,
-    match_epilogue,
     only_user,
 )
-from porosx.passes.editing import aten, replace, source
+from porosx.engines.triton.pointwise_fusion import epilogue_of
+from porosx.engines.triton.view_rewrites import rewrite_views
+from porosx.passes.editing import PERMUTES, aten, permutation, repeat_on, replace, source
 
 _CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 
 
 def rewrite(graph: fx.GraphModule) -> None:
-    for node in ir.calls(graph):  # Fused ops choose their layouts, and a segment mutates nothing.
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target = aten.reshape.default
-        elif node.target in (aten.contiguous.default, aten.clone.default):
-            replace(node, source(node))
+    rewrite_views(graph)
     for node in list(ir.calls(graph)):
         name = ir.op_name(node)
         if name in ("aten::addmm", "aten::mm", "aten::matmul") and is_float(node):
@@ -37,7 +36,18 @@ def rewrite(graph: fx.GraphModule) -> None:
             name in ("aten::convolution", "aten::_convolution") and ir.arguments(node)["transposed"]
         ):
             _as_plain_convolution(graph, node)
-    graph.graph.eliminate_dead_code()
+        elif name == "aten::batch_norm" and is_float(node):
+            _as_affine(graph, node)
+        elif name == "aten::prelu" and fake(node).ndim > 1:
+            with graph.graph.inserting_before(node):
+                slopes = ir.add_call(
+                    graph, aten.reshape.default, node.args[1], [-1, *[1] * (fake(node).ndim - 2)]
+                )
+                replace(node, ir.add_call(graph, aten._prelu_kernel.default, node.args[0], slopes))
+    for rule in (_keep_rows, _split_gated_linear):
+        graph.graph.eliminate_dead_code()
+        for node in list(graph.graph.find_nodes(op="call_function", target=aten.linear.default)):
+            rule(graph, node)
     _merge_parallel_linears(graph)
 
 
@@ -47,15 +57,44 @@ def _as_linear(graph: fx.GraphModule, node: fx.Node) -> None:
         return
     if not all(isinstance(one, fx.Node) and ir.is_constant(one) and fake(one).ndim == 1 for one in added):
         return
-    last, after = node, only_user(node)
-    # Rows that are flattened only for the GEMM keep their shape, so that its epilogue can add a residual.
-    if isinstance(x, fx.Node) and after and x.target is after.target is aten.reshape.default:
-        rows, (depth, filters) = fake(source(x)).shape[:-1], fake(weight).shape
-        if (fake(source(x)).shape, fake(after).shape) == ((*rows, depth), (*rows, filters)):
-            x, last = source(x), after
     with graph.graph.inserting_before(node):
-        turned = ir.add_constant(graph, ir.attribute(weight).t())
-        replace(last, ir.add_call(graph, aten.linear.default, x, turned, *added))
+        transposed = ir.add_constant(graph, ir.attribute(weight).t())
+        replace(node, ir.add_call(graph, aten.linear.default, x, transposed, *added))
+
+
+def _keep_rows(graph: fx.GraphModule, node: fx.Node) -> None:
+    """Have a linear layer's rows in the order and shape of the tensors around it.
+
+    It then reads its input where it lies, and its epilogue can reach past the views after it.
+    """
+    x, weight, bias = ir.arguments(node).values()
+    if fake(weight).ndim != 2 or (bias is not None and fake(bias).ndim > 1) or not is_float(node):
+        return
+    last, filters, views = node, fake(node).shape[-1], []
+    while (user := only_user(last)) and (_permutes_rows(user) or _reshapes_rows(user, filters)):
+        views.append(last := user)
+    with graph.graph.inserting_before(last):
+        if views:
+            for view in views:
+                sizes = (
+                    [[*fake(view).shape[:-1], fake(x).shape[-1]]]
+                    if view.target is aten.reshape.default
+                    else view.args[1:]
+                )
+                x = ir.add_call(graph, view.target, x, *sizes)  # type: ignore[arg-type]
+            replace(last, ir.add_call(graph, aten.linear.default, x, weight, bias))
+        elif _permutes_rows(x) and len(x.users) == 1 and not epilogue_of(node):
+            replace(
+                node, repeat_on(graph, x, ir.add_call(graph, aten.linear.default, source(x), weight, bias))
+            )
+
+
+def _permutes_rows(node: fx.Node) -> bool:
+    return ir.op_name(node) in PERMUTES and permutation(node)[-1:] == [fake(node).ndim - 1]
+
+
+def _reshapes_rows(node: fx.Node, columns: int) -> bool:
+    return node.target is aten.reshape.default and fake(node).shape[-1:] == (columns,)
 
 
 def _as_plain_convolution(graph: fx.GraphModule, node: fx.Node) -> None:
@@ -105,6 +144,53 @@ def _interleaved(graph: fx.GraphModule, y: fx.Node, strides: tuple[int, ...]) ->
     return ir.add_call(graph, aten.reshape.default, y, [batch, -1, *grown])
 
 
+def _as_affine(graph: fx.GraphModule, node: fx.Node) -> None:
+    x, *vectors, training, _, eps, _ = ir.arguments(node).values()
+    if training or not all(map(is_constant_or_none, vectors)):
+        return
+    defaults = (1.0, 0.0, 0.0, 1.0)
+    weight, bias, mean, variance = (
+        d if one is None else ir.attribute(one).double() for one, d in zip(vectors, defaults, strict=True)
+    )
+    scale = weight / (variance + eps) ** 0.5
+    with graph.graph.inserting_before(node):
+        shape = (-1, *[1] * (fake(x).ndim - 2))
+        factor, shift = (
+            ir.add_constant(graph, torch.as_tensor(one).float().view(shape))
+            for one in (scale, bias - mean * scale)
+        )
+        result = ir.add_call(graph, aten.addcmul.default, shift, x, factor)
+        replace(node, ir.add_call(graph, aten._to_copy.default, result, dtype=fake(node).dtype))
+
+
+def _split_gated_linear(graph: fx.GraphModule, node: fx.Node) -> None:
+    """A layer whose halves gate each other becomes two, so that the gating is the epilogue of one."""
+    x, weight, bias = ir.arguments(node).values()
+    halves = list(node.users)
+    if (
+        len(halves) != 2
+        or not (ir.is_constant(weight) and is_constant_or_none(bias))
+        or fake(weight).ndim != 2
+    ):
+        return
+    given = [ir.arguments(half) for half in halves if half.target is aten.slice.Tensor]
+    along_filters = [one for one in given if one["dim"] in (-1, fake(node).ndim - 1) and one["step"] == 1]
+    if len(along_filters) != 2 or not any(activation(only_user(half)) for half in halves):
+        return
+    for half, one in zip(halves, given, strict=True):
+        part = slice(one["start"], one["end"])
+        with graph.graph.inserting_before(half):
+            constants = [
+                ir.attribute(weight)[part],
+                *([ir.attribute(bias).expand(len(fake(weight)))[part]] if bias else []),
+            ]
+            replace(
+                half,
+                ir.add_call(graph, aten.linear.default, x, *(ir.add_constant(graph, c) for c in constants)),
+            )
+    graph.graph.erase_node(node)
+
+
 def _merge_parallel_linears(graph: fx.GraphModule) -> None:
     """Horizontal fusion: linear layers of one tensor, such as Q, K and V, become slices of one."""
     for node in list(graph.graph.nodes):
@@ -132,4 +218,4 @@ def _is_bare_linear(node: fx.Node) -> bool:
         return False
     _, weight, bias = ir.arguments(node).values()
     fixed = ir.is_constant(weight) and (bias is None or (ir.is_constant(bias) and fake(bias).ndim == 1))
-    return fixed and fake(weight).ndim == 2 and match_epilogue(node)[0] is node
+    return fixed and fake(weight).ndim == 2 and not epilogue_of(node)

@@ -1,101 +1,94 @@
-"""Kernel launch and autotuning: time each candidate tile size on the layer's own operands."""
+"""Choose among each layer's candidates, tile sizes and library calls, by timing them."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
-import triton
-import triton.language as tl
-from triton.runtime.errors import OutOfResources
+from torch import fx
 
 from porosx.cuda import timing
+from porosx.engines.triton import planner
+from porosx.engines.triton.compiler import KernelCompiler
+from porosx.engines.triton.executor import TritonExecutable
+from porosx.engines.triton.plan import Kernel, Plan, Target
+from porosx.engines.triton.recorder import Call, Launch, Recorder, Work
+from porosx.errors import EngineError
 
-Tile = tuple[int, ...]
-_measured: dict[tuple[torch.device, str], Tile] = {}
+_LIBRARY_HANDICAP = 1.04
+"""A library's kernel overlaps with neither of its neighbours, which timing it alone does not show."""
+_LARGE = 32 << 20  # bytes
+_rankings: dict[tuple[torch.device, Target], dict[Hashable, list[Hashable]]] = {}
 """Parts of one model, and models of one family, have many layers in common."""
 
 
-@dataclass
-class Launch:
-    kernel: Any
-    programs: int
-    arguments: Sequence[Any]
-    settings: dict[str, Any]
-
-    def __call__(self) -> None:
-        self.kernel[(self.programs,)](*self.arguments, **self.settings)
-
-    def specialised(self) -> Launch:
-        """With every size a constant: about a tenth faster, but compiled anew for each layer."""
-        pairs = zip(self.arguments, self.kernel.params, strict=False)
-        fixed = [tl.constexpr(value) if one.do_not_specialize else value for value, one in pairs]
-        return Launch(_with_constant_sizes(self.kernel), self.programs, fixed, self.settings)
-
-
-@functools.cache
-def _with_constant_sizes(kernel: Any) -> Any:
-    return triton.jit(kernel.fn)
-
-
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    """Whether the GPU has Hopper's programmatic dependent launch and TMA."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+def build(
+    graph: fx.GraphModule, target: Target, device: torch.device, compiler: KernelCompiler | None = None
+) -> Plan:
+    """The plan of a fused graph. Without a GPU nothing is timed, and each layer takes the first that fits."""
+    rankings, compiler = _rankings.setdefault((device, target), {}), compiler or KernelCompiler(target)
+    while True:
+        recorder = Recorder(target, device, rankings)
+        schedule = planner.record(graph, recorder)
+        if recorder.untuned:  # A choice may change a layout, and with it a later problem.
+            rankings |= _rank(recorder, compiler)
+            continue
+        compiled = compiler.compile(one for one in recorder.work if isinstance(one, Launch))
+        failed = {one.choice: reason for one, reason in compiled.items() if isinstance(reason, str)}
+        if not failed:
+            return planner.assemble(recorder, schedule, _usable(compiled))
+        for choice, reason in failed.items():
+            if choice is None or len(rankings.get(choice[0], ())) < 2:
+                raise EngineError(reason)
+            rankings[choice[0]].remove(choice[1])
 
 
-@functools.cache
-def sm_count(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+def _usable(compiled: dict[Launch, Kernel | str]) -> dict[Launch, Kernel]:
+    return {launch: kernel for launch, kernel in compiled.items() if not isinstance(kernel, str)}
 
 
-class TileTuner:
-    """Launches kernels. A problem that is not among `choices` is measured, and added.
+def _rank(recorder: Recorder, compiler: KernelCompiler) -> dict[Hashable, list[Hashable]]:
+    if recorder.device.type != "cuda":
+        return {problem: list(candidates) for problem, candidates in recorder.untuned.items()}
+    everything = (
+        one for candidates in recorder.untuned.values() for work in candidates.values() for one in work
+    )
+    kernels = _usable(compiler.compile(one for one in everything if isinstance(one, Launch)))
+    rankings = {}
+    for problem, candidates in recorder.untuned.items():
+        fitting = {
+            name: work
+            for name, work in candidates.items()
+            if all(isinstance(one, Call) or one in kernels for one in work)
+        }
+        seconds = _time(recorder, fitting, kernels)
+        rankings[problem] = sorted(candidates, key=lambda name: seconds.get(name, torch.inf))
+    return rankings
 
-    Saved files hold `choices`, so neither `str(problem)` nor the meaning of a tile's fields may change.
-    """
 
-    def __init__(self, device: torch.device, choices: dict[str, Tile]) -> None:
-        self.device = device
-        self.choices = choices
-
-    def run(
-        self, problem: Any, tiles: Callable[[], Sequence[Tile]], launch: Callable[[Tile], Launch]
-    ) -> None:
-        def on_this_gpu(tile: Tile) -> Launch:
-            made = launch(tile)
-            made.settings |= {"hopper": is_hopper(self.device), "launch_pdl": is_hopper(self.device)}
-            return made
-
-        key = str(problem)
-        if key not in self.choices:
-            if (self.device, key) not in _measured:
-                _measured[self.device, key] = self._fastest({tile: on_this_gpu(tile) for tile in tiles()})
-            self.choices[key] = _measured[self.device, key]
-        chosen = on_this_gpu(tuple(self.choices[key]))
-        (chosen.specialised() if self.device.type == "cuda" else chosen)()
-
-    def _fastest(self, launches: dict[Tile, Launch]) -> Tile:
-        if len(launches) == 1 or self.device.type != "cuda":
-            return next(iter(launches))
-        triton.runtime.driver.active.get_current_target()  # The first use builds a module; once is enough.
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            threads.map(self._compile, launches.values())
-        usable = {}
-        for tile, launch in launches.items():
-            with contextlib.suppress(OutOfResources):
-                launch()
-                usable[tile] = launch
-        seconds = timing.measure(list(usable.values()), self.device, replayed=True, calls=8)
-        return min(zip(seconds, usable, strict=True))[1]
-
-    def _compile(self, launch: Launch) -> None:
-        """Only a head start: what fails here fails again at the launch."""
-        with torch.cuda.device(self.device):
-            launch.kernel.warmup(*launch.arguments, grid=(launch.programs,), **launch.settings)
+def _time(
+    recorder: Recorder, candidates: dict[Hashable, list[Work]], kernels: dict[Launch, Kernel]
+) -> dict[Hashable, float]:
+    device = recorder.device
+    plans = {name: planner.assemble_alone(recorder, work, kernels) for name, work in candidates.items()}
+    size = max((plan.arena_bytes for plan in plans.values()), default=0)
+    # On zeros a GPU draws less power, and so runs at a clock that real data would not let it keep.
+    arena = torch.empty(size // 2, dtype=torch.float16, device=device).uniform_(
+        -1, 1, generator=torch.Generator(device)
+    )
+    runs: dict[Hashable, Callable[[], object]] = {}
+    for name, plan in plans.items():
+        run = functools.partial(TritonExecutable(plan, device).session(arena.view(torch.uint8)), [])
+        try:
+            run()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # A library may have no kernel for these sizes.
+            continue
+        runs[name] = run
+    seconds = timing.measure(list(runs.values()), device, replayed=True, calls=3 if size > _LARGE else 8)
+    handicaps = (
+        _LIBRARY_HANDICAP if any(isinstance(one, Call) for one in candidates[name]) else 1 for name in runs
+    )
+    return {name: time * handicap for name, time, handicap in zip(runs, seconds, handicaps, strict=True)}

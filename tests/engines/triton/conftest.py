@@ -13,5 +13,5 @@ def runnable(device, monkeypatch):
         pytest.skip("Triton interprets only where there is no GPU")
     if device == "cpu" and triton.__version__.startswith("3.6."):
         pytest.skip("this Triton's interpreter fails with current NumPy")
-    monkeypatch.setattr(tuning, "_measured", {})
+    monkeypatch.setattr(tuning, "_rankings", {})
     monkeypatch.setattr(tiles, "MAX_CANDIDATES", 2)

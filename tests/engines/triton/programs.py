@@ -31,6 +31,47 @@ def rms_norm(x, weight):
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
+def dense_block(x, *weights):
+    features = [F.conv2d(x, weights[0], padding=1)]
+    for weight in weights[1:]:
+        features.append(F.leaky_relu(F.conv2d(torch.cat(features, 1), weight, padding=1), 0.2))
+    return features[0] + 0.2 * features[-1]
+
+
+def cross_stage(x, enter, inner, leave):
+    parts = F.silu(F.conv2d(x, enter)).chunk(2, 1)
+    return F.conv2d(torch.cat([*parts, parts[1] + F.conv2d(parts[1], inner, padding=1)], 1), leave)
+
+
+def skip_connection(x, down, up):
+    skip = F.conv2d(x, down, padding=1)
+    grown = F.interpolate(F.max_pool2d(skip, 2), scale_factor=2.0, mode="bilinear")
+    return F.conv2d(torch.cat([grown, skip], 1), up, padding=1)
+
+
+def rope(x, cos, sin):
+    return x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin
+
+
+def gated_mlp(x, wide, bias, narrow):
+    value, gate = F.linear(x, wide, bias).chunk(2, -1)
+    return x + F.linear(value * F.gelu(gate), narrow)
+
+
+def sequence_first(x, *weights):
+    """As nn.MultiheadAttention runs in Python."""
+    y, settings = x.transpose(0, 1), (None, None, False, 0.0)
+    result, _ = F.multi_head_attention_forward(
+        y, y, y, 16, 2, *weights[:2], *settings, *weights[2:], need_weights=False
+    )
+    return x + result.transpose(0, 1)
+
+
+def resize(**settings):
+    return lambda x: F.interpolate(x, **settings), [(2, 5, 6, 7)], [], "Resize"
+
+
+BAND = (torch.arange(200)[:, None] - torch.arange(200)).abs() < 20
 PADDED = torch.arange(70) < torch.tensor([70, 9, 0]).view(3, 1, 1, 1)
 PROGRAMS = {
     "linear": (F.linear, [(3, 7, 40)], [(24, 40), (24,)], "Gemm"),
@@ -93,9 +134,9 @@ PROGRAMS = {
         lambda x, w, b: F.layer_norm(x.float(), [24], w, b).to(x.dtype),
         [(torch.randn(3, 5, 24) + 30).half()],
         [torch.randn(24), torch.randn(24)],
-        "LayerNorm",
+        "Pointwise",
     ),
-    "bare layer norm": (lambda x: F.layer_norm(x, [7]), [(3, 7)], [], "LayerNorm"),
+    "bare layer norm": (lambda x: F.layer_norm(x, [7]), [(3, 7)], [], "Pointwise"),
     "shifted windows": (
         lambda x, r: (
             x.roll((1, -2), (1, 2)).view(3, 2, 2, 2, 3, 8).transpose(2, 3).contiguous().view(12, 6, 8) + r
@@ -131,7 +172,7 @@ PROGRAMS = {
         lambda x, w, b: torch.addmm(b, x.view(10, 16), w).view(2, 5, 16) + x,
         [(2, 5, 16)],
         [(16, 16), (16,)],
-        "Gemm",
+        "LayoutTransform Gemm",
     ),
     "matmul": (torch.matmul, [(2, 5, 16)], [(16, 24)], "Gemm"),
     "scaled addmm": (
@@ -204,7 +245,7 @@ PROGRAMS = {
         lambda x, w, a, b: F.conv2d((F.conv2d(x, w) * a + b).relu(), w),
         [(2, 16, 5, 3)],
         [(16, 16, 1, 1), (16, 1, 1), (16, 1, 1)],
-        "Gemm Pointwise Gemm",
+        "Gemm Gemm",
     ),
     "outer sum": (lambda a, b: torch.sub(a, b, alpha=3).abs(), [(5, 1, 3), (4, 1)], [], "Pointwise"),
     "one number": (lambda x: 1 - x * x, [()], [], "Pointwise"),
@@ -212,9 +253,118 @@ PROGRAMS = {
         lambda x: (y := x.exp()).flip(0) * (y + 1),
         [(5, 8)],
         [],
-        "Pointwise LayoutTransform Pointwise",
+        "Pointwise LayoutTransform",
     ),
-    "sum that is wider used": (lambda x, y: x.sum(-1, True) * y, [(5, 3), (5, 8)], [], "aten::sum Pointwise"),
+    "sum that is wider used": (lambda x, y: x.sum(-1, True) * y, [(5, 3), (5, 8)], [], "Pointwise Pointwise"),
+    "dense block": (
+        dense_block,
+        [(2, 8, 9, 19)],
+        [(16, 8, 3, 3), (8, 16, 3, 3), (8, 24, 3, 3), (16, 32, 3, 3)],
+        "Gemm Concat Gemm Concat Gemm Concat Gemm",
+    ),
+    "cross stage": (
+        cross_stage,
+        [(2, 4, 5, 6)],
+        [(16, 4, 1, 1), (8, 8, 3, 3), (8, 24, 1, 1)],
+        "Gemm LayoutTransform Gemm Concat Gemm",
+    ),
+    "skip connection": (
+        skip_connection,
+        [(2, 3, 6, 8)],
+        [(8, 3, 3, 3), (8, 16, 3, 3)],
+        "Gemm Depthwise Resize Concat Gemm",
+    ),
+    "class token": (
+        lambda x, token: torch.cat([token.expand(2, 1, 8), x.relu(), x], 1),
+        [(2, 5, 8)],
+        [(1, 1, 8)],
+        "LayoutTransform Pointwise Concat",
+    ),
+    "rope": (rope, [(2, 3, 5, 16)], [(5, 16), (5, 16)], "LayoutTransform"),
+    "gated MLP": (gated_mlp, [(2, 5, 16)], [(48, 16), (48,), (16, 24)], "Gemm Gemm Gemm"),
+    "modulated norm": (
+        lambda x, s: F.layer_norm(x, [24]) * (1 + s) + s,
+        [(2, 5, 24), (2, 1, 24)],
+        [],
+        "Pointwise",
+    ),
+    "pixel shuffle": (
+        lambda x, w, b, slopes: F.prelu(F.pixel_shuffle(F.conv2d(x, w, b, padding=1), 2), slopes),
+        [(2, 8, 5, 6)],
+        [(32, 8, 3, 3), (32,), (8,)],
+        "LayoutTransform Gemm",
+    ),
+    "doubled": (
+        lambda x, r, w, b: F.conv2d(F.interpolate(x, scale_factor=2.0), w, b, padding=1) + r,
+        [(2, 8, 5, 3), (2, 8, 10, 6)],
+        [(8, 8, 3, 3), (8,)],
+        "UpsampledConvolution",
+    ),
+    "dilated 3-D": (
+        lambda x, w: F.conv3d(x, w, None, 1, (1, 3, 0), (1, 2, 1)),
+        [(2, 72, 3, 5, 7)],
+        [(8, 72, 2, 3, 2)],
+        "Gemm",
+    ),
+    "long 1-D": (lambda x, w: F.conv1d(x, w, None, 1, 2), [(2, 8, 300)], [(24, 8, 5)], "Gemm"),
+    "patch merging": (
+        lambda x: torch.cat([x[:, y::2, z::2] for z in (0, 1) for y in (0, 1)], -1),
+        [(2, 4, 6, 8)],
+        [],
+        "LayoutTransform",
+    ),
+    "sequence first": (
+        sequence_first,
+        [(2, 5, 16)],
+        [(48, 16), (48,), (16, 16), (16,)],
+        "Gemm LayoutTransform LayoutTransform LayoutTransform LayoutTransform Attention LayoutTransform Gemm",
+    ),
+    "nearest": resize(size=(13, 5)),
+    "nearest exact": resize(scale_factor=1.7, mode="nearest-exact"),
+    "bilinear": resize(scale_factor=(1.5, 2.3), mode="bilinear"),
+    "bilinear by corners": resize(size=(4, 15), mode="bilinear", align_corners=True),
+    "bicubic": resize(size=(9, 11), mode="bicubic"),
+    "group norm": (
+        lambda x, w, b: F.silu(F.group_norm(x, 4, w, b)),
+        [(2, 24, 19, 17)],
+        [(24,), (24,)],
+        "GroupStatistics LayoutTransform LayoutTransform LayoutTransform Pointwise",
+    ),
+    "instance norm far from zero": (
+        lambda x: F.instance_norm(x),
+        [(torch.randn(2, 70, 150) + 300).half()],
+        [],
+        "GroupStatistics LayoutTransform LayoutTransform LayoutTransform Pointwise",
+    ),
+    "batch norm": (
+        lambda x, m, v: F.batch_norm(x, m, v).relu(),
+        [(2, 8, 3, 4)],
+        [(8,), torch.rand(8).half() + 0.5],
+        "Pointwise",
+    ),
+    "softmax over channels": (lambda x: x.softmax(1), [(2, 5, 6, 7)], [], "Pointwise"),
+    "masked log softmax": (
+        lambda x, m: x.masked_fill(m, -9).log_softmax(-1),
+        [(3, 2, 5, 70), PADDED],
+        [],
+        "Pointwise",
+    ),
+    "expectation": (lambda x, w: (x.softmax(1) * w).sum(1), [(2, 16, 9)], [(16, 1)], "Pointwise"),
+    "least": (lambda x: x.amin(0, True), [(6, 5)], [], "Pointwise"),
+    "embedding": (
+        lambda ids, w, p: F.embedding(ids, w) + p,
+        [torch.randint(9, (2, 5))],
+        [(9, 24), (5, 24)],
+        "Embedding",
+    ),
+    "sliding window": (attention, [(1, 2, 200, 8)] * 3, [BAND], "Attention"),
+    "wide heads": (attention, [(1, 2, 20, 160)] * 3, [], "Attention"),
+    "an op of PyTorch's between": (
+        lambda x: x.tanh().sort(0).values[1:] * 2,
+        [(4, 5)],
+        [],
+        "Pointwise aten::sort builtin_function_or_method LayoutTransform Pointwise",
+    ),
 }
 POINTWISE = {
     "div": lambda x, y: x / (y.abs() + 1),

@@ -1,16 +1,22 @@
 """The Triton engine in a compiled module."""
 
+import itertools
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import porosx
+from porosx.engines import engine_class
+from tests.support.graphs import graph_of
 from tests.support.small import assert_near, compiled, convnet, image
 
 pytest.importorskip("triton")
 
-from porosx.engines.triton import tuning
+from porosx.engines.triton import arena, tuning
+from tests.engines.triton.harness import planned
 
 OPTIONS = {"engine": "triton", "use_fp16": True}
 
@@ -18,7 +24,7 @@ OPTIONS = {"engine": "triton", "use_fp16": True}
 @pytest.mark.parametrize(
     ("options", "inputs", "reason"),
     [
-        ({"engine": "triton"}, image(), "set use_fp16"),
+        ({"engine": "triton", "use_nvidia_tf32": False}, image(), "use_nvidia_tf32 is off"),
         (
             OPTIONS,
             porosx.Input(min_shape=(1, 3, 8, 8), opt_shape=(2, 3, 8, 8), max_shape=(4, 3, 8, 8)),
@@ -37,15 +43,15 @@ def test_on_a_cpu_it_is_an_error():
 
 
 @pytest.mark.gpu
-def test_tile_sizes_survive_the_file_and_the_cache(tmp_path, monkeypatch):
+def test_a_file_and_the_cache_load_with_no_compiling(tmp_path, monkeypatch):
     model, x = convnet("cuda", 16), image("cuda", 2)
     porosx.save(compiled(model, x, **OPTIONS), tmp_path / "model.pt")
-    monkeypatch.setattr(tuning, "_measured", {})
+    monkeypatch.delattr(tuning, "build")
     for module in (porosx.load(tmp_path / "model.pt"), compiled(model, x, **OPTIONS)):
         assert [segment.engine for segment in module.report.segments] == ["triton"]
         for other in (image("cuda", 2) for _ in range(3)):
             assert_near(module(other), model(other))
-        assert module.stats.graph_replays and not tuning._measured
+        assert module.stats.graph_replays
     assert_near(torch.jit.load(tmp_path / "model.pt")(x), model(x))
 
 
@@ -64,3 +70,79 @@ def test_from_several_streams(use_cuda_graph):
 
     list(ThreadPoolExecutor(4).map(work, images))
     assert module.stats.engine_calls == 800
+
+
+def test_a_plan_is_data_and_reuses_its_arena(runnable, device):
+    def chain(x, weight):
+        for _ in range(6):
+            x = F.linear(x, weight).relu()
+        return x
+
+    x, weight = torch.randn(64, 16, device=device).half(), torch.eye(16, device=device).half()
+    _, plan, session = planned(graph_of(chain, x, constants=[weight]), device)
+    assert (len(plan.steps), plan.arena_bytes) == (6, 2 * x.nbytes)
+    assert torch.equal(session([x])[0], x.relu())
+
+
+def test_buffers_that_are_alive_together_never_overlap():
+    draw = random.Random(0)
+    buffers = {
+        n: arena.Lifetime(first := draw.randrange(50), first + draw.randrange(9), draw.randrange(5000))
+        for n in range(200)
+    }
+    offsets, size = arena.place(buffers)
+    for (a, one), (b, other) in itertools.combinations(buffers.items(), 2):
+        if one.first <= other.last and other.first <= one.last:
+            assert offsets[a] + one.size <= offsets[b] or offsets[b] + other.size <= offsets[a]
+    assert size < sum(one.size for one in buffers.values()) / 4
+
+
+class LongAttention(torch.nn.Module):
+    def __init__(self, causal=False):
+        super().__init__()
+        self.causal, self.qkv = causal, torch.nn.Linear(128, 384)
+
+    def forward(self, x, mask=None):
+        q, k, v = self.qkv(x).unflatten(-1, (6, 64)).transpose(1, 2).chunk(3, 1)
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("engine", "keys", "chosen"),
+    [("auto", 1024, "triton"), ("auto", 640, "tensorrt"), ("tensorrt", 2048, "tensorrt")],
+)
+def test_long_masked_attention_is_right_and_auto_leaves_the_longest(engine, keys, chosen, causal):
+    model, x = LongAttention(causal).cuda().eval(), torch.randn(2, keys, 128, device="cuda")
+    call = (x,) if causal else (x, torch.rand(2, 1, 1, keys, device="cuda") > 0.3)
+    module = compiled(model, call, use_fp16=True, engine=engine)
+    assert [segment.engine for segment in module.report.segments] == [chosen], module.report
+    assert (chosen == "triton") == any("slow on attention" in note for note in module.report.notes)
+    assert_near(module(*call), model(*call).detach(), 4e-3)
+
+
+@pytest.mark.gpu
+def test_auto_takes_it_where_tensorrt_is_missing(monkeypatch):
+    monkeypatch.setattr(engine_class("tensorrt"), "unavailable", lambda self: "TensorRT is not installed")
+    model, x = convnet("cuda", 16), image("cuda", 2)
+    module = compiled(model, x)
+    assert [segment.engine for segment in module.report.segments] == ["triton"]
+    assert any("TensorRT is not installed" in note for note in module.report.notes)
+    assert any("0 are ATen's kernels" in note for note in module.report.notes)
+    assert_near(module(x), model(x))
+
+
+@pytest.mark.gpu
+def test_auto_takes_it_where_tensorrt_is_wrong():
+    model, x = convnet("cuda", 16), image("cuda", 2)
+    porosx.register_converter(torch.ops.aten.relu)(lambda net, x: -x)
+    try:
+        with pytest.warns(
+            porosx.PorosWarning, match="runs on triton, since its tensorrt engine does not match"
+        ):
+            module = compiled(model, x)
+    finally:
+        porosx.unregister_converter(torch.ops.aten.relu)
+    assert [segment.engine for segment in module.report.segments] == ["triton"]
+    assert_near(module(x), model(x))

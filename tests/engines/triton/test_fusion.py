@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from porosx import ir
-from porosx.engines.triton.engine import TritonEngine
-from porosx.options import PorosOptions
 from tests.support.graphs import graph_of
 from tests.support.small import assert_near
+
+pytest.importorskip("triton")
+
+from tests.engines.triton.harness import planned
 
 pytestmark = pytest.mark.usefixtures("runnable")
 
@@ -31,10 +32,15 @@ OPS = [
     lambda a, b, w: F.conv2d(a, w[1], padding=1, groups=4),
     lambda a, b, w: F.conv_transpose2d(F.avg_pool2d(a, 2), w[0], None, 2, 1, 1),
     lambda a, b, w: a @ w[2],
+    lambda a, b, w: torch.cat([a, b.tanh(), F.conv2d(a, w[0], padding=1)], 1)[:, 1::3],
+    lambda a, b, w: F.conv2d(F.interpolate(F.max_pool2d(a, 2), scale_factor=2.0), w[0], padding=1) - b,
+    lambda a, b, w: F.group_norm(a + b, 2),
+    lambda a, b, w: a.softmax(1) * 4 + b.amax(2, True),
+    lambda a, b, w: a.cumsum(1) / 3,
 ]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(32))
 def test_a_random_program(device, seed):
     def program(x, *weights):
         draw, values = random.Random(seed), [x]
@@ -45,8 +51,7 @@ def test_a_random_program(device, seed):
     x = torch.randn(2, 8, 8, 8, device=device).half()
     weights = [torch.randn(shape, device=device).half() / 6 for shape in ((8, 8, 3, 3), (8, 2, 3, 3), (8, 8))]
     graph = graph_of(program, x, constants=weights)
-    engine = TritonEngine(PorosOptions(), x.device)
-    executable = engine.load(engine.build(graph))
-    assert not any("conv" in ir.op_name(node) for node in ir.calls(executable.graph))
-    for got, expected in zip(executable.session()([x]), program(x, *weights), strict=True):
+    names, _, session = planned(graph, device)
+    assert not any("aten::conv" in name for name in names)
+    for got, expected in zip(session([x]), program(x, *weights), strict=True):
         assert_near(got.float(), expected.float(), 4e-3)

@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import porosx
 from porosx import ir
-from porosx.engines.triton.engine import TritonEngine
-from porosx.options import PorosOptions
 from tests.engines.triton.programs import POINTWISE, PROGRAMS
 from tests.support.graphs import graph_of
 from tests.support.small import assert_near
@@ -16,13 +16,14 @@ from tests.support.small import assert_near
 pytest.importorskip("triton")
 
 
-from porosx.engines.triton import tuning
-from porosx.engines.triton.kernels import tiles
+from porosx.engines.triton.kernels import attention, gemm, tiles
+from porosx.engines.triton.recorder import Recorder
+from tests.engines.triton.harness import AMPERE, HOPPER, planned
 
 pytestmark = pytest.mark.usefixtures("runnable")
 
 
-def check(device, function, inputs, constants, fused_ops, dtype=torch.float16):
+def check(device, function, inputs, constants, fused_ops, dtype=torch.float16, target=AMPERE):
     """A shape stands for a random tensor. `fused_ops` is all that may be left of the graph."""
 
     def made(given, scale):
@@ -33,19 +34,17 @@ def check(device, function, inputs, constants, fused_ops, dtype=torch.float16):
 
     inputs = [made(one, lambda terms: 1) for one in inputs]
     constants = [made(one, lambda terms: 2 * terms**-0.5) for one in constants]
-    engine = TritonEngine(PorosOptions(), inputs[0].device)
     graph = graph_of(function, *inputs, constants=constants)
-    executable = engine.load(engine.build(graph))
-    left = [
-        ir.op_name(n) if isinstance(n.target, ir.OpOverload) else type(n.target).__name__
-        for n in ir.calls(executable.graph)
-    ]
+    left, plan, session = planned(graph, device, target)
     assert " ".join(left) == fused_ops
-    (got,) = executable.session()(inputs)
+    (got,) = session(inputs)
     (fake,) = ir.value(ir.outputs(graph))
     exact = function(*(t.float() if t.is_floating_point() else t for t in (*inputs, *constants)))
     assert got.dtype == fake.dtype and got.is_contiguous()
-    assert_near(got.float(), exact.float(), 1.5 * torch.finfo(dtype).eps)
+    assert_near(
+        got.float(), exact.float(), 1.5 * torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps
+    )
+    return plan
 
 
 ACTIVATIONS = [F.relu, F.relu6, F.hardswish, F.hardsigmoid, torch.sigmoid, torch.tanh, F.silu, F.gelu]
@@ -100,10 +99,10 @@ def test_bfloat16(device, name):
 
 @pytest.mark.parametrize("tile", tiles._TILES, ids=str)
 def test_every_tile_of_a_gemm(device, tile, monkeypatch):
-    if tile[-1] != tiles.POINTERS and not tuning.is_hopper(torch.device(device)):
-        pytest.skip("TMA needs Hopper")
+    if tile[-1] != tiles.POINTERS:
+        needs_tma(device)
     monkeypatch.setattr(tiles, "for_gemm", lambda *problem: [tile])
-    check(device, F.linear, [(300, 328)], [(264, 328), (264,)], "Gemm")
+    check(device, F.linear, [(300, 328)], [(264, 328), (264,)], "Gemm", target=HOPPER)
     if tile[-1] == tiles.POINTERS:
         check(device, *PROGRAMS["residual"])
         check(device, *PROGRAMS["wide groups"])
@@ -113,6 +112,133 @@ def test_nan_is_not_lost(device):
     x = torch.randn(1, 8, 4, 4, device=device).half()
     x[0, 3, 1, 1] = torch.nan
     graph = graph_of(lambda x: F.relu6(F.max_pool2d(x, 2)), x)
-    engine = TritonEngine(PorosOptions(), x.device)
-    (got,) = engine.load(engine.build(graph)).session()([x])
+    (got,) = planned(graph, device)[2]([x])
     torch.testing.assert_close(got, F.relu6(F.max_pool2d(x, 2)), equal_nan=True)
+
+
+def needs_tma(device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("TMA needs Hopper")
+
+
+@pytest.mark.parametrize("tile", tiles._CONVOLUTION_TILES, ids=str)
+def test_every_tile_of_a_tma_convolution(device, tile, monkeypatch):
+    needs_tma(device)
+    monkeypatch.setattr(tiles, "with_tma_convolutions", lambda *problem: [tile])
+    names = ["residual", "dense block", "pixel shuffle", "doubled", "dilated 3-D", "long 1-D"]
+    for name in names[tiles._CONVOLUTION_TILES.index(tile) % 3 :: 3]:
+        plan = check(device, *PROGRAMS[name], target=HOPPER)
+        assert any(getattr(one, "mapped", False) for step in plan.steps for one in step.args)
+
+
+@pytest.mark.parametrize(
+    "name", ["linear", "residual", "pixel shuffle", "gated MLP", "dilated 3-D", "long 1-D"]
+)
+def test_a_library_takes_a_layer_that_it_wins(device, name, monkeypatch):
+    monkeypatch.setattr(gemm, "_LIBRARY_FROM", 0)
+    monkeypatch.setattr(tiles, "for_gemm", lambda *problem: [])
+    assert " 0 are library" not in check(device, *PROGRAMS[name]).summary
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", [attention._CUDNN, attention._FLASH])
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_library_takes_attention_that_it_wins(device, library, monkeypatch):
+    choose = Recorder.choose
+    monkeypatch.setattr(attention, "_LIBRARY_FROM", 0)
+    monkeypatch.setattr(
+        Recorder,
+        "choose",
+        lambda self, problem, names, run: choose(
+            self, problem, [library] if library in names else names, run
+        ),
+    )
+    for name in ("self-attention", "causal attention", "shared keys"):
+        assert " 1 are library" in check(device, *PROGRAMS[name]).summary
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [("dense block", 6), ("cross stage", 4), ("skip connection", 5), ("rope", 1), ("sequence first", 3)],
+)
+def test_concatenations_and_views_copy_nothing(device, name, steps):
+    """Besides a step for each layer, an image is transposed at most as it comes in and as it goes out."""
+    assert len(check(device, *PROGRAMS[name]).steps) == steps
+
+
+@pytest.mark.parametrize("name", ["linear", "residual", "depthwise", "group norm", "gated MLP"])
+def test_float32(device, name):
+    check(device, *PROGRAMS[name], dtype=torch.float32)
+
+
+MISALIGNED = {
+    "attention": lambda x, w: F.scaled_dot_product_attention(*[x[..., 1:17]] * 3),
+    "linear": lambda x, w: F.linear(x[..., 3:35], w.flatten(1)[:, :32]),
+    "norm": lambda x, w: F.layer_norm(x.flatten()[1:65], [64]),
+    "convolution": lambda x, w: F.conv2d(F.conv2d(x, w.repeat(3, 2, 1, 1))[:, 3:19], w, padding=1),
+    "pool": lambda x, w: F.max_pool2d(F.conv2d(x, w.repeat(3, 2, 1, 1))[:, 3:19], 2),
+    "pointwise": lambda x, w: x[..., 1:33] * x[..., 4:36],
+    "roll": lambda x, w: x[..., 1:33].relu().roll(8, 3) + x.flatten()[1 : 1 + 32 * 8 * 32].view(32, 8, 32),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_misaligned_slices_in_one_model(device):
+    class Slices(torch.nn.Module):
+        def forward(self, x):
+            return [f(x, weight) for f in MISALIGNED.values()] + [F.layer_norm(x.flatten()[:64], [64])]
+
+    weight, x = (
+        torch.randn(8, 16, 3, 3, device=device).half() / 12,
+        torch.randn(1, 32, 8, 40, device=device).half(),
+    )
+    with sdpa_kernel(SDPBackend.MATH):  # Eager's own fused kernels may not bear these views.
+        compiled = porosx.compile(Slices().eval(), x, porosx.PorosOptions(engine="triton", verify=False))
+        results = Slices()(x)
+    for got, expected in zip(compiled(x), results, strict=True):
+        assert_near(got.float(), expected.float(), 4e-3)
+    assert compiled.report.coverage == 1 and compiled.stats.engine_calls == 1
+
+
+def test_a_bad_index_gives_nan(device):
+    ids, table = torch.tensor([2, -1, 5, 2**32 + 1], device=device), torch.randn(5, 8, device=device)
+    names, _, session = planned(graph_of(F.embedding, ids, constants=[table]), device)
+    (got,) = session([ids])
+    assert names == ["Embedding"] and torch.equal(got[0], table[2]) and got[1:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("filters", "taps", "padding", "fold"), [(24, 3, 1, 2), (3, 3, 1, 8), (8, 5, 0, 4), (16, 7, 3, 4)]
+)
+def test_a_narrow_convolution_folds_its_rows(device, filters, taps, padding, fold, monkeypatch):
+    needs_tma(device)
+    offered = tiles.with_tma_convolutions
+    monkeypatch.setattr(
+        tiles, "with_tma_convolutions", lambda others, rows, *rest: offered([], 2**20, *rest)[:1]
+    )
+    out = (2, filters, 17 + 2 * padding - taps, 22 + 2 * padding - taps)
+    shapes = [(2, 24, 16, 21), out], [(filters, 24, taps, taps), (filters,)]
+    plan = check(
+        device,
+        lambda x, r, *weights: F.conv2d(x, *weights, padding=padding) + r,
+        *shapes,
+        "Gemm",
+        target=HOPPER,
+    )
+    assert (fold * filters,) in [constant.shape for constant in plan.constants]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("device", ["cuda"])
+def test_heads_too_wide_for_the_kernel(device, stored, monkeypatch):
+    choose = Recorder.choose
+    monkeypatch.setattr(
+        Recorder,
+        "choose",
+        lambda self, problem, names, run: choose(self, problem, [stored] if stored in names else names, run),
+    )
+    check(
+        device, F.scaled_dot_product_attention, [(2, 2, 40, 512), *[(2, 2, 72, 512)] * 2], [], "WideAttention"
+    )

@@ -3,21 +3,37 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from porosx.engines.triton.kernels.common import FusedOp, Pointer, Size, kernel, multiple, wait_for_inputs
-from porosx.engines.triton.tuning import Launch, Tile
+from porosx.engines.triton.kernels.common import (
+    FusedOp,
+    Pointer,
+    Size,
+    Tile,
+    kernel,
+    multiple,
+    wait_for_inputs,
+)
+from porosx.engines.triton.kernels.epilogue import Epilogue
+from porosx.engines.triton.kernels.pointwise import MAX_ROW_LENGTH, Pointwise, copy, memory_order, reshape
+from porosx.engines.triton.kernels.tma import can_map
+from porosx.engines.triton.recorder import Recorder, empty
 
-MAX_HEAD = 128
+MAX_HEAD = 256
+_MAX_SCORES = 2**28
+_CUDNN, _FLASH = "cudnn", "flash"
+_LIBRARY_FROM = 512
+"""Keys. With fewer, a library gains less than its launch costs."""
 
 
 @kernel
 def _attention(
-    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, out: Pointer, heads: Size, mask_heads: Size,
+    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, out: Pointer, heads: Size, mask_heads: Size,
     q_batch: Size, q_head: Size, q_row: Size, k_batch: Size, k_head: Size, k_row: Size,
     v_batch: Size, v_head: Size, v_row: Size, mask_batch: Size, mask_head: Size,
     mask_row: tl.constexpr, mask_column: tl.constexpr, mask_vec: tl.constexpr,
@@ -25,12 +41,13 @@ def _attention(
     kv_group: tl.constexpr, causal: tl.constexpr,
     tile_d: tl.constexpr, tile_q: tl.constexpr, tile_k: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`kv_group` query heads share each head of keys and values."""
+    """`kv_group` query heads share each head of keys and values. `spans` has each tile's keys, if not all."""
     log2_e: tl.constexpr = 1.4426950408889634
     q_tiles: tl.constexpr = (queries + tile_q - 1) // tile_q
     pair = tl.program_id(0) // q_tiles
     batch, head = pair // heads, pair % heads
-    row = tl.program_id(0) % q_tiles * tile_q + tl.arange(0, tile_q)[:, None]
+    q_tile = q_tiles - 1 - tl.program_id(0) % q_tiles  # Under a causal mask the last take longest.
+    row = q_tile * tile_q + tl.arange(0, tile_q)[:, None]
     d = tl.arange(0, tile_d)[None, :]
     q += multiple(batch * q_batch + head * q_head, 8) + d
     k += multiple(batch * k_batch + head // kv_group * k_head, 8) + d
@@ -41,8 +58,10 @@ def _attention(
     wait_for_inputs(hopper)
 
     query = tl.load(q + row * multiple(q_row, 8), valid, 0.0)
-    key_end = tl.minimum(keys, (tl.program_id(0) % q_tiles + 1) * tile_q) if causal else keys
-    for k0 in range(0, key_end, tile_k):
+    key_start, key_end = 0, tl.minimum(keys, (q_tile + 1) * tile_q) if causal else keys
+    if spans is not None:
+        key_start, key_end = tl.load(spans + 2 * q_tile) // tile_k * tile_k, tl.load(spans + 2 * q_tile + 1)
+    for k0 in range(key_start, key_end, tile_k):
         key = k0 + tl.arange(0, tile_k)
         present = (key[:, None] < keys) & (d < size)
         scores = tl.dot(query, tl.load(k + key[:, None] * multiple(k_row, 8), present, 0.0).T) * (
@@ -78,39 +97,126 @@ class Attention(FusedOp):
     grouping: tuple[int, int]
     """The batch and the heads as the mask counts them. The operands may divide their product otherwise."""
     causal: bool
+    reachable: torch.Tensor | None = None
+    """Under a constant mask, which keys each query may see in any head."""
+    _spans: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def __call__(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
+        self,
+        recorder: Recorder,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        q, k, v = map(_aligned, (query, key, value))
+        q, k, v = (_aligned(recorder, one) for one in (query, key, value))
         (batch, heads, queries, size), keys = q.shape, k.shape[2]
-        out = q.new_empty((batch, queries, heads, size))
         mask_strides = (0, 0, 0, 0) if mask is None else mask.expand(*self.grouping, queries, keys).stride()
-        if mask is not None and mask.dtype == torch.bool:
-            mask = mask.view(torch.uint8)
-        mask_vec = math.gcd(16, *mask_strides[:2])
-        strides = (*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *mask_strides, mask_vec)
+        strides = (
+            *q.stride()[:3],
+            *k.stride()[:3],
+            *v.stride()[:3],
+            *mask_strides,
+            math.gcd(16, *mask_strides[:2]),
+        )
         padded = max(16, triton.next_power_of_2(size))
         sizes = (queries, keys, size, self.scale, heads // k.shape[1], self.causal, padded)
 
-        def launch(tile: Tile) -> Launch:
-            arguments = (q, k, v, mask, out, heads, self.grouping[1], *strides, *sizes, *tile[:2])
-            settings = {"num_warps": tile[2], "num_stages": 1 if keys <= tile[1] else 3}
-            return Launch(_attention, batch * heads * math.ceil(queries / tile[0]), arguments, settings)
+        def run(tile: Tile | str) -> torch.Tensor:
+            if isinstance(tile, str):
+                return self._by_library(recorder, tile, q, k, v)
+            (rows, columns, warps, stages), result = tile, empty(q.shape, q.dtype, [0, 2, 1, 3])
+            pointers = (q, k, v, mask, recorder.constant(self._spans_of(rows)), result)
+            arguments = (*pointers, heads, self.grouping[1], *strides, *sizes, rows, columns)
+            recorder.launch(
+                _attention, batch * heads * math.ceil(queries / rows), *arguments, warps=warps, stages=stages
+            )
+            return result
 
-        def tiles() -> list[Tile]:
-            most = max(16, triton.next_power_of_2(keys))
-            few = batch * heads * queries < 2**14
-            shapes = [(16, 128, 4), (32, 128, 2), (64, 256, 4)] if few else [(64, 32, 4), (128, 64, 8)]
-            return [
-                (rows, min(columns, most), warps)
-                for rows, columns, warps in [(64, 64, 4), (64, 128, 4), *shapes]
-            ]
+        most, few = max(16, triton.next_power_of_2(keys)), batch * heads * queries < 2**14
+        shapes = [
+            (64, 64, 4),
+            (64, 128, 4),
+            *([(16, 128, 4), (32, 128, 2), (64, 256, 4)] if few else [(64, 32, 4), (128, 64, 8)]),
+        ]
+        tiles = [
+            (rows, min(columns, most), warps, 1 if keys <= columns else 3) for rows, columns, warps in shapes
+        ]
+        if size > 64:  # With wide heads and a mask, only a shallow pipeline fits the smaller GPUs.
+            tiles += [(64, min(64, most), 4, 2), (32, min(32, most), 4, 1)]
+        whole = (
+            mask is None
+            and keys >= _LIBRARY_FROM
+            and (queries == keys or not self.causal)
+            and all(map(can_map, (q, k, v)))
+        )
+        candidates = [*dict.fromkeys(tiles), *([_CUDNN, _FLASH] if whole else [])]
+        masking = (mask is not None and mask.dtype, self.causal, self.reachable is None)
+        return recorder.choose(("attention", *q.shape, *k.shape, q.dtype, *masking, whole), candidates, run)
 
-        self.tuner.run(("attend", *q.shape, keys, q.dtype, mask is not None and mask.dtype), tiles, launch)
-        return out.transpose(1, 2)
+    def _spans_of(self, rows: int) -> torch.Tensor | None:
+        """For each tile of queries, its first key and the end of its last, so that masked blocks are skipped."""
+        if self.reachable is not None and rows not in self._spans:
+            seen = (
+                F.pad(self.reachable, [0, 0, 0, -len(self.reachable) % rows])
+                .unflatten(0, (-1, rows))
+                .any(1)
+                .int()
+            )
+            self._spans[rows] = torch.stack([seen.argmax(1), seen.shape[1] - seen.flip(1).argmax(1)], 1).int()
+        return self._spans.get(rows)
+
+    def _by_library(
+        self, recorder: Recorder, name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    ) -> torch.Tensor:
+        result, aten = empty(q.shape, q.dtype, memory_order(q)), torch.ops.aten
+        if name == _CUDNN:
+            op, settings = aten._scaled_dot_product_cudnn_attention.default, [None, False, 0.0, self.causal]
+        else:
+            op, settings = aten._scaled_dot_product_flash_attention.default, [0.0, self.causal]
+        recorder.call(op, [q, k, v, *settings], {"scale": self.scale}, result)
+        return result
 
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    aligned = tensor.stride(3) == 1 and not any(step % 8 for step in tensor.stride()[:3])
-    return tensor if aligned else tensor.clone(memory_format=torch.contiguous_format)
+def _aligned(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
+    aligned = tensor.stride(3) == 1 and not any(
+        step % 8 for step in (tensor.storage_offset(), *tensor.stride()[:3])
+    )
+    return tensor if aligned else copy(recorder, tensor, empty(tensor.shape, tensor.dtype))
+
+
+@dataclass(eq=False)
+class WideAttention(FusedOp):
+    """Attention without a mask, on heads too wide for the kernel: two GEMMs around a softmax, or ATen's."""
+
+    scale: float
+
+    def __call__(
+        self, recorder: Recorder, *operands: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        q, k, v = (_aligned(recorder, one) for one in operands)
+        shape, keys, aten = (q.shape[0] * q.shape[1], q.shape[2]), k.shape[2], torch.ops.aten
+
+        def run(stored: bool) -> torch.Tensor:
+            if not stored:
+                result = empty(q.shape, q.dtype, [0, 2, 1, 3])
+                recorder.call(
+                    aten.scaled_dot_product_attention.default, [q, k, v], {"scale": self.scale}, result
+                )
+                return result
+            a, b, c = (reshape(recorder, one, [shape[0], *one.shape[2:]]) for one in (q, k, v))
+            scores, result = empty((*shape, keys), torch.float32), empty(a.shape, q.dtype)
+            recorder.call(aten.bmm.dtype, [a, b.mT, torch.float32], {}, scores)
+            lines = (
+                f'v0 = tl.where(inside, x0 * {self.scale!r}, -float("inf"))',
+                "v1 = tl.exp(v0 - tl.max(v0, 1)[:, None])",
+            )
+            softmax = Pointwise(
+                Epilogue(q.dtype, lines, "v1 * (1 / tl.sum(v1, 1))[:, None]"), scores.shape, 2
+            )
+            recorder.call(aten.bmm.default, [softmax(recorder, scores), c], {}, result)
+            return result.view(q.shape)
+
+        fits = keys <= MAX_ROW_LENGTH and math.prod(shape) * keys <= _MAX_SCORES
+        return recorder.choose(("wide attention", *q.shape, keys, q.dtype), [False, True][: 1 + fits], run)

@@ -1,59 +1,67 @@
-"""What all kernels share: the base class of fused ops, the epilogue, and load hints.
-
-While tiles are being timed, sizes are arguments and not constants, so that layers share compiled kernels.
-"""
+"""What all kernels share: the base class of fused ops, and hints for loads."""
 
 from __future__ import annotations
 
-import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from porosx.engines.triton.tuning import TileTuner
+from porosx.engines.triton.kernels.epilogue import Epilogue
+from porosx.engines.triton.recorder import empty
 
 Pointer: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 Blocks: TypeAlias = tl.tuple
 Size: TypeAlias = tl.tensor
-"""A number that a kernel is not specialised on."""
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    sizes = [one.name for one in inspect.signature(function).parameters.values() if one.annotation == "Size"]
-    return triton.jit(function, do_not_specialize=sizes)
-
-
-class Epilogue(NamedTuple):
-    """The ops after a kernel's own: an activation, perhaps a residual and another activation, and a cast."""
-
-    dtype: torch.dtype
-    act1: str = ""
-    act2: str = ""
+"""An argument while tiles are timed, so that layers share compiled kernels, and a constant afterwards."""
+Tile = tuple[int, ...]
+kernel: Callable[[Callable[..., None]], Any] = triton.jit
 
 
 @dataclass(eq=False)
 class FusedOp:
-    """A fused op. It is called with its operands, of any strides, and the `residual` if it has one."""
+    """It is called with a `Recorder` and meta tensors of any strides, and records its launches.
 
-    tuner: TileTuner
+    After its own operands come the keywords `extras`, which are the epilogue's, and `out`, where the result
+    is wanted if anywhere. It returns the result, which is `out` unless that does not suit it.
+    """
+
     epilogue: Epilogue
+
+    def __str__(self) -> str:
+        return type(self).__name__  # A dataclass would print its weights.
+
+    def operands(
+        self,
+        shape: Sequence[int],
+        order: Sequence[int] | None,
+        extras: Sequence[torch.Tensor],
+        out: torch.Tensor | None,
+    ) -> list[torch.Tensor]:
+        """The result, and the epilogue's operands broadcast to it."""
+        out = empty(shape, self.epilogue.dtype, order) if out is None else out
+        return [out, *(one.expand(*shape) if shape else one for one in extras)]
+
+
+def channels_last(ndim: int) -> list[int]:
+    """The order of an image's axes in memory."""
+    return [0, *range(2, ndim), 1]
+
+
+def span(tensor: torch.Tensor) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def alignment(*numbers: int) -> int:
     """How many elements, up to 8, one vectorised load can take, given these sizes and strides."""
     return math.gcd(8, *numbers)
-
-
-def channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    """An image as a dense [batch, ..., channels]."""
-    return tensor.movedim(1, -1).contiguous()
 
 
 @triton.jit
@@ -82,62 +90,11 @@ def prefetch(weight: Pointer, count: Block, hopper: tl.constexpr) -> None:
 
 
 @triton.jit
-def _fast_tanh(x: Block, hopper: tl.constexpr) -> Block:
-    """Good to float16's last digit."""
-    if hopper:
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+def as_factor(x: Block, dtype: tl.constexpr) -> Block:
+    """Tensor cores cut float32 off at TF32's digits. That error is all of one sign, so round first."""
+    if dtype == tl.float32:
+        x = x.to(tl.float32)
+        rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+        return tl.where(tl.abs(x) < 3e38, rounded, x)
     else:
-        return 2 * tl.sigmoid(2 * x) - 1
-
-
-@triton.jit
-def _clamp(x: Block, low: tl.constexpr, high: tl.constexpr) -> Block:
-    return tl.minimum(tl.maximum(x, low, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
-
-
-@triton.jit
-def activate(x: Block, name: tl.constexpr, hopper: tl.constexpr) -> Block:
-    if name == "relu":
-        x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
-    elif name == "relu6":
-        x = _clamp(x, 0.0, 6.0)
-    elif name == "hardsigmoid":
-        x = _clamp(x * (1 / 6) + 0.5, 0.0, 1.0)
-    elif name == "hardswish":
-        x *= _clamp(x * (1 / 6) + 0.5, 0.0, 1.0)
-    elif name == "sigmoid":
-        x = tl.sigmoid(x)
-    elif name == "tanh":
-        small = x * (1 - x * x * (1 / 3))
-        x = tl.where(tl.abs(x) < 0.05, small, 2 * tl.sigmoid(2 * x) - 1)
-    elif name == "silu":
-        x = 0.5 * x + 0.5 * x * _fast_tanh(0.5 * x, hopper)
-    elif name == "gelu":  # A minimax fit, within 5e-5 of the form with erf.
-        square = tl.minimum(x * x, 36.0)
-        inner = x * (0.7975733 + square * (0.03691899 - square * 0.0003335073))
-        x = 0.5 * x + 0.5 * x * _fast_tanh(inner, hopper)
-    elif name == "gelu_tanh":
-        x = 0.5 * x + 0.5 * x * _fast_tanh(x * (0.7978846 + 0.03567741 * x * x), hopper)
-    return x
-
-
-@triton.jit
-def apply_epilogue(
-    x: Block, residual: Block, act1: tl.constexpr, act2: tl.constexpr, hopper: tl.constexpr
-) -> Block:
-    x = activate(x, act1, hopper)
-    if residual is not None:
-        x = activate(x + residual.to(tl.float32), act2, hopper)
-    return x
-
-
-@triton.jit
-def store_result(
-    x: Block, out: Pointer, residual: Pointer, offset: Block, mask: Block,
-    act1: tl.constexpr, act2: tl.constexpr, hopper: tl.constexpr,
-) -> None:  # fmt: skip
-    if residual is not None:
-        x = apply_epilogue(x, tl.load(residual + offset, mask), act1, act2, hopper)
-    else:
-        x = activate(x, act1, hopper)
-    tl.store(out + offset, x.to(out.dtype.element_ty), mask)
+        return x.to(dtype)

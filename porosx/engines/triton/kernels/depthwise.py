@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,14 +16,15 @@ from porosx.engines.triton.kernels.common import (
     FusedOp,
     Pointer,
     Size,
+    Tile,
     alignment,
     channels_last,
     kernel,
     multiple,
-    store_result,
     wait_for_inputs,
 )
-from porosx.engines.triton.tuning import Launch, Tile
+from porosx.engines.triton.kernels.pointwise import pitched
+from porosx.engines.triton.recorder import Recorder
 
 MAX_TAPS = 49
 """The loops over a window are unrolled."""
@@ -36,13 +38,17 @@ class ConvGeometry(NamedTuple):
     dilation: Axes
     out: Axes
 
-    def __repr__(self) -> str:
-        """Part of the keys of saved kernel caches, so it must not change."""
-        return "Window(taps={}, stride={}, padding={}, dilation={}, out={})".format(*self)
-
     @property
     def is_pointwise(self) -> bool:
         return {*self.taps, *self.stride} == {1} and not any(self.padding)
+
+    def is_symmetric(self, extent: Sequence[int]) -> bool:
+        """Whether `out` is what the same padding on both sides gives. A matrix's empty extent counts."""
+        axes = zip(extent, *self, strict=False)
+        return all(
+            (size + 2 * pad - gap * (taps - 1) - 1) // step + 1 == out
+            for size, taps, step, pad, gap, out in axes
+        )
 
     def in_3d(self) -> ConvGeometry:
         """With frames, rows and columns, as the kernels count."""
@@ -62,23 +68,23 @@ def _is_tap(row: int, dilation: int, taps: int) -> bool:
 
 @kernel
 def _depthwise(
-    x: Pointer, weight: Pointer, bias: Pointer, scale: Pointer, residual: Pointer, out: Pointer,
-    count: Size, channels: Size, frames: Size, height: Size, width: Size,
+    x: Pointer, weight: Pointer, bias: Pointer, scale: Pointer, operands: Blocks, epilogue: tl.constexpr,
+    count: Size, channels: Size, pitch: Size, frames: Size, height: Size, width: Size,
     out_frames: Size, out_height: Size, out_width: Size, pad_z: Size, pad_y: Size, pad_x: Size,
     taps_z: tl.constexpr, taps_y: tl.constexpr, taps_x: tl.constexpr,
     stride_z: tl.constexpr, stride_y: tl.constexpr, stride_x: tl.constexpr,
     dilation_z: tl.constexpr, dilation_y: tl.constexpr, dilation_x: tl.constexpr, vec: tl.constexpr,
-    block: tl.constexpr, tile_h: tl.constexpr, act1: tl.constexpr, act2: tl.constexpr, hopper: tl.constexpr,
+    block: tl.constexpr, tile_h: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each item computes `tile_h` vertically adjacent outputs, which share most of their loads."""
-    channels, count = multiple(channels, vec), multiple(count, vec)
+    channels, pitch, count = multiple(channels, vec), multiple(pitch, vec), multiple(count, vec)
     item = tl.program_id(0) * block + tl.arange(0, block)
     channel, pixel, real = item % channels, item // channels, item < count
     strips = tl.cdiv(out_height, tile_h)
     image, row, column = pixel // out_width // strips, pixel // out_width % strips * tile_h, pixel % out_width
     front = image % out_frames * stride_z - pad_z
     top, left = row * stride_y - pad_y, column * stride_x - pad_x
-    corner = (((image // out_frames * frames + front) * height + top) * width + left) * channels + channel
+    corner = (((image // out_frames * frames + front) * height + top) * width + left) * pitch + channel
     empty: tl.constexpr = 0.0 if weight is not None else -float("inf")
     initial = tl.load(bias + channel) if weight is not None else tl.full((block,), empty, x.dtype.element_ty)
     accs: Blocks = ()
@@ -96,7 +102,7 @@ def _depthwise(
         mask = real & ((left + dx * dilation_x).to(tl.uint32) < width)
         mask &= (front + dz * dilation_z).to(tl.uint32) < frames
         for y in tl.static_range((tile_h - 1) * stride_y + (taps_y - 1) * dilation_y + 1):
-            offset = corner + ((dz * dilation_z * height + y) * width + dx * dilation_x) * channels
+            offset = corner + ((dz * dilation_z * height + y) * width + dx * dilation_x) * pitch
             value = tl.load(x + offset, mask & ((top + y).to(tl.uint32) < height), empty)
             updated: Blocks = ()
             for index in tl.static_range(tile_h):
@@ -109,14 +115,14 @@ def _depthwise(
                 updated += (acc,)
             accs = updated
     for index in tl.static_range(tile_h):
-        offset = ((image * out_height + row + index) * out_width + column) * channels + channel
+        pixel = (image * out_height + row + index) * out_width + column
         valid = real & (row + index < out_height)
         acc = accs[index].to(tl.float32)
         if scale is not None:
             acc *= tl.load(
                 scale + ((image % out_frames * out_height + row + index) * out_width + column), valid
             )
-        store_result(acc, out, residual, offset, valid, act1, act2, hopper)
+        epilogue("store", acc, None, operands, pixel, channel, valid, valid, channels, hopper)
 
 
 @dataclass(eq=False)
@@ -133,27 +139,31 @@ class Depthwise(FusedOp):
         if self.weight is not None:
             self.weight = self.weight.flatten(1).t().contiguous()
 
-    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        window, x = self.window.in_3d(), channels_last(x)
-        images, *extent, channels = as_5d(x).shape
-        out = x.new_empty((images, *self.window.out, channels), dtype=self.epilogue.dtype)
-        added = None if residual is None else channels_last(residual)
-        operands = (x, self.weight, self.bias, self.scale, added, out)
-        sizes = (channels, *extent, *window.out, *window.padding)
-        constants = (*window.taps, *window.stride, *window.dilation, alignment(channels))
+    def __call__(
+        self,
+        recorder: Recorder,
+        x: torch.Tensor,
+        extras: Sequence[torch.Tensor] = (),
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        window, (images, *extent, channels) = self.window.in_3d(), as_5d(x.movedim(1, -1)).shape
+        tensors = self.operands((images, channels, *self.window.out), channels_last(x.ndim), extras, out)
+        views, x = [one.movedim(1, -1) for one in tensors], pitched(recorder, x.movedim(1, -1))
+        pointers = (x, *map(recorder.constant, (self.weight, self.bias, self.scale)))
+        sizes = (channels, x.stride(0), *extent, *window.out, *window.padding)
+        constants = (*window.taps, *window.stride, *window.dilation, alignment(channels, x.stride(0)))
 
-        def launch(tile: Tile) -> Launch:
+        def run(tile: Tile) -> None:
             block, tile_h, warps = tile
             count = images * window.out[0] * math.ceil(window.out[1] / tile_h) * window.out[2] * channels
-            activations = self.epilogue.act1, self.epilogue.act2
-            arguments = (*operands, count, *sizes, *constants, block, tile_h, *activations)
-            return Launch(_depthwise, math.ceil(count / block), arguments, {"num_warps": warps})
+            arguments = (*pointers, *self.epilogue.bind(views, 1, recorder.tuning), count, *sizes, *constants)
+            recorder.launch(_depthwise, math.ceil(count / block), *arguments, block, tile_h, warps=warps)
 
-        def tiles() -> list[Tile]:
-            if window.out[1] == 1:
-                return [(512, 1, 2), (1024, 1, 4)]
-            return [(256, 2, 4), (512, 2, 2)] if out.numel() < 2**19 else [(512, 7, 4), (512, 4, 4)]
-
-        problem = ("slide", *x.shape, self.window, self.weight is None, residual is None, *self.epilogue)
-        self.tuner.run(problem, tiles, launch)
-        return out.movedim(-1, 1)
+        if window.out[1] == 1:
+            tiles = [(512, 1, 2), (1024, 1, 4)]
+        else:
+            tiles = [(256, 2, 4), (512, 2, 2)] if tensors[0].numel() < 2**19 else [(512, 7, 4), (512, 4, 4)]
+        recorder.choose(
+            ("depthwise", *x.shape, window, self.weight is None, self.epilogue.cost(views)), tiles, run
+        )
+        return tensors[0]

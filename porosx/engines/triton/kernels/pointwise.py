@@ -1,4 +1,4 @@
-"""The pointwise kernel: elementwise ops, and sums and means over the last axis, in one pass."""
+"""The pointwise kernel: any pointwise program, with reductions over one axis, in one pass. Also copies."""
 
 from __future__ import annotations
 
@@ -10,134 +10,130 @@ import torch
 import triton
 import triton.language as tl
 
-from porosx.engines.triton.kernels.common import (
-    Block,
-    Blocks,
-    FusedOp,
-    Pointer,
-    activate,
-    kernel,
-    wait_for_inputs,
-)
-from porosx.engines.triton.tuning import Launch, Tile
+from porosx.engines.triton.kernels.common import Blocks, FusedOp, Tile, kernel, wait_for_inputs
+from porosx.engines.triton.kernels.epilogue import Epilogue
+from porosx.engines.triton.recorder import Recorder, empty
 
-Instruction = tuple[str, int, int]
-"""An op, and its operands' indices among the values: the tensors, the numbers, then earlier results."""
-_LARGE_NUMEL = 2**19
-
-
-@triton.constexpr_function
-def _name(names: str, index: int) -> str:
-    """Triton takes no strings inside a tuple."""
-    return names.split(",")[index]
-
-
-@triton.jit
-def _apply(name: tl.constexpr, a: Block, b: Block, hopper: tl.constexpr) -> Block:
-    if name == "add":
-        a = a + b
-    elif name == "sub":
-        a = a - b
-    elif name == "mul":
-        a = a * b
-    elif name == "div":
-        a = a / b
-    elif name == "maximum":
-        a = tl.maximum(a, b, tl.PropagateNan.ALL)
-    elif name == "minimum":
-        a = tl.minimum(a, b, tl.PropagateNan.ALL)
-    elif name == "leaky_relu":
-        a = tl.where(a > 0, a, a * b)
-    elif name == "abs":
-        a = tl.abs(a)
-    elif name == "exp":
-        a = tl.exp(a)
-    elif name == "sqrt":
-        a = tl.sqrt(a)
-    elif name == "rsqrt":
-        a = tl.rsqrt(a)
-    elif name == "erf":
-        a = tl.erf(a)
-    elif name == "float16":
-        a = a.to(tl.float16).to(tl.float32)
-    elif name == "bfloat16":
-        a = a.to(tl.bfloat16).to(tl.float32)
-    else:
-        a = activate(a, name, hopper)
-    return a
+MAX_ROW_LENGTH = 16384
+"""Of a reduction, whose row is held in registers."""
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_LARGE = 2**19
 
 
 @kernel
 def _pointwise(
-    tensors: Blocks, numbers: Blocks, out: Pointer,
-    sizes: tl.constexpr, strides: tl.constexpr, names: tl.constexpr, places: tl.constexpr,
-    rows: tl.constexpr, length: tl.constexpr, tile_r: tl.constexpr, tile_c: tl.constexpr,
-    hopper: tl.constexpr,
+    operands: Blocks, program: tl.constexpr, rows: tl.constexpr, columns: tl.constexpr,
+    tile_r: tl.constexpr, tile_c: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`sizes` are the axes outside a row, from the innermost. A tensor's `strides` begin with the row's."""
-    row, column = tl.program_id(0) * tile_r + tl.arange(0, tile_r)[:, None], tl.arange(0, tile_c)[None, :]
-    valid = (row < rows) & (column < length)
+    c_tiles: tl.constexpr = (columns + tile_c - 1) // tile_c
+    row = tl.program_id(0) // c_tiles * tile_r + tl.arange(0, tile_r)[:, None]
+    column = tl.program_id(0) % c_tiles * tile_c + tl.arange(0, tile_c)[None, :]
     wait_for_inputs(hopper)
-    values: Blocks = ()
-    for index in tl.static_range(len(tensors)):
-        offset, rest = column * strides[index][0] + row * 0, row
-        for axis in tl.static_range(len(sizes)):
-            offset += rest % sizes[axis] * strides[index][axis + 1]
-            rest //= sizes[axis]
-        values += (tl.load(tensors[index] + offset, valid, 0.0).to(tl.float32),)
-    for index in tl.static_range(len(numbers)):
-        values += (tl.zeros((tile_r, tile_c), tl.float32) + numbers[index],)
-    for index in tl.static_range(len(places)):
-        a, b = values[places[index][0]], values[places[index][1]]
-        if _name(names, index) == "sum":
-            values += (tl.broadcast_to(tl.sum(tl.where(valid, a, 0.0), 1)[:, None], (tile_r, tile_c)),)
-        else:
-            values += (_apply(_name(names, index), a, b, hopper),)
-    tl.store(out + (row * length + column), values[len(values) - 1].to(out.dtype.element_ty), valid)
+    program("store", None, None, operands, row, column, row < rows, column < columns, columns, hopper)
 
 
 @dataclass(eq=False)
 class Pointwise(FusedOp):
-    code: tuple[Instruction, ...]
-    numbers: tuple[float, ...]
+    """Its `epilogue` is the whole program."""
 
-    def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
-        tensors = torch.broadcast_tensors(*operands)
-        shape, sums = tensors[0].shape, any(name == "sum" for name, _, _ in self.code)
-        # The result is laid out like the largest operand, so that channels stay last.
-        leader = tensors[max(range(len(operands)), key=lambda index: operands[index].numel())]
-        order = sorted(range(len(shape)), key=lambda axis: axis if sums else -leader.stride(axis))
-        out = torch.empty_permuted(shape, order, dtype=self.epilogue.dtype, device=leader.device)
-        axes = [(shape[axis], [one.stride(axis) for one in tensors]) for axis in reversed(order)]
-        if not sums:
-            (size, steps), *outer = _coalesced(axes) or [(1, [0] * len(tensors))]
-            vec = math.gcd(8, size)
-            axes = [(vec, steps), (size // vec, [step * vec for step in steps]), *outer]
-        axes[1:] = _coalesced(axes[1:])
-        length, *sizes = (size for size, _ in axes)
-        strides = zip(*(steps for _, steps in axes), strict=True)
-        rows, padded = out.numel() // length, triton.next_power_of_2(length)
-        names, places = ",".join(one[0] for one in self.code), tuple(one[1:] for one in self.code)
-        constants = (tuple(sizes), tuple(strides), names, places, rows, length)
+    shape: tuple[int, ...]
+    axis: int | None = None
+    """Of the operands once they are broadcast, if the program reduces over one."""
 
-        def launch(tile: Tile) -> Launch:
-            arguments = (tuple(tensors), self.numbers, out, *constants, tile[0], padded)
-            return Launch(_pointwise, math.ceil(rows / tile[0]), arguments, {"num_warps": tile[1]})
+    def __call__(
+        self, recorder: Recorder, *operands: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        tensors, axis = torch.broadcast_tensors(*operands), self.axis
+        leader = _leader(tensors)
+        if out is None:  # Like the largest operand, so that channels stay last.
+            follows = self.shape == leader.shape and axis != leader.ndim - 1 and not _is_broadcast(leader)
+            out = empty(self.shape, self.epilogue.dtype, memory_order(leader) if follows else None)
+        if axis is None:
+            return pointwise(recorder, self.epilogue, tensors, out)
+        spread = (out if out.ndim == leader.ndim else out.unsqueeze(axis)).expand(leader.shape)
+        order = [*(one for one in memory_order(leader) if one != axis), axis]
+        bound = self.epilogue.bind_alone(
+            [one.permute(order) for one in (spread, *tensors)], 1, out.shape != leader.shape
+        )
+        length = leader.shape[axis]
+        rows, padded = leader.numel() // length, triton.next_power_of_2(length)
 
-        def tiles() -> list[Tile]:
-            elements, warps = (2048, 4) if out.numel() > _LARGE_NUMEL else (512, 2)
-            return [(max(1, elements // padded), min(16, max(warps, padded // 512)))]
+        def run(tile: Tile) -> None:
+            recorder.launch(
+                _pointwise, math.ceil(rows / tile[0]), *bound, rows, length, tile[0], padded, warps=tile[1]
+            )
 
-        self.tuner.run(("formula", rows, length), tiles, launch)
+        # Across a strided axis it is neighbouring rows that are read together.
+        shapes = ((1024, 4), (1024, 1), (4096, 4)) if leader.stride(axis) == 1 else ((2048, 4), (8192, 8))
+        tiles = [(max(1, size // padded), min(16, max(warps, padded // 1024))) for size, warps in shapes]
+        problem = (
+            "reduction",
+            rows,
+            length,
+            leader.stride(axis),
+            self.epilogue,
+            *(one.dtype for one in tensors),
+        )
+        recorder.choose(problem, list(dict.fromkeys(tiles)), run)
         return out
 
 
-def _coalesced(axes: Sequence[tuple[int, list[int]]]) -> list[tuple[int, list[int]]]:
-    """Sizes and each tensor's strides, innermost first, with axes coalesced where all tensors allow."""
-    merged: list[tuple[int, list[int]]] = []
-    for size, steps in axes:
-        if merged and steps == [step * merged[-1][0] for step in merged[-1][1]]:
-            merged[-1] = merged[-1][0] * size, merged[-1][1]
-        elif size > 1:
-            merged.append((size, steps))
-    return merged
+def pointwise(
+    recorder: Recorder, program: Epilogue, operands: Sequence[torch.Tensor], out: torch.Tensor
+) -> torch.Tensor:
+    """Run a program that has no reduction. Its operands have the shape of `out`."""
+    tensors = [one.permute(memory_order(out)) for one in (out, *operands)]
+    leader, shape = _leader(tensors[1:]), tensors[0].shape
+    inner = next((axis for axis, size in enumerate(shape) if size > 1 and leader.stride(axis) == 1), -1)
+    split = inner + 1 if math.prod(shape[inner + 1 :]) > 1 and not _is_broadcast(leader) else 0
+    rows, columns = math.prod(shape[:split]), math.prod(shape[split:])
+    elements, warps = (2048, 4) if out.numel() > _LARGE else (512, 2)
+    # A transposition takes square tiles, so that both its loads and its stores are coalesced.
+    least = elements // min(64, triton.next_power_of_2(shape[inner])) if split else elements
+    tile_c = min(least, triton.next_power_of_2(columns))
+    tile_r = elements // tile_c if split else 1
+    bound = program.bind_alone(tensors, len(shape) - split, reduced=False)
+    programs = math.ceil(rows / tile_r) * math.ceil(columns / tile_c)
+    recorder.launch(_pointwise, programs, *bound, rows, columns, tile_r, tile_c, warps=warps)
+    return out
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its axes, from the outermost in memory."""
+    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+
+
+def _is_broadcast(tensor: torch.Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _leader(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The first of those with the most distinct elements."""
+    return max(
+        tensors, key=lambda one: math.prod(n for n, step in zip(one.shape, one.stride(), strict=True) if step)
+    )
+
+
+def copy(recorder: Recorder, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """`out` is a whole new buffer, unless both hold floats."""
+    if x.dtype in FLOATS and 0 < x.numel() < 2**30:
+        return pointwise(recorder, Epilogue(out.dtype), [x], out)
+    recorder.call(torch.ops.aten.clone.default, [x], {"memory_format": torch.contiguous_format}, out)
+    return out
+
+
+def dense(recorder: Recorder, x: torch.Tensor) -> torch.Tensor:
+    return x if x.is_contiguous() else copy(recorder, x, empty(x.shape, x.dtype))
+
+
+def reshape(recorder: Recorder, x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    try:
+        return x.view(shape)
+    except (RuntimeError, ValueError):
+        return dense(recorder, x).view(shape)
+
+
+def pitched(recorder: Recorder, x: torch.Tensor) -> torch.Tensor:
+    """`x` as a matrix whose rows are dense, though they may lie apart."""
+    rows = reshape(recorder, x, [-1, x.shape[-1]])
+    return rows if rows.stride(1) == 1 or rows.shape[1] == 1 else dense(recorder, rows)

@@ -6,10 +6,11 @@ import math
 
 import triton
 
-from porosx.engines.triton.tuning import Tile
+from porosx.engines.triton.kernels.common import Tile
+from porosx.engines.triton.plan import Target
 
 POINTERS, TMA, TMA_PERSISTENT = range(3)
-"""How tiles load: by pointers, by TMA, or by TMA in a persistent kernel. Saved files hold these numbers."""
+"""How tiles load: by pointers, by TMA, or by TMA in a persistent kernel."""
 MAX_CANDIDATES = 7
 
 # M, N, K, split-K, warps, pipeline stages, and the load mode.
@@ -47,19 +48,60 @@ _TILES: list[Tile] = [
 ]
 
 
-def for_gemm(parts: int, rows: int, filters: int, depth: int, sm_count: int, use_tma: bool) -> list[Tile]:
+_CONVOLUTION_TILES: list[Tile] = [
+    (128, 16, 64, 1, 4, 3, TMA),
+    (128, 32, 64, 1, 4, 3, TMA),
+    (256, 32, 64, 1, 4, 3, TMA),
+    (128, 64, 64, 1, 4, 3, TMA),
+    (256, 64, 64, 1, 4, 2, TMA),
+    (128, 128, 64, 1, 4, 3, TMA),
+    (128, 256, 64, 1, 8, 4, TMA),
+    (256, 128, 64, 1, 8, 4, TMA),
+]
+_LARGE = 2**32  # multiply-adds
+
+
+def _cycles(tile: Tile, parts: int, rows: int, filters: int, depth: int, target: Target) -> float:
+    """A rough guess at what the busiest SM takes to load, multiply and store."""
+    m, n, k, split_k, _, _, load_mode = tile
+    waves = math.ceil(parts * math.ceil(rows / m) * math.ceil(filters / n) / target.sm_count)
+    padded = math.ceil(depth / (k * split_k)) * k * split_k
+    step = ((m + n) / 32 + m * n / 4096) * (1 if load_mode == POINTERS else 0.8)
+    return waves * (padded * step + m * n / 8 + 100)
+
+
+def for_gemm(
+    parts: int, rows: int, filters: int, depth: int, target: Target, itemsize: int, use_tma: bool
+) -> list[Tile]:
     def fitted(tile: Tile) -> Tile:
         m, n, k, split_k, warps, stages, load_mode = tile
-        k = min(k, max(16, triton.next_power_of_2(depth)))
+        k = max(16, min(k * 2 // itemsize, triton.next_power_of_2(depth)))
         return m, n, k, split_k, warps, 1 if depth <= k and load_mode == POINTERS else stages, load_mode
 
-    def cycles(tile: Tile) -> float:
-        """A rough guess at what the busiest SM takes to load, multiply and store."""
-        m, n, k, split_k, _, _, load_mode = tile
-        waves = math.ceil(parts * math.ceil(rows / m) * math.ceil(filters / n) / sm_count)
-        padded = math.ceil(depth / (k * split_k)) * k * split_k
-        step = ((m + n) / 32 + m * n / 4096) * (1 if load_mode == POINTERS else 0.8)
-        return waves * (padded * step + m * n / 8 + 100)
+    def fits(tile: Tile) -> bool:
+        m, n, k, split_k, _, stages, _ = tile
+        return (m + n) * k * split_k * itemsize * max(1, stages - 1) <= target.shared_bytes
 
     usable = (tile for tile in _TILES if (use_tma or tile[-1] == POINTERS) and (tile[3] == 1 or depth >= 256))
-    return sorted(dict.fromkeys(map(fitted, usable)), key=cycles)[:MAX_CANDIDATES]
+    distinct = filter(fits, dict.fromkeys(map(fitted, usable)))
+    return sorted(distinct, key=lambda tile: _cycles(tile, parts, rows, filters, depth, target))[
+        :MAX_CANDIDATES
+    ]
+
+
+def with_tma_convolutions(
+    others: list[Tile], rows: int, filters: int, channels: int, depth: int, fold: int, target: Target
+) -> list[Tile]:
+    """The candidates of a convolution that TMA can load. Their fourth number is the `fold` of its rows."""
+    if rows * math.ceil(filters / 64) < 64 * target.sm_count or channels < 16:
+        return others  # TMA's tiles are too large for a small layer.
+    k = min((64, 32, 16), key=lambda size: math.ceil(channels / size) * (size + 12))
+    mapped = [
+        (m, n, k, 1, warps, stages + (k < 64), TMA) for m, n, _, _, warps, stages, _ in _CONVOLUTION_TILES
+    ]
+    mapped.sort(key=lambda tile: _cycles(tile, 1, rows, filters, depth, target))
+    width = max(16, triton.next_power_of_2(fold * filters))
+    folded = [(m, n, k, fold, *rest) for m, n, k, _, *rest in mapped if fold > 1 and n == width]
+    if rows * filters * depth >= _LARGE or (folded and rows >= 2**16):
+        return [*folded, *mapped[: 4 - len(folded)], *others[:3]]
+    return [*others, *folded[:1], *mapped[:2]]

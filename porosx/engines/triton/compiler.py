@@ -1,0 +1,103 @@
+"""Compile launches to cubins, ahead of time and side by side. It needs no GPU."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from porosx.engines.triton.executor import ALIGNMENT
+from porosx.engines.triton.plan import Kernel, Target
+from porosx.engines.triton.recorder import Descriptor, Launch
+from porosx.errors import summary
+
+_TYPES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.bool: "u8",
+}
+_WARP = 32
+
+
+def run_time_arguments(launch: Launch) -> list[Any]:
+    """The tensors, descriptors and sizes that are left once the kernel is compiled."""
+    kinds = zip(launch.args, _types(launch).values(), strict=True)
+    return [
+        one for arg, kind in kinds if kind != "constexpr" for one in (arg if type(arg) is list else [arg])
+    ]
+
+
+def _types(launch: Launch) -> dict[str, Any]:
+    def kind(arg: Any, annotation: str) -> Any:
+        if isinstance(arg, torch.Tensor):
+            return f"*{_TYPES[arg.dtype]}"
+        if isinstance(arg, Descriptor):
+            return f"tensordesc<{_TYPES[arg.tensor.dtype]}{list(arg.block)}>"
+        if isinstance(arg, list):
+            return tuple(kind(one, annotation) for one in arg)
+        return "i32" if launch.generic and annotation == "Size" else "constexpr"
+
+    pairs = zip(inspect.signature(launch.kernel.fn).parameters.values(), launch.args, strict=True)
+    return {parameter.name: kind(arg, parameter.annotation) for parameter, arg in pairs}
+
+
+def _specialise(launch: Launch) -> tuple[dict[str, Any], dict[Any, Any], dict[Any, Any]]:
+    """The types of a launch's arguments, the values of its constants, and which pointers are aligned."""
+    types, constants, attributes = _types(launch), {}, {}
+    for index, (arg, kind) in enumerate(zip(launch.args, types.values(), strict=True)):
+        if kind == "constexpr":
+            constants[index,] = arg
+        items = {(index, n): one for n, one in enumerate(arg)} if isinstance(arg, list) else {(index,): arg}
+        for path, one in items.items():
+            if isinstance(one, torch.Tensor) and not one.storage_offset() * one.itemsize % ALIGNMENT:
+                attributes[path] = [["tt.divisibility", ALIGNMENT]]
+    return types, constants, attributes
+
+
+class KernelCompiler:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._compiled: dict[Hashable, Kernel | str] = {}
+
+    def compile(self, launches: Iterable[Launch]) -> dict[Launch, Kernel | str]:
+        """Each launch's kernel, or why it has none on this target."""
+        keys = {one: (one.kernel, repr(_specialise(one)), one.warps, one.stages) for one in launches}
+        new = {key: one for one, key in keys.items() if key not in self._compiled}
+        if new and not self._compiled:  # Triton first hashes its own library, which each thread would repeat.
+            key, first = new.popitem()
+            self._compiled[key] = self._compile(first)
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            self._compiled.update(zip(new, threads.map(self._compile, new.values()), strict=True))
+        return {one: self._compiled[key] for one, key in keys.items()}
+
+    def _compile(self, launch: Launch) -> Kernel | str:
+        target, name = self._target, launch.kernel.fn.__name__
+        options = {"num_warps": launch.warps, "num_stages": launch.stages, "launch_pdl": target.is_hopper}
+        source = ASTSource(launch.kernel, *_specialise(launch))
+        try:
+            compiled = triton.compile(source, GPUTarget("cuda", target.capability, _WARP), options)
+        except Exception as error:  # Another candidate may suit this release of Triton.
+            return f"Triton cannot compile {name}: {summary(error.__cause__ or error)}"
+        about = compiled.metadata
+        if (
+            about.shared > target.shared_bytes
+            or about.global_scratch_size
+            or getattr(about, "tmem_size", 0) > 512
+        ):
+            return f"{name} needs more memory than the GPU has for a block ({about.shared} bytes of shared memory)"
+        header = re.search(r"\.entry[^(]*\(([^)]*)\)", compiled.asm["ptx"])
+        assert header is not None
+        boxes = [(one["block_size"], one["swizzle"]) for one in about.tensordesc_meta or ()]
+        threads, parameters = about.num_warps * _WARP, header[1].count(".param")
+        return Kernel(about.name, compiled.asm["cubin"], threads, about.shared, parameters, boxes)

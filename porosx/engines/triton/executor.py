@@ -1,0 +1,152 @@
+"""Run a launch plan. Nothing here compiles, or needs Triton."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx.cuda import driver, kernels
+from porosx.engines.base import Executable, Session
+from porosx.engines.triton.plan import START, Plan, Step, View
+from porosx.ir import aliasing
+from porosx.utils.compat import raw_stream, tree_leaves
+
+ALIGNMENT = 16
+"""Of every buffer, in bytes."""
+Memory = dict[int, torch.Tensor]
+
+
+class TritonExecutable(Executable):
+    capturable = True
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.plan, self.device, self.scratch_bytes, self.summary = (
+            plan,
+            device,
+            plan.arena_bytes,
+            plan.summary,
+        )
+        self.fused_share = 1 - len(plan.unfused) / max(1, len(plan.steps))
+        self.functions = [
+            kernels.load(device.index, one.cubin, one.name, one.shared_bytes) for one in plan.kernels
+        ]
+
+    def session(self, scratch: torch.Tensor | None = None) -> Session:
+        bound: dict[int, tuple[list[int], kernels.BoundKernel]] = {}
+
+        def launch(step: Step, memory: Memory) -> None:
+            values = [
+                memory[one.buffer].data_ptr() + one.offset if isinstance(one, View) else one
+                for one in step.args
+            ]
+            if id(step) not in bound or bound[id(step)][0] != values:
+                bound[id(step)] = values, self._bind(step, values)
+            bound[id(step)][1](raw_stream(self.device.index))
+
+        def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            with torch.cuda.device(self.device):
+                return execute(self.plan, self.device, inputs, scratch, launch)
+
+        return run
+
+    def _bind(self, step: Step, values: list[int]) -> kernels.BoundKernel:
+        assert isinstance(step.work, int)
+        kernel, arguments = self.plan.kernels[step.work], list[int | kernels.TensorMap]()
+        boxes = iter(kernel.boxes)
+        for one, value in zip(step.args, values, strict=True):
+            if isinstance(one, View) and one.mapped:
+                layout = (one.shape, one.strides, one.dtype.itemsize, *next(boxes))
+                arguments += [kernels.TensorMap(value, *layout), *one.shape, *one.strides]
+            else:
+                arguments.append(value)
+        arguments += [0] * (kernel.parameters - len(arguments))
+        grid = (step.programs, kernel.threads, kernel.shared_bytes)
+        return kernels.BoundKernel(self.functions[step.work], *grid, self.plan.target.is_hopper, arguments)
+
+
+@torch.no_grad()
+def execute(
+    plan: Plan,
+    device: torch.device,
+    inputs: Sequence[torch.Tensor],
+    arena: torch.Tensor | None,
+    launch: Callable[[Step, Memory], None],
+) -> list[torch.Tensor]:
+    """Branches overlap on the streams that CUDA graphs are recorded on, and run in order anywhere else."""
+    if arena is None:
+        arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device=device)
+    dense = (tensor.resolve_conj().resolve_neg().contiguous() for tensor in inputs)
+    aligned = [tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor for tensor in dense]
+    outputs = [torch.empty(one.shape, dtype=one.dtype, device=device) for one in plan.outputs]
+    memory = dict(enumerate([arena, *aligned, *plan.constants, *outputs]))
+
+    def run(step: Step) -> None:
+        (launch if isinstance(step.work, int) else _call)(step, memory)
+        for buffer in step.frees:
+            del memory[buffer]
+
+    count = max((step.stream for step in plan.steps), default=0) if device.type == "cuda" else 0
+    with contextlib.ExitStack() as stack:
+        sides = stack.enter_context(driver.side_streams(count)) if count else []
+        if sides:
+            _run_on_streams(plan.steps, [torch.cuda.current_stream(), *sides], run)
+        else:
+            for step in plan.steps:
+                run(step)
+    return [tensor_of(one, memory) for one in plan.outputs]  # A call's result takes the place of its buffer.
+
+
+def _run_on_streams(
+    steps: Sequence[Step], streams: list[torch.cuda.Stream], run: Callable[[Step], None]
+) -> None:
+    awaited = {earlier for step in steps for earlier in step.waits}
+    done, used = {START: streams[0].record_event()}, set()
+    try:
+        for index, step in enumerate(steps):
+            stream = streams[step.stream]
+            for earlier in step.waits:
+                stream.wait_event(done[earlier])
+            used.add(step.stream)
+            with torch.cuda.stream(stream):
+                run(step)
+            if index in awaited:
+                done[index] = stream.record_event()
+    finally:
+        for side in used - {0}:
+            streams[0].wait_stream(streams[side])
+
+
+def tensor_of(view: View, memory: Memory) -> torch.Tensor:
+    buffer = memory[view.buffer]
+    start = (buffer.storage_offset() * buffer.itemsize + view.offset) // view.dtype.itemsize
+    empty = torch.empty(0, dtype=view.dtype, device=buffer.device)
+    return empty.set_(buffer.untyped_storage(), start, view.shape, view.strides)
+
+
+def _call(step: Step, memory: Memory) -> None:
+    def real(arg: Any) -> Any:
+        return tensor_of(arg, memory) if isinstance(arg, View) else arg
+
+    op: Any = step.work
+    args, kwargs = fx.node.map_aggregate((tuple(step.args), step.kwargs), real)  # type: ignore[misc]
+    taken = {aliasing.storage(one) for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)}
+    for view, result in zip(step.results, tree_leaves(op(*args, **kwargs)), strict=False):
+        if view is None:
+            continue
+        # Later steps were compiled for the layout that was foreseen, and the arena under a view is reused.
+        axes = zip(view.shape, view.strides, result.stride(), strict=True)
+        foreseen = all(a == b for size, a, b in axes if size > 1) and not (
+            result.is_conj() or result.is_neg()
+        )
+        if (
+            not foreseen
+            or result.dtype != view.dtype
+            or result.data_ptr() % ALIGNMENT
+            or aliasing.storage(result) in taken
+        ):
+            result = result.new_empty_strided(view.shape, view.strides, dtype=view.dtype).copy_(result)
+        memory[view.buffer] = result

@@ -1,0 +1,179 @@
+"""ATen's pointwise ops and reductions as expressions in Triton's language."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.engines.triton.kernels.pointwise import MAX_ROW_LENGTH
+from porosx.engines.triton.patterns import HALVES, activation, fake, is_cast, is_float
+from porosx.passes.editing import source
+
+_MAX_STRIDED_LENGTH = 1024
+"""Of a reduction over another axis than the last, which holds several rows at once."""
+
+
+class Expression(NamedTuple):
+    """Source with a `{}` for each argument: a node, a number or another expression. All is float32."""
+
+    template: str
+    args: tuple[Any, ...]
+    axis: int | None = None
+    """Which axis it reduces, if any."""
+
+
+def _op(template: str) -> Callable[..., Expression]:
+    return lambda *args: Expression(template, args)
+
+
+_add, _sub, _mul, _div = (_op(f"{{}} {sign} {{}}") for sign in "+-*/")
+_exp, _log, _sqrt, _rsqrt, _erf = (_op(f"tl.{name}({{}})") for name in ("exp", "log", "sqrt", "rsqrt", "erf"))
+_maximum, _minimum = (_op(f"tl.{name}({{}}, {{}}, tl.PropagateNan.ALL)") for name in ("maximum", "minimum"))
+_where, _leaky = _op("tl.where({} != 0, {}, {})"), _op("tl.where({0} > 0, {0}, {0} * {1})")
+
+
+def _activate(name: str, x: Any) -> Expression:
+    return Expression(f'activate({{}}, "{name}", hopper)', (x,))
+
+
+# The fast forms of these are good only to the last digit of a 16-bit type.
+_IN_FLOAT32: dict[str, Callable[[Any], Expression]] = {
+    "silu": lambda x: _mul(x, _activate("sigmoid", x)),
+    "gelu": lambda x: _mul(_mul(x, 0.5), _add(_erf(_mul(x, 0.5**0.5)), 1)),
+    "gelu_tanh": lambda x: _mul(
+        x, _activate("sigmoid", _mul(_mul(x, (8 / math.pi) ** 0.5), _add(_mul(_mul(x, x), 0.044715), 1)))
+    ),
+}
+
+
+def _scaled(value: Any, factor: Any) -> Any:
+    return value if factor == 1 else _mul(value, factor)
+
+
+def _clamp(x: fx.Node, low: Any = None, high: Any = None) -> Any:
+    raised = x if low is None else _maximum(x, low)
+    return raised if high is None else _minimum(raised, high)
+
+
+def _power(x: Any, exponent: Any) -> Expression | None:
+    square = _mul(x, x)
+    return {2: square, 3: _mul(square, x), 0.5: _sqrt(x), -0.5: _rsqrt(x), -1: _div(1, x)}.get(exponent)
+
+
+def _sum(x: Any, axis: int) -> Expression:
+    return Expression("tl.sum(tl.where(inside, {}, 0.0), 1)[:, None]", (x,), axis)
+
+
+def _largest(x: Any, axis: int) -> Expression:
+    """It passes over NaN."""
+    return Expression('tl.max(tl.where(inside, {}, -float("inf")), 1)[:, None]', (x,), axis)
+
+
+def _amax(x: Any, axis: int) -> Expression:
+    return _add(_largest(x, axis), _sum(_op("tl.where({0} == {0}, 0.0, {0})")(x), axis))
+
+
+def _softmax(x: fx.Node, axis: int, log: bool = False) -> Expression:
+    shifted = _sub(x, _largest(x, axis))
+    total = _sum(_exp(shifted), axis)
+    return _sub(shifted, _log(total)) if log else _mul(_exp(shifted), _div(1, total))
+
+
+def _normalised(x: fx.Node, axis: int, weight: Any, bias: Any, eps: float, centre: bool = True) -> Expression:
+    length = fake(x).shape[axis]
+    centred = _sub(x, _div(_sum(x, axis), length)) if centre else x
+    result = _mul(centred, _rsqrt(_add(_div(_sum(_mul(centred, centred), axis), length), eps)))
+    result = result if weight is None else _mul(result, weight)
+    return result if bias is None else _add(result, bias)
+
+
+def _over(rule: Callable[..., Expression]) -> Callable[..., Expression | None]:
+    """A rule for an op whose second argument names its axes, of which there must be one."""
+
+    def checked(x: fx.Node, axes: Any = None, *rest: Any) -> Expression | None:
+        shape, axes = fake(x).shape, [axes] if isinstance(axes, int) else axes or []
+        if len(axes) != 1 or not shape:
+            return None
+        axis = axes[0] % len(shape)
+        return (
+            rule(x, axis, *rest)
+            if shape[axis] <= (MAX_ROW_LENGTH if axis == len(shape) - 1 else _MAX_STRIDED_LENGTH)
+            else None
+        )
+
+    return checked
+
+
+def _layer_norm(x: fx.Node, shape: Any, weight: Any, bias: Any, eps: float, *_: Any) -> Expression | None:
+    return _over(_normalised)(x, list(range(-len(shape), 0)), weight, bias, eps)
+
+
+def _rms_norm(x: fx.Node, shape: Any, weight: Any, eps: float | None) -> Expression | None:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _over(_normalised)(x, list(range(-len(shape), 0)), weight, None, eps, False)
+
+
+# Each takes the op's arguments in the order of its schema.
+_RULES: dict[str, Callable[..., Any]] = {
+    **{"mul": _mul, "maximum": _maximum, "minimum": _minimum, "abs": _op("tl.abs({})")},
+    **{"exp": _exp, "log": _log, "sqrt": _sqrt, "rsqrt": _rsqrt, "erf": _erf, "leaky_relu": _leaky},
+    "_prelu_kernel": _leaky,
+    "add": lambda a, b, alpha: _add(a, _scaled(b, alpha)),
+    "sub": lambda a, b, alpha: _sub(a, _scaled(b, alpha)),
+    "rsub": lambda a, b, alpha: _sub(b, _scaled(a, alpha)),
+    "div": lambda a, b, rounding=None: None if rounding else _div(a, b),
+    "addcmul": lambda x, a, b, factor: _add(x, _scaled(_mul(a, b), factor)),
+    "neg": lambda x: _mul(x, -1),
+    "reciprocal": lambda x: _power(x, -1),
+    "square": lambda x: _power(x, 2),
+    "pow": _power,
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "hardtanh": _clamp,
+    "where": _where,
+    "masked_fill": lambda x, mask, value: _where(mask, value, x),
+    "sum": _over(lambda x, axis, *_: _sum(x, axis)),
+    "mean": _over(lambda x, axis, *_: _div(_sum(x, axis), fake(x).shape[axis])),
+    "amax": _over(lambda x, axis, *_: _amax(x, axis)),
+    "amin": _over(lambda x, axis, *_: _mul(_amax(_mul(x, -1), axis), -1)),
+    **dict.fromkeys(("softmax", "_softmax"), _over(lambda x, axis, *_: _softmax(x, axis))),
+    **dict.fromkeys(("log_softmax", "_log_softmax"), _over(lambda x, axis, *_: _softmax(x, axis, log=True))),
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+}
+
+
+def expression_of(node: fx.Node) -> Expression | None:
+    if not isinstance(node.target, ir.OpOverload) or not is_float(node):
+        return None
+    if not all(is_float(used) or _is_mask(used) for used in node.all_input_nodes):
+        return None
+    if is_cast(node):
+        dtype = fake(node).dtype
+        rounding = f".to({str(dtype).replace('torch', 'tl')}).to(tl.float32)" if dtype in HALVES else ""
+        return Expression("{}" + rounding, (source(node),))
+    if name := activation(node):
+        exact = _IN_FLOAT32.get(name) if fake(node).dtype == torch.float32 else None
+        return (exact or functools.partial(_activate, name))(source(node))
+    rule = _RULES.get(ir.op_name(node).removeprefix("aten::"))
+    found = rule and node.all_input_nodes and rule(*ir.arguments(node).values())
+    return found if isinstance(found, Expression) else None
+
+
+def _is_mask(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and value.dtype == torch.bool
+
+
+def reduced_axis(expression: Any) -> int | None:
+    if not isinstance(expression, Expression):
+        return None
+    axes = (expression.axis, *map(reduced_axis, expression.args))
+    return next((axis for axis in axes if axis is not None), None)

@@ -1,0 +1,160 @@
+"""The launch plan: compiled kernels, the steps that launch them, and one arena, as data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from porosx import ir
+from porosx.calls.signature import dtype_name
+from porosx.errors import EngineError, summary
+from porosx.ir import packing, serialization
+
+ARENA = 0
+"""Buffers are numbered: the arena, the inputs, the constants, the outputs, and then the results of calls."""
+START = -1
+"""What a stream's first step waits for, if no step comes before it."""
+
+
+class Target(NamedTuple):
+    """The GPU that a plan is made for."""
+
+    capability: int
+    """Such as 90."""
+    sm_count: int
+    shared_bytes: int
+
+    @staticmethod
+    def of(device: torch.device) -> Target:
+        gpu: Any = torch.cuda.get_device_properties(device)
+        return Target(
+            10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+        )
+
+    @property
+    def is_hopper(self) -> bool:
+        """Whether it has Hopper's programmatic dependent launch and TMA."""
+        return self.capability >= 90
+
+
+class Kernel(NamedTuple):
+    name: str
+    cubin: bytes
+    threads: int
+    shared_bytes: int
+    parameters: int
+    """Those past a launch's arguments are Triton's own, and null."""
+    boxes: Sequence[tuple[Sequence[int], int]]
+    """The box and the swizzle of each tensor map."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor in a buffer, `offset` bytes from its start."""
+
+    buffer: int
+    offset: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    mapped: bool = False
+    """Whether a kernel takes it as a tensor map, with its sizes and strides, and not as a pointer."""
+
+
+@dataclass
+class Step:
+    """A launch of `programs` blocks of the kernel with that number, or a call of an ATen op."""
+
+    work: int | ir.OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    programs: int = 0
+    results: Sequence[View | None] = ()
+    stream: int = 0
+    waits: Sequence[int] = ()
+    """The steps on other streams that it follows."""
+    frees: Sequence[int] = ()
+    """The results of calls that no later step needs."""
+
+
+@dataclass
+class Plan:
+    target: Target
+    kernels: list[Kernel]
+    constants: list[torch.Tensor]
+    outputs: list[View]
+    steps: list[Step]
+    arena_bytes: int
+    unfused: list[str]
+    """The op of each call that stands in for a kernel which the engine lacks."""
+
+    @property
+    def summary(self) -> str:
+        launches = sum(isinstance(step.work, int) for step in self.steps)
+        listing = ", ".join(f"{count} {name}" for name, count in Counter(self.unfused).most_common())
+        return (
+            f"of {len(self.steps)} steps, {launches} are Triton kernels, "
+            f"{len(self.steps) - launches - len(self.unfused)} are library calls that measured faster, "
+            f"and {len(self.unfused)} are ATen's kernels{listing and f' ({listing})'}"
+        )
+
+    def to_bytes(self) -> bytes:
+        def view(one: View) -> list[Any]:
+            return [one.buffer, one.offset, one.shape, one.strides, dtype_name(one.dtype), one.mapped]
+
+        def value(one: Any) -> Any:
+            return serialization.encode_argument(one, View, view)
+
+        def step(one: Step) -> dict[str, Any]:
+            work = one.work if isinstance(one.work, int) else str(one.work)
+            kwargs = {name: value(item) for name, item in one.kwargs.items()}
+            return vars(one) | {
+                "work": work,
+                "args": value(one.args),
+                "kwargs": kwargs,
+                "results": value(one.results),
+            }
+
+        data = {
+            "target": self.target,
+            "kernels": [one._replace(cubin=None) for one in self.kernels],  # type: ignore[arg-type]
+            "outputs": value(self.outputs),
+            "steps": list(map(step, self.steps)),
+            "arena_bytes": self.arena_bytes,
+            "unfused": self.unfused,
+        }
+        cubins = [serialization.bytes_tensor(one.cubin) for one in self.kernels]
+        return b"".join(packing.pack(data, [*cubins, *self.constants]))
+
+    @staticmethod
+    def from_bytes(packed: bytes, device: torch.device) -> Plan:
+        def view(one: list[Any]) -> View:
+            buffer, offset, shape, strides, dtype, mapped = one
+            return View(buffer, offset, shape, strides, getattr(torch, dtype), mapped)
+
+        def value(one: Any) -> Any:
+            return serialization.decode_argument(
+                one, view, lambda saved: saved if saved.type == "cpu" else device
+            )
+
+        def step(one: dict[str, Any]) -> Step:
+            work = one["work"] if isinstance(one["work"], int) else serialization.find_operator(one["work"])
+            kwargs = {name: value(item) for name, item in one["kwargs"].items()}
+            decoded = {name: value(one[name]) for name in ("args", "results")}
+            return Step(**one | decoded | {"work": work, "kwargs": kwargs})  # type: ignore[arg-type]
+
+        try:
+            data, tensors = packing.unpack(packed)
+            pairs = zip(data["kernels"], tensors, strict=False)
+            kernels = [Kernel(*one)._replace(cubin=serialization.tensor_bytes(cubin)) for one, cubin in pairs]
+            steps, outputs = list(map(step, data["steps"])), value(data["outputs"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise EngineError(f"it is no launch plan of this porosx: {summary(error)}") from error
+        constants = [tensor.to(device) for tensor in tensors[len(kernels) :]]
+        return Plan(
+            Target(*data["target"]), kernels, constants, outputs, steps, data["arena_bytes"], data["unfused"]
+        )

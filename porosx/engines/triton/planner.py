@@ -1,0 +1,220 @@
+"""From a fused graph to a launch plan: record its work, spread it over streams, and plan its memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.cuda import branches
+from porosx.engines.triton import arena
+from porosx.engines.triton.compiler import run_time_arguments
+from porosx.engines.triton.kernels.common import FusedOp, span
+from porosx.engines.triton.kernels.concat import Destinations
+from porosx.engines.triton.kernels.pointwise import copy, reshape
+from porosx.engines.triton.patterns import is_float
+from porosx.engines.triton.plan import ARENA, START, Kernel, Plan, Step, View
+from porosx.engines.triton.recorder import Call, Descriptor, Launch, Recorder, Work, empty, tensors_of
+from porosx.ir.aliasing import storage
+from porosx.utils.compat import tree_leaves, tree_map, tree_map_only
+
+aten = torch.ops.aten
+_MAX_FORKED = 64 << 20
+"""Bytes that a fork may write. Past them the rest runs in order, since such tensors fill the GPU alone."""
+
+
+@dataclass
+class Schedule:
+    inputs: list[torch.Tensor] = field(default_factory=list)
+    outputs: list[torch.Tensor] = field(default_factory=list)
+    streams: list[int] = field(default_factory=list)
+    waits: list[list[int]] = field(default_factory=list)
+    forks: list[range] = field(default_factory=list)
+    """Steps that may run in any order, and so share no memory."""
+
+
+def record(graph: fx.GraphModule, recorder: Recorder) -> Schedule:
+    schedule = Schedule([empty(one.shape, one.dtype) for one in ir.value(ir.placeholders(graph))])
+    values: dict[fx.Node, Any] = dict(zip(ir.placeholders(graph), schedule.inputs, strict=True))
+    values |= {node: recorder.constant(ir.attribute(node)) for node in graph.graph.find_nodes(op="get_attr")}
+    destinations, steps = Destinations(graph), dict[fx.Node, range]()
+    for node in ir.calls(graph):
+        start = len(recorder.work)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if isinstance(node.target, FusedOp):
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: _addressable(recorder, x), (args, kwargs))
+            values[node] = node.target(recorder, *args, **kwargs, out=destinations.of(node))
+        else:
+            values[node] = _unfused(recorder, node, args, kwargs)
+        steps[node] = range(start, len(recorder.work))
+    taken = {*map(storage, schedule.inputs), *recorder.constants}
+    for result in map(values.__getitem__, ir.outputs(graph)):
+        whole = result.is_contiguous() and result.nbytes == result.untyped_storage().nbytes()
+        if storage(result) in taken or not whole or result.is_conj() or result.is_neg():
+            result = copy(recorder, _addressable(recorder, result), empty(result.shape, result.dtype))
+        schedule.outputs.append(result)
+        taken.add(storage(result))
+    _assign_streams(graph, steps, len(recorder.work), schedule)
+    return schedule
+
+
+def _addressable(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
+    """The kernels' offsets have 32 bits, which a small view of a large tensor can pass."""
+    if span(tensor) < 2**31:
+        return tensor
+    dense = empty(tensor.shape, tensor.dtype)
+    recorder.call(aten.clone.default, [tensor], {"memory_format": torch.contiguous_format}, dense)
+    return dense
+
+
+def _unfused(recorder: Recorder, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    op: Any = node.target
+    if not isinstance(op, ir.OpOverload) or not ir.tensors(node):
+        return op(*args, **kwargs)
+    if op is aten.reshape.default and is_float(node):
+        return reshape(recorder, _addressable(recorder, args[0]), args[1])
+    if "attention" in ir.op_name(node):  # Some of its kernels fault on a view that starts off 16 bytes.
+        args = tree_map_only(
+            torch.Tensor,
+            lambda x: copy(recorder, x, empty(x.shape, x.dtype)) if x.storage_offset() % 8 else x,
+            args,
+        )
+    found = None
+    with contextlib.suppress(RuntimeError, NotImplementedError):  # Not every op has a meta kernel.
+        meta_args, meta_kwargs = tree_map_only(
+            torch.device, lambda _: torch.device("meta"), (args, dict(kwargs))
+        )
+        asks_device = any(one.name == "device" and one.kwarg_only for one in op._schema.arguments)
+        found = op(*meta_args, **meta_kwargs | ({"device": "meta"} if asks_device else {}))
+    given = {storage(one) for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)}
+    tensors = [one for one in tree_leaves(found) if isinstance(one, torch.Tensor)]
+    if tensors and all(storage(one) in given and not (one.is_conj() or one.is_neg()) for one in tensors):
+        return found
+    layouts = iter(tensors if len(tensors) == len(ir.tensors(node)) else ir.tensors(node))
+
+    def new(fake: Any) -> Any:
+        if not isinstance(fake, torch.Tensor):
+            return fake
+        like = next(layouts)
+        alike = like.shape == fake.shape and 0 not in like.stride()
+        return empty(
+            fake.shape,
+            fake.dtype,
+            sorted(range(fake.ndim), key=lambda axis: -like.stride()[axis]) if alike else None,
+        )
+
+    results = tree_map(new, node.meta["val"])
+    read = {user.args[1] for user in node.users if ir.is_getitem(user)}
+    kept = (
+        [one if index in read else None for index, one in enumerate(results)]
+        if len(read) == len(node.users)
+        else results
+    )
+    recorder.call(op, args, dict(kwargs), kept)
+    return results
+
+
+def _assign_streams(
+    graph: fx.GraphModule, steps: dict[fx.Node, range], count: int, schedule: Schedule
+) -> None:
+    schedule.streams, schedule.waits = [0] * count, [[] for _ in range(count)]
+    for fork in branches.forks(graph, lambda node: bool(steps[node])):
+        start = end = steps[next(iter(fork))].start
+        follows: dict[fx.Node, dict[int, int]] = {}  # The last step on each stream that a value depends on.
+        ends, written = dict[int, int](), 0
+        for node, stream in fork.items():
+            written += sum(one.nbytes for one in ir.tensors(node)) if steps[node] else 0
+            if written > _MAX_FORKED:
+                break
+            before = (item for used in node.all_input_nodes for item in follows.get(used, {}).items())
+            follows[node] = dict(sorted(before))
+            if own := steps[node]:
+                waits = [step for other, step in follows[node].items() if other != stream]
+                # The step before a fork may itself be on a side stream, so a fork starts from all that it joins.
+                schedule.waits[own[0]] += waits + (_before(schedule, start) if stream not in ends else [])
+                schedule.streams[own.start : own.stop] = [stream] * len(own)
+                follows[node][stream] = ends[stream] = own[-1]
+                end = own.stop
+        if end < count:
+            schedule.waits[end] += _before(schedule, end)
+        schedule.forks.append(range(start, end))
+    for index, stream in enumerate(schedule.streams):
+        others = {
+            step
+            for step in schedule.waits[index]
+            if (schedule.streams[step] if step != START else 0) != stream
+        }
+        schedule.waits[index] = sorted(others)
+
+
+def _before(schedule: Schedule, step: int) -> list[int]:
+    """The last step before `step` on each stream, but for those that the first stream has joined since."""
+    last = {0: START} | {stream: index for index, stream in enumerate(schedule.streams[:step])}
+    joined = {
+        earlier
+        for index in range(last[0] + 1)
+        if not schedule.streams[index]
+        for earlier in schedule.waits[index]
+    }
+    return [index for stream, index in last.items() if not stream or index not in joined]
+
+
+def assemble_alone(recorder: Recorder, work: list[Work], kernels: dict[Launch, Kernel]) -> Plan:
+    """Some work as a plan of its own, with all that it reads in the arena."""
+    schedule = Schedule(streams=[0] * len(work), waits=[[] for _ in work], forks=[range(len(work))])
+    return assemble(recorder, schedule, kernels, work)
+
+
+def assemble(
+    recorder: Recorder, schedule: Schedule, kernels: dict[Launch, Kernel], work: Sequence[Work] | None = None
+) -> Plan:
+    work = recorder.work if work is None else work
+    extent = {step: (fork[0], fork[-1]) for fork in schedule.forks for step in fork}
+    lifetimes: dict[int, arena.Lifetime] = {}
+    for index, one in enumerate(work):
+        first, last = extent.get(index, (index, index))
+        for tensor in tensors_of(one):
+            new = arena.Lifetime(first, last, tensor.untyped_storage().nbytes())
+            lifetimes[storage(tensor)] = lifetimes.get(storage(tensor), new)._replace(last=last)
+    constants = [key for key in recorder.constants if key in lifetimes]
+    results = [storage(r) for one in work if isinstance(one, Call) for r in one.results if r is not None]
+    results = [key for key in results if key not in set(map(storage, schedule.outputs))]
+    keys = [*map(storage, schedule.inputs), *constants, *map(storage, schedule.outputs), *results]
+    numbers = {key: number for number, key in enumerate(keys, ARENA + 1)}
+    offsets, size = arena.place({key: one for key, one in lifetimes.items() if key not in numbers})
+    frees: dict[int, list[int]] = {}
+    for key in results:
+        frees.setdefault(lifetimes[key].last, []).append(numbers[key])
+
+    def view(value: Any) -> Any:
+        tensor = value.tensor if isinstance(value, Descriptor) else value
+        if not isinstance(tensor, torch.Tensor):
+            return value
+        offset = offsets.get(storage(tensor), 0) + int(tensor.storage_offset()) * tensor.itemsize
+        layout = (list(tensor.shape), list(tensor.stride()), tensor.dtype, tensor is not value)
+        return View(numbers.get(storage(tensor), ARENA), offset, *layout)
+
+    distinct: dict[int, tuple[int, Kernel]] = {}
+    steps = []
+    for index, one in enumerate(work):
+        if isinstance(one, Launch):
+            number, _ = distinct.setdefault(id(kernels[one]), (len(distinct), kernels[one]))
+            step = Step(number, list(map(view, run_time_arguments(one))), programs=one.programs)
+        else:
+            args, kwargs = tree_map(view, (list(one.args), one.kwargs))
+            step = Step(one.op, args, kwargs, results=list(map(view, one.results)))
+        step.stream, step.waits, step.frees = (
+            schedule.streams[index],
+            schedule.waits[index],
+            frees.get(index, []),
+        )
+        steps.append(step)
+    tensors, outputs = [recorder.constants[key] for key in constants], list(map(view, schedule.outputs))
+    used = [kernel for _, kernel in distinct.values()]
+    unfused = [one.op._schema.name for one in work if isinstance(one, Call) and one.choice is None]
+    return Plan(recorder.target, used, tensors, outputs, steps, size, unfused)

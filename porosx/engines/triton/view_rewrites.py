@@ -1,0 +1,80 @@
+"""Rewrites of views, splits and concatenations into the few forms that fusion matches."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import fx
+
+from porosx import ir
+from porosx.engines.triton.patterns import fake, is_float
+from porosx.passes.editing import aten, names, replace, source
+
+_SPLITS = names("split split_with_sizes chunk")
+
+
+def rewrite_views(graph: fx.GraphModule) -> None:
+    for node in ir.calls(graph):  # Fused ops choose their layouts, and a segment mutates nothing.
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+        elif node.target in (aten.contiguous.default, aten.clone.default):
+            replace(node, source(node))
+        elif ir.op_name(node) in _SPLITS and all(map(ir.is_getitem, node.users)):
+            _split_as_slices(graph, node)
+        elif node.target is aten.cat.default and is_float(node):
+            _join_slices(node)
+            _rotation_as_roll(graph, node)
+
+
+def _split_as_slices(graph: fx.GraphModule, node: fx.Node) -> None:
+    x, axis = source(node), ir.arguments(node)["dim"]
+    ends = [0, *accumulate(part.shape[axis] for part in node.meta["val"])]
+    for user in list(node.users):
+        index: Any = user.args[1]
+        index %= len(ends) - 1
+        with graph.graph.inserting_before(user):
+            replace(user, ir.add_call(graph, aten.slice.Tensor, x, axis, ends[index], ends[index + 1]))
+
+
+def _slice_of(node: fx.Node, axis: int) -> tuple[fx.Node, int, int] | None:
+    """The tensor that a node is a slice of along `axis`, with its start and end."""
+    if node.target is not aten.slice.Tensor or len(node.all_input_nodes) != 1:
+        return None
+    x, along, start, end, step = ir.arguments(node).values()
+    if step != 1 or (along - axis) % fake(x).ndim:
+        return None
+    return x, *slice(start, end).indices(fake(x).shape[axis])[:2]  # type: ignore[return-value]
+
+
+def _join_slices(node: fx.Node) -> None:
+    """Slices that follow each other and make up a whole tensor are that tensor, whose kernel then writes here."""
+    parts, axis = ir.arguments(node).values()
+    joined: list[fx.Node] = []
+    whole, count, reached = None, 0, 0
+    for part in parts:
+        joined.append(part)
+        x, start, end = _slice_of(part, axis) or (None, 0, 0)
+        count = count + 1 if count and x is whole and start == reached else int(x is not None and start == 0)
+        whole, reached = x, end
+        if x is not None and count and end == fake(x).shape[axis]:
+            joined[-count:], count = [x], 0
+    node.args, node.kwargs = (joined, axis), {}
+
+
+def _rotation_as_roll(graph: fx.GraphModule, node: fx.Node) -> None:
+    """RoPE's `cat([-x[..., n:], x[..., :n]])` is a roll and a sign, and so one gather with an epilogue."""
+    parts, axis = ir.arguments(node).values()
+    if len(parts) != 2 or parts[0].target is not aten.neg.default:
+        return
+    high, low = _slice_of(source(parts[0]), axis), _slice_of(parts[1], axis)
+    length = fake(node).shape[axis]
+    if high is None or low != (high[0], 0, high[1]) or high[2] != length:
+        return
+    signs = torch.ones(length, dtype=fake(node).dtype, device=fake(node).device)
+    signs[: length - high[1]] = -1
+    with graph.graph.inserting_before(node):
+        rolled = ir.add_call(graph, aten.roll.default, high[0], [-high[1]], [axis])
+        shaped = signs.view(-1, *[1] * ((-1 - axis) % fake(node).ndim))
+        replace(node, ir.add_call(graph, aten.mul.Tensor, rolled, ir.add_constant(graph, shaped)))
