@@ -139,7 +139,7 @@ def markdown(results: dict[str, Any]) -> str:
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
-    """Each variant's speed against the fastest peer: a panel for each batch size, and one for the workloads."""
+    """Each variant's speed against the fastest peer, for each batch size and for the workloads."""
     from matplotlib.figure import Figure
 
     cases = results["cases"]

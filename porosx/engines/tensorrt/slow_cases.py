@@ -22,7 +22,7 @@ def reason(nodes: Sequence[fx.Node]) -> str | None:
         if name == "aten::scaled_dot_product_attention":
             keys = ir.value(node.args[1]).shape[-2]
             if isinstance(keys, int) and keys >= LONG_ATTENTION:
-                return f"TensorRT-RTX is slow on attention over {LONG_ATTENTION} keys or more, and here are {keys}"
+                return f"TensorRT-RTX is slow on attention over {LONG_ATTENTION} keys or more"
         elif name == "aten::group_norm":
             elements = node.meta["val"].numel()
             if isinstance(elements, int) and elements >= LARGE_GROUP_NORM:

@@ -95,7 +95,7 @@ class KernelCompiler:
             or about.global_scratch_size
             or getattr(about, "tmem_size", 0) > 512
         ):
-            return f"{name} needs more memory than the GPU has for a block ({about.shared} bytes of shared memory)"
+            return f"{name} does not fit in a block of this GPU ({about.shared} bytes of shared memory)"
         header = re.search(r"\.entry[^(]*\(([^)]*)\)", compiled.asm["ptx"])
         assert header is not None
         boxes = [(one["block_size"], one["swizzle"]) for one in about.tensordesc_meta or ()]

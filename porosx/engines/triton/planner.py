@@ -135,7 +135,7 @@ def _assign_streams(
             follows[node] = dict(sorted(before))
             if own := steps[node]:
                 waits = [step for other, step in follows[node].items() if other != stream]
-                # The step before a fork may itself be on a side stream, so a fork starts from all that it joins.
+                # The step before a fork may itself be on a side stream.
                 schedule.waits[own[0]] += waits + (_before(schedule, start) if stream not in ends else [])
                 schedule.streams[own.start : own.stop] = [stream] * len(own)
                 follows[node][stream] = ends[stream] = own[-1]

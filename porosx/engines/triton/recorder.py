@@ -29,7 +29,7 @@ class Launch:
     warps: int
     stages: int
     generic: bool
-    """Whether sizes are arguments, so that layers share the compiled kernel. As constants they gain a tenth."""
+    """Whether sizes are arguments, so that layers share a kernel. As constants they gain a tenth."""
     choice: tuple[Hashable, Hashable] | None
     """The problem and the candidate that it belongs to."""
 
@@ -78,7 +78,7 @@ class Recorder:
         self.work.append(Call(op, args, kwargs, tensors, self._choice))
 
     def choose(self, problem: Hashable, candidates: Sequence[Hashable], run: Callable[[Any], Any]) -> Any:
-        """`run` the fastest candidate. For a new problem, record each for tuning, and go on with the first."""
+        """`run` the fastest candidate. For a new problem, record each for tuning and take the first."""
         if problem in self.rankings or len(candidates) == 1:
             return self._as(problem, self.rankings.get(problem, candidates)[0], run)
         if problem not in self.untuned and not self.tuning:

@@ -49,7 +49,7 @@ def _slice_of(node: fx.Node, axis: int) -> tuple[fx.Node, int, int] | None:
 
 
 def _join_slices(node: fx.Node) -> None:
-    """Slices that follow each other and make up a whole tensor are that tensor, whose kernel then writes here."""
+    """Neighbouring slices that make up a tensor become that tensor, whose kernel can then write here."""
     parts, axis = ir.arguments(node).values()
     joined: list[fx.Node] = []
     whole, count, reached = None, 0, 0

@@ -33,7 +33,8 @@ _LIBRARY_FROM = 512
 
 @kernel
 def _attention(
-    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, out: Pointer, heads: Size, mask_heads: Size,
+    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, out: Pointer,
+    heads: Size, mask_heads: Size,
     q_batch: Size, q_head: Size, q_row: Size, k_batch: Size, k_head: Size, k_row: Size,
     v_batch: Size, v_head: Size, v_row: Size, mask_batch: Size, mask_head: Size,
     mask_row: tl.constexpr, mask_column: tl.constexpr, mask_vec: tl.constexpr,
@@ -156,7 +157,7 @@ class Attention(FusedOp):
         return recorder.choose(("attention", *q.shape, *k.shape, q.dtype, *masking, whole), candidates, run)
 
     def _spans_of(self, rows: int) -> torch.Tensor | None:
-        """For each tile of queries, its first key and the end of its last, so that masked blocks are skipped."""
+        """For each tile of queries, where the keys that it may see start and end."""
         if self.reachable is not None and rows not in self._spans:
             seen = (
                 F.pad(self.reachable, [0, 0, 0, -len(self.reachable) % rows])

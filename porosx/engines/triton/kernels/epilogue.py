@@ -15,7 +15,8 @@ import xxhash
 from porosx.engines.triton.kernels.activations import activate
 
 _TEMPLATE = """
-def {name}(stage: tl.constexpr, acc, early, operands, row, column, row_ok, column_ok, columns, hopper: tl.constexpr):
+def {name}(stage: tl.constexpr, acc, early, operands, row, column, row_ok, column_ok, columns,
+           hopper: tl.constexpr):
     if early is None:
         loaded = (column, {loads})
     else:
@@ -35,7 +36,7 @@ _COSTLY = ("silu", "gelu", "sigmoid", "tanh", "exp", "erf")
 class Epilogue(NamedTuple):
     """A program over `x0`, a kernel's float32 result, and the further operands `x1`, `x2` and so on.
 
-    A kernel calls it as `epilogue(stage, acc, early, operands, row, column, row_ok, column_ok, columns, hopper)`.
+    A kernel calls the function of `_TEMPLATE`, with the indices of its tile and their masks.
     The stage "store" does it all, and "compute" leaves the storing to the kernel. "load" only returns the
     operands, to be passed later as `early`, so that a kernel can hide their latency.
     """

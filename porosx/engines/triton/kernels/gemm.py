@@ -108,7 +108,7 @@ class Gemm(FusedOp):
         views: list[torch.Tensor],
         free: bool,
     ) -> torch.Tensor | None:
-        """`views` are the operands with the filters last. If the result is `free`, another may be returned."""
+        """`views` are the operands with the filters last. A `free` result may come back elsewhere."""
         filters, depth, window, target = len(self.weight), self._depth, self.window, recorder.target
         channels, group_n = x.shape[-1] // self.groups, filters // self.groups
         images = 1 if gate is None else len(gate)

@@ -33,7 +33,8 @@ from porosx.ir import aliasing
 
 @kernel
 def _gather(
-    x: Pointer, table: Pointer, operands: Blocks, epilogue: tl.constexpr, vectors: Size, period: Size, step: Size,
+    x: Pointer, table: Pointer, operands: Blocks, epilogue: tl.constexpr,
+    vectors: Size, period: Size, step: Size,
     vec: tl.constexpr, tile: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     vector, within = tl.program_id(0) * tile + tl.arange(0, tile)[:, None], tl.arange(0, vec)[None, :]
@@ -152,7 +153,8 @@ class LayoutTransform(FusedOp):
 @kernel
 def _embedding(
     weight: Pointer, indices: Pointer, operands: Blocks, epilogue: tl.constexpr, entries: tl.constexpr,
-    rows: tl.constexpr, columns: tl.constexpr, tile_r: tl.constexpr, tile_c: tl.constexpr, hopper: tl.constexpr,
+    rows: tl.constexpr, columns: tl.constexpr, tile_r: tl.constexpr, tile_c: tl.constexpr,
+    hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     c_tiles: tl.constexpr = (columns + tile_c - 1) // tile_c
     row = tl.program_id(0) // c_tiles * tile_r + tl.arange(0, tile_r)[:, None]

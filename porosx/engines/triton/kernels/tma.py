@@ -26,8 +26,8 @@ from porosx.engines.triton.recorder import Descriptor, Recorder
 
 @triton.jit
 def _gemm_tile(
-    tile: Size, x: Pointer, weight: Pointer, bias: Pointer, out: Pointer, operands: Blocks, epilogue: tl.constexpr,
-    rows: Size, filters: Size, depth: Size,
+    tile: Size, x: Pointer, weight: Pointer, bias: Pointer, out: Pointer,
+    operands: Blocks, epilogue: tl.constexpr, rows: Size, filters: Size, depth: Size,
 ) -> None:  # fmt: skip
     tile_m: tl.constexpr = x.block_shape[0]
     tile_n: tl.constexpr = weight.block_shape[0]
@@ -47,7 +47,8 @@ def _gemm_tile(
 
 @kernel
 def _tma_gemm(
-    x: Pointer, weight: Pointer, out: Pointer, raw_weight: Pointer, bias: Pointer, operands: Blocks, epilogue: tl.constexpr,
+    x: Pointer, weight: Pointer, out: Pointer, raw_weight: Pointer, bias: Pointer,
+    operands: Blocks, epilogue: tl.constexpr,
     rows: Size, filters: Size, depth: Size, count: Size, persistent: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """`count` tiles, which TMA also stores if there is an `out`."""
