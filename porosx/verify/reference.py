@@ -10,6 +10,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.passes.lower_precision import needing_float32
+from porosx.passes.outer_products import is_outer_product
 from porosx.process import exact_float32
 from porosx.utils.compat import tree_leaves, tree_map, tree_map_only
 
@@ -91,7 +92,7 @@ def run_rounded(
         if not isinstance(node.target, ir.OpOverload) or node.target._schema.is_mutable:
             return _call_wide(node, args, kwargs)
         if ir.is_product(node):
-            bits = _TF32_BITS if tf32 else _FLOAT32_BITS
+            bits = _TF32_BITS if tf32 and not is_outer_product(node) else _FLOAT32_BITS
             args = tree_map(
                 lambda real, fake: rounded(node, real, fake, bits), _plain(args), _plain(ir.value(node.args))
             )
