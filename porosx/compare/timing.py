@@ -5,15 +5,31 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from porosx.calls.signature import Call
+from porosx.calls.structure import map_tensors
 
 _ROUNDS = 10
 _FEWEST_RUNS = 5
 _WARM_UPS = 5
 _SHORT = 0.05  # Seconds. A longer call is not disturbed by what ran before it.
+
+
+@dataclass(frozen=True)
+class Restoring:
+    """A model whose state is restored after each call. It may have room for only one, as a cache does."""
+
+    function: Callable[..., Any]
+    preserved: Callable[[], AbstractContextManager[Any]]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.preserved():  # A result may be the state itself.
+            return map_tensors(torch.clone, self.function(*args, **kwargs))
 
 
 class Timer:
@@ -22,7 +38,8 @@ class Timer:
     def __init__(self, function: Callable[..., object], calls: Sequence[Call], device: torch.device) -> None:
         self.latencies: list[float] = []
         self.error: Exception | None = None
-        self._function, self._calls, self._device = function, itertools.cycle(calls), device
+        self._model = function if isinstance(function, Restoring) else Restoring(function, nullcontext)
+        self._calls, self._device = itertools.cycle(calls), device
 
     def turns(self, runs: int, seconds: float) -> Iterator[None]:
         """Warm up, then measure `runs` calls, or fewer if they outlast `seconds`. Yields after each turn."""
@@ -41,11 +58,12 @@ class Timer:
 
     def _call(self) -> float:
         args, kwargs = next(self._calls)
-        self._synchronise()
-        start = time.perf_counter()
-        self._function(*args, **kwargs)
-        self._synchronise()
-        return max(time.perf_counter() - start, 1e-9)
+        with self._model.preserved():
+            self._synchronise()
+            start = time.perf_counter()
+            self._model.function(*args, **kwargs)
+            self._synchronise()
+            return max(time.perf_counter() - start, 1e-9)
 
     def _synchronise(self) -> None:
         if self._device.type == "cuda":

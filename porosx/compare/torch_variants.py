@@ -15,8 +15,10 @@ from porosx.calls.inputs import gather_examples
 from porosx.calls.signature import Call
 from porosx.calls.structure import Structure, flatten, map_tensors, walk
 from porosx.capture import Source, model_device
+from porosx.capture.effects import find_effects
 from porosx.compare.config import Config
 from porosx.compare.exported import with_declared_types
+from porosx.compare.timing import Restoring
 from porosx.compare.variants import BuiltVariant, Setting, Variant, settings, to_half
 from porosx.engines.selection import choose_device, examples_device
 from porosx.errors import EngineError, InputError, PorosError
@@ -54,13 +56,14 @@ class TorchVariants:
         self.examples = gather_examples(
             self._inputs, binder, self._run, lambda tensor: tensor, device, **kinds
         )[-1]
+        with quiet():
+            effects = find_effects(source, source.module, self.examples.calls[-1:])
+        self._stateful = bool(effects.written or effects.python)
         if config:
             config.check_outputs(self.outputs(self._run(self.examples.calls[-1].clone())))
 
     def variants(self, folder: Path) -> Iterator[Variant]:
-        weights = self._source.module.state_dict().values()
-        size = sum(tensor.nbytes for tensor in weights if isinstance(tensor, torch.Tensor))
-        yield Variant("original (eager)", lambda: BuiltVariant(self._private_copy(), file_bytes=size or None))
+        yield Variant("original (eager)", self._eager)
         chosen = list(settings(self.device))
         if self.device.type == "cpu":
             chosen = [Setting("onnxruntime"), Setting("onnxruntime", fp16=True), *chosen]
@@ -85,6 +88,15 @@ class TorchVariants:
         """Running a model may change its state, and every variant must start from the same."""
         return Source.open(self._source.module).module
 
+    def _repeatable(self, function: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
+        """`model` holds the state that `function` changes."""
+        return Restoring(function, Source(model, self.name).preserved) if self._stateful else function
+
+    def _eager(self) -> BuiltVariant:
+        model = self._private_copy()
+        size = sum(one.nbytes for one in model.state_dict().values() if isinstance(one, torch.Tensor))
+        return BuiltVariant(self._repeatable(model, model), file_bytes=size or None)
+
     def _build(self, setting: Setting, folder: Path) -> BuiltVariant:
         model, inputs, options = self._source.module, self._inputs, setting.applied_to(self._options)
         adapt: Callable[[Call], Call] = Call.clone
@@ -93,7 +105,8 @@ class TorchVariants:
             inputs = [adapt(call).args for call in self.examples.calls]
             model = self._flat_model(self._private_copy(), half_io=True)
             if isinstance(self._source.module, torch.jit.ScriptModule):
-                with quiet():  # Only the casts are traced, so that they join the script in one graph.
+                # Only the casts are traced, so that they join the script in one graph.
+                with quiet(), Source(model, self.name).preserved():
                     model = torch.jit.trace(model, adapt(self.examples.calls[-1]).args, check_trace=False)
             options.is_dynamic = bool(self.examples.signature.symbols)
         module = compiler.compile(model, inputs, options)
@@ -105,11 +118,12 @@ class TorchVariants:
             raise EngineError(f"nothing runs in {setting.engine}: {reasons}")
         notes = [f"{strings.share(report.coverage, 1)} of the ops run in it: {reasons}"] if reasons else []
         file = folder / f"{setting.stem}.pt"
+        function = Restoring(module, module._compiled.preserved) if self._stateful else module
         try:
             saving.save(module, file)
         except PorosError as error:
-            return BuiltVariant(module, adapt, note="; ".join([*notes, f"it cannot be saved: {error}"]))
-        return BuiltVariant(module, adapt, file, file.stat().st_size, "; ".join(notes))
+            return BuiltVariant(function, adapt, note="; ".join([*notes, f"it cannot be saved: {error}"]))
+        return BuiltVariant(function, adapt, file, file.stat().st_size, "; ".join(notes))
 
     def _flat_model(self, model: nn.Module, half_io: bool = False) -> nn.Module:
         return _FlatModel(model, self.examples.signature.structure, self._types if half_io else None)
@@ -119,7 +133,8 @@ class TorchVariants:
         return [spec.dtype for spec in self.examples.signature.tensors]
 
     def _torch_compile(self) -> BuiltVariant:
-        built = BuiltVariant(torch.compile(self._private_copy(), dynamic=False))
+        model = self._private_copy()
+        built = BuiltVariant(self._repeatable(torch.compile(model, dynamic=False), model))
         with quiet():
             self.examples.calls[-1].clone().run(built.function)
         return built
@@ -136,7 +151,8 @@ class TorchVariants:
                 raise EngineError(f'{error}; run: pip install "porosx[bench]"') from None
             program = torch.export.export(model.half() if fp16 else model, inputs)
             settings = {"use_explicit_typing": True, "use_python_runtime": True, "min_block_size": 1}
-            return BuiltVariant(torch_tensorrt.dynamo.compile(program, inputs, **settings), adapt)
+            module = torch_tensorrt.dynamo.compile(program, inputs, **settings)
+            return BuiltVariant(self._repeatable(module, module), adapt)
 
 
 class _FlatModel(nn.Module):

@@ -182,6 +182,15 @@ def test_successive_calls_do_not_overrun_a_cache(name, device, no_overrun):
         assert_near(module(x), model(x))
 
 
+@pytest.mark.parametrize("name", ["buffer", "attribute", "scripted"])
+def test_compare_does_not_overrun_a_cache(name, no_overrun):
+    options = porosx.PorosOptions(device="CPU", unconst_ops_thres=0)
+    original, *rows = porosx.compare(CACHES[name](), torch.randn(3, 4), options, runs=2).rows
+    built = [row for row in rows if row.max_error is not None]
+    assert original.median_ms and built
+    assert all(row.median_ms and row.max_error < 0.05 for row in built)
+
+
 def test_positions_under_the_backend_print_nothing(device, capfd):
     def step(cache, x, start, weight):
         positions = torch.arange(len(x), device=x.device) + start
