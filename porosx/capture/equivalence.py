@@ -67,7 +67,7 @@ def _constant(tensor: torch.Tensor, names: dict[int, str]) -> Hashable:
     if name := names.get(storage(tensor)):
         return name, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
     contents = as_bytes(tensor.detach().resolve_conj().resolve_neg()).cpu().numpy()
-    return hashlib.sha256(contents).digest(), tensor.dtype, tensor.shape, tensor.device
+    return hashlib.sha256(contents.data).digest(), tensor.dtype, tensor.shape, tensor.device
 
 
 def holds_alike(a: Signature, b: Signature) -> bool:

@@ -17,7 +17,7 @@ from porosx.ir.aliasing import storage
 
 aten = torch.ops.aten
 # The base may come back in other strides than were traced, and `view` refuses what it cannot alias.
-_ANY_STRIDES = {
+_ANY_STRIDES: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
