@@ -20,9 +20,8 @@ from porosx.utils.compat import tree_leaves
 def measure(graph: fx.GraphModule, samples: Sequence[Sequence[torch.Tensor]]) -> dict[fx.Node, float]:
     """The largest finite magnitude that each input and op reaches. Samples, state and RNG stay intact."""
     peaks: dict[fx.Node, float] = {}
-    devices = {t.device for node in graph.graph.nodes for t in ir.tensors(node)}
     for sample in samples:
-        with preserved_generators(devices), plain_arithmetic():
+        with preserved_generators(), plain_arithmetic():
             found = _run(graph, sample)
             for (node, _), number in zip(found, numbers([scalar for _, scalar in found]), strict=True):
                 peaks[node] = max(peaks.get(node, 0.0), number)

@@ -17,6 +17,7 @@ from porosx.errors import summary
 from porosx.ir.fake_tensors import fake_of
 from porosx.passes.editing import replace
 from porosx.passes.manager import PassContext
+from porosx.process import isolated_trace
 from porosx.utils.compat import enable_python_dispatcher, tree_leaves, tree_map_only
 
 
@@ -155,7 +156,7 @@ def _inline(graph: fx.GraphModule, holder: fx.GraphModule, node: fx.Node) -> Non
             return getattr(args[0], str(node.target))(*args[1:], **kwargs)
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
-    with ir.fake_mode(graph):
+    with isolated_trace(), ir.fake_mode(graph):
         fakes = tree_map_only(torch.Tensor, torch.Tensor.detach, ir.value(used))
         traced = make_fx(call, pre_dispatch=True)(*fakes)
     copies = dict(zip(ir.placeholders(traced), used, strict=True))

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
 
 from porosx import ir
 from porosx.ir.aliasing import storage
+from porosx.process import muted
 from porosx.utils.compat import (
     FakeTensorMode,
     PythonReferenceAnalysis,
@@ -88,22 +89,10 @@ def record(function: Callable[..., Any], args: Any, kwargs: Any) -> fx.Graph | N
         return None
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
+def _quietly() -> AbstractContextManager[None]:
     """torch logs a traceback for each size that it cannot decide, which is an expected outcome here."""
     names = ("fx.experimental.symbolic_shapes", "fx.experimental.recording", "_subclasses.fake_tensor")
-    loggers = [logging.getLogger(f"torch.{name}") for name in names]
-
-    def drop(_: logging.LogRecord) -> bool:
-        return False
-
-    for logger in loggers:
-        logger.addFilter(drop)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(drop)
+    return muted([logging.getLogger(f"torch.{name}") for name in names])
 
 
 class _Recorder(TorchDispatchMode):

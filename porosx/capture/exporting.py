@@ -6,11 +6,10 @@ That keeps recurrent layers whole, state in the model's own tensors, and only th
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,9 +32,11 @@ from porosx.capture.tracing import Tracer, trace
 from porosx.errors import CaptureError, summary
 from porosx.ir.aliasing import storage
 from porosx.ir.captured import Capture, Region, Trace
+from porosx.process import export_switches
 from porosx.utils.compat import DataDependentOutputException, FakeTensor, size_oblivious
 
 _TRACES_FOR_ONE_RANGE = 4
+_plain_len = len
 
 
 def capture_export(
@@ -87,16 +88,12 @@ def trace_module(
     module: nn.Module, examples: Examples, state: Sequence[torch.Tensor], path: str, variant: Variant | None
 ) -> tuple[Trace, list[str]]:
     """As `tracing.trace`. The module's Python state is left as the traced call leaves it."""
-    from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
-    from torch._export.utils import _compiling_state_context
+    from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 
     def forward(tracer: Tracer, call: Call) -> Any:
         call = variant(call) if variant else call
         with (
-            torch.compiler.set_stance("force_eager"),
-            _compiling_state_context(),
-            _override_builtin_ops(),
-            _symbolic_len() if tracer.sizes.ranges else contextlib.nullcontext(),
+            export_switches(_symbolic_len if tracer.sizes.ranges else None),
             torch.jit.optimized_execution(False),
             traceable_transformers(module),
             _NonStrictTorchFunctionHandler(),
@@ -111,19 +108,9 @@ def trace_module(
         raise CaptureError(_explain(error)) from error
 
 
-@contextlib.contextmanager
-def _symbolic_len() -> Iterator[None]:
+def _symbolic_len(value: Any, /) -> Any:
     """Python makes an `int` of what `__len__` returns, so `x.view(len(x), -1)` would fix the batch size."""
-    plain = builtins.len
-
-    def symbolic(value: Any, /) -> Any:
-        return value.size(0) if type(value) is FakeTensor and value.ndim else plain(value)
-
-    builtins.len = symbolic
-    try:
-        yield
-    finally:
-        builtins.len = plain
+    return value.size(0) if type(value) is FakeTensor and value.ndim else _plain_len(value)
 
 
 def _check_exportable(module: nn.Module, effects: Effects) -> None:

@@ -72,14 +72,15 @@ class Source:
     def snapshot(self, part: nn.Module | None = None) -> Snapshot:
         """The state now, of the whole model or of one submodule."""
         roots = [self.module, *self._variants] if part is None else [part]
-        return Snapshot(roots, self._generator_device(), self._written)
+        return Snapshot(roots, self._written)
 
     @contextlib.contextmanager
     def preserved(self, part: nn.Module | None = None) -> Iterator[Snapshot]:
         """After this block the state, of the model or one part, and every random generator are as before."""
         snapshot = self.snapshot(part)
         try:
-            yield snapshot
+            with preserved_generators():
+                yield snapshot
         finally:
             self._written.update({id(tensor): tensor for tensor in snapshot.restore()})
 
@@ -111,11 +112,6 @@ class Source:
             for _, value, assign in references(holder, shared=False):
                 if assign and isinstance(value, torch.Tensor):
                     yield assign, value
-
-    def _generator_device(self) -> torch.device | None:
-        if self.device is None and torch.cuda.is_initialized():  # It will follow its inputs.
-            return torch.device("cuda", torch.cuda.current_device())
-        return self.device
 
 
 def model_device(model: Any) -> torch.device | None:

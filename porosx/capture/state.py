@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import random
+import threading
+import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +13,15 @@ import numpy as np
 import torch
 
 from porosx.capture.objects import MISSING, Reference, join, reachable, references
+from porosx.process import own_generators
 
 # Forward hardly ever writes a parameter, so a large model's are only watched, not backed up.
 _PARAMETER_BUDGET = 64 << 20
 _BATCH_BYTES = 32 << 20
+_SHARED: dict[str, tuple[Any, Callable[[], Any]]] = {
+    "random": (random.getstate.__self__, random.getstate),  # type: ignore[attr-defined]
+    "numpy.random": (np.random.get_state.__self__, np.random.get_state),  # type: ignore[attr-defined]
+}
 
 
 class _Generator(NamedTuple):
@@ -25,28 +32,35 @@ class _Generator(NamedTuple):
 
 
 class Snapshot:
-    """The state of `roots` now. Tensors whose id is in `written` are backed up whatever their size."""
+    """The state of `roots` now, and of this thread's private generators (see `preserved_generators`).
 
-    def __init__(
-        self, roots: Sequence[Any], device: torch.device | None, written: Collection[int] = ()
-    ) -> None:
+    Tensors whose id is in `written` are backed up whatever their size.
+    """
+
+    def __init__(self, roots: Sequence[Any], written: Collection[int] = ()) -> None:
         self._holders: list[tuple[str, Any, Any]] = []
+        own = own_generators()
+        self._torch_rng = own.torch_states()
         self._generators = [
-            _Generator("random", random.getstate, random.setstate, random.getstate()),
-            _Generator("numpy.random", np.random.get_state, np.random.set_state, np.random.get_state()),
+            _Generator("random", own.python.getstate, own.python.setstate, own.python.getstate()),
+            _Generator("numpy.random", own.numpy.get_state, own.numpy.set_state, own.numpy.get_state()),
         ]
-        self._device = device if device is not None and device.type == "cuda" else None
-        self._torch_rng = torch.get_rng_state()
-        self._cuda_rng = None if self._device is None else torch.cuda.get_rng_state(self._device)
+        # `from random import random` reaches the shared generator, whose draws may be another thread's.
+        shared = set(_SHARED) if threading.active_count() == 1 else set()
         tensors: dict[int, tuple[str, torch.Tensor]] = {}
         for root in roots:
             for path, found in reachable(root, shared=True):
                 if isinstance(found, torch.Tensor):
                     tensors.setdefault(id(found), (path, found))
+                elif name := _shared_generator(found):
+                    shared.add(name)
                 elif access := _generator_access(found):
                     self._generators.append(_Generator(path, *access, access[0]()))
                 elif (contents := _contents(found)) is not None:
                     self._holders.append((path, found, contents))
+        for name in shared:
+            read = _SHARED[name][1]
+            self._generators.append(_Generator(name, read, lambda state: None, read()))
         self._tensors = list(_back_up(tensors.values(), written))
         self._batches = _batches(self._tensors)
 
@@ -83,7 +97,7 @@ class Snapshot:
                 _refill(holder, saved)
 
     def restore_torch(self) -> list[torch.Tensor]:
-        """Restore only what a graph can change: the tensors' contents and torch's global generators."""
+        """Restore only what a graph can change: the tensors' contents and torch's generators."""
         written = {one for one in self._tensors if one.has_new_version()}
         for tensor in self._tensors:
             tensor.rebind()
@@ -92,9 +106,7 @@ class Snapshot:
             assert one.memory is not None
             one.memory.copy_(before)
             written.add(one)
-        torch.set_rng_state(self._torch_rng)
-        if self._device is not None and self._cuda_rng is not None:
-            torch.cuda.set_rng_state(self._cuda_rng, self._device)
+        own_generators().set_torch_states(self._torch_rng)
         return [one.tensor for one in self._tensors if one in written]
 
 
@@ -193,6 +205,12 @@ def _back_up(
         )
         budget -= tensor.nbytes if is_weight else 0
         yield _SavedTensor(path, tensor, back_up=not is_weight or budget >= 0)
+
+
+def _shared_generator(found: Any) -> str | None:
+    """The name of the process's generator that `found` is, or is a method of. Those are never rewound."""
+    owner = found.__self__ if isinstance(found, types.BuiltinMethodType | types.MethodType) else found
+    return next((name for name, (generator, _) in _SHARED.items() if owner is generator), None)
 
 
 def _generator_access(found: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:

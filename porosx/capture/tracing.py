@@ -22,7 +22,7 @@ from porosx.ir.fake_evaluator import FakeEvaluator
 from porosx.ir.fake_tensors import fake_of
 from porosx.ir.shape_functions import shape_function
 from porosx.ir.symbols import Point, evaluate
-from porosx.process import quiet
+from porosx.process import isolated_trace, quiet
 from porosx.utils.compat import tree_leaves, tree_map_only
 
 Flatten = Callable[[Any], tuple[list[Any], Structure]]
@@ -78,7 +78,8 @@ class Tracer(FakeEvaluator):
             self.cache = TraceCache(self._recorder, self.mode)
             return tuple(map(self._lift, function(*tensors)))
 
-        graph = proxy_tensor.make_fx(recorded, tracing_mode="symbolic", pre_dispatch=True)(*inputs)
+        with isolated_trace():
+            graph = proxy_tensor.make_fx(recorded, tracing_mode="symbolic", pre_dispatch=True)(*inputs)
         graph.graph.set_codegen(fx.graph.CodeGen())
         graph.meta["fake_mode"] = self.mode
         self._tidy(graph)

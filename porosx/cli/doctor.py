@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
-import warnings
 from argparse import Namespace
 
 import torch
@@ -14,7 +13,7 @@ from porosx.engines.tensorrt import library
 from porosx.errors import EngineError, summary
 from porosx.frontends import compiler
 from porosx.options import PorosOptions, default_cache_dir
-from porosx.process import preserved_generators
+from porosx.process import preserved_generators, quiet
 from porosx.utils import VERSION
 
 _PACKAGES = (
@@ -91,8 +90,7 @@ def _trial(name: str, device: torch.device) -> str | None:
     if reason := make_engine(name, options, device).unavailable():
         return reason
     try:
-        with warnings.catch_warnings(), preserved_generators():
-            warnings.simplefilter("ignore")
+        with quiet(), preserved_generators():
             model, example = torch.nn.Conv2d(3, 8, 3).eval().to(device), torch.randn(1, 3, 8, 8).to(device)
             compiler.compile(model, example, options)(example)
     except Exception as error:

@@ -8,7 +8,6 @@ import math
 import numbers
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +22,7 @@ from porosx.compare.timing import Timer, interleave
 from porosx.compare.variants import ModelVariants, Setting, Variant
 from porosx.errors import FileError, OptionError, PorosError, PorosWarning, summary
 from porosx.options import ENGINES, PorosOptions, checked_options
-from porosx.process import preserved_generators
+from porosx.process import compile_lock, preserved_generators, quiet, timing
 from porosx.report import strings
 from porosx.report.progress import Progress
 from porosx.utils import outputs
@@ -60,14 +59,15 @@ def compare(
     options = checked_options(options)
     if output is not None:
         _check_output(output, [one for one in (model, config) if isinstance(one, str | os.PathLike)])
-    with Progress() as progress, torch.no_grad(), preserved_generators():
+    with compile_lock, Progress() as progress, torch.no_grad(), preserved_generators():
         progress.stage("opening the model")
         target = _target(model, inputs, options, config, peers)
         calls = _calls(target)
         with _folder(output) as folder:
             rows, timers = _build_all(target, folder, calls, progress)
         progress.stage("timing")
-        interleave(list(timers.values()), runs, seconds)
+        with timing():
+            interleave(list(timers.values()), runs, seconds)
     tensors = calls[-1].flatten()[0]
     largest = max(tensors, key=lambda tensor: (tensor.ndim, tensor.numel()), default=torch.empty(()))
     batch = largest.shape[0] if largest.ndim > 1 else 1
@@ -179,8 +179,7 @@ def _build(
     target: ModelVariants, variant: Variant, folder: Path, calls: list[Call], expected: list[Outputs]
 ) -> tuple[Row, Timer]:
     """The first variant's outputs become `expected`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PorosWarning)  # The row says what fell back.
+    with quiet(PorosWarning):  # The row says what fell back.
         built = variant.build()
     results = [target.outputs(built.adapt(call).run(built.function)) for call in calls]
     results = [[(name, tensor.to("cpu", copy=True)) for name, tensor in result] for result in results]

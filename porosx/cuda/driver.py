@@ -11,14 +11,13 @@ import ctypes
 import functools
 import importlib
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from porosx.errors import EngineError
-from porosx.process import no_garbage_collection
+from porosx.process import no_garbage_collection, reentrant_lock
 from porosx.utils.compat import current_device, raw_stream
 
 _NON_BLOCKING = 1
@@ -27,7 +26,7 @@ _INVALID_CONTEXT = 201
 _REPLACE = 1
 _ONE = ctypes.c_size_t(1)
 
-gpu_setup = threading.RLock()
+gpu_setup = reentrant_lock()
 """Held to record a CUDA graph, and for whatever a recording or TensorRT cannot bear in another thread."""
 
 _spare_streams: dict[int, list[torch.cuda.ExternalStream]] = {}
@@ -64,6 +63,12 @@ def struct(name: str) -> Any:
 
 def address(struct: Any) -> ctypes.c_void_p:
     return ctypes.c_void_p(struct.getPtr())
+
+
+def empty_cache() -> None:
+    """Give torch's free memory back to the driver, which waits for the GPU and so would break a recording."""
+    with gpu_setup:
+        torch.cuda.empty_cache()
 
 
 def take_stream(index: int) -> torch.cuda.ExternalStream:

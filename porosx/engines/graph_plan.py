@@ -8,6 +8,7 @@ import json
 import torch
 from torch import fx
 
+from porosx.cuda.driver import empty_cache
 from porosx.errors import EngineError, summary
 from porosx.ir import serialization
 
@@ -25,7 +26,7 @@ def unpack(plan: bytes, device: torch.device) -> fx.GraphModule:
         return saved if saved.type == "cpu" else device
 
     if device.type == "cuda":  # Or each weight would pin a large block that earlier runs have left free.
-        torch.cuda.empty_cache()
+        empty_cache()
     try:
         nodes, tensors = torch.load(io.BytesIO(plan), weights_only=True)
         return serialization.decode(json.loads(nodes), tensors, place)

@@ -20,8 +20,8 @@ from porosx.cuda.driver import gpu_setup
 from porosx.engines import graph_plan
 from porosx.engines.base import Engine, Executable, Session
 from porosx.ir import aliasing
-from porosx.process import quiet
-from porosx.utils.compat import FloorDiv
+from porosx.process import no_rewinding, quiet
+from porosx.utils.compat import FloorDiv, disable_current_modes, dispatch_mode_count
 
 _MAX_SHAPES_REMEMBERED = 4096
 
@@ -86,6 +86,9 @@ class InductorExecutable(Executable):
 
     def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         # Dynamo compiles again for each new mode or stride, so every call is made to look alike.
+        if dispatch_mode_count():
+            with disable_current_modes():
+                return self._run(inputs)
         with torch.inference_mode(False), torch.no_grad():
             dense = [(t.clone() if t.is_inference() else t).contiguous().detach() for t in inputs]
             shapes = tuple(tensor.shape for tensor in dense)
@@ -97,7 +100,8 @@ class InductorExecutable(Executable):
         """A run that may compile."""
         for tensor, axes in zip(dense, self._varying, strict=True):
             torch._dynamo.maybe_mark_dynamic(tensor, axes)
-        with gpu_setup, quiet(), torch._inductor.config.patch(freezing=True), _weights_not_cached():
+        freezing = torch._inductor.config.patch(freezing=True)
+        with gpu_setup, quiet(), no_rewinding(), freezing, _weights_not_cached():
             try:
                 results = self._function(*dense)
             except torch._dynamo.exc.FailOnRecompileLimitHit:

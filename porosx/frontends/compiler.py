@@ -18,6 +18,7 @@ from porosx.calls.binding import Binder
 from porosx.calls.inputs import concrete_calls, gather_examples, with_static_optima
 from porosx.calls.signature import Call, Examples
 from porosx.capture import Source, captures, file_kind, model_device
+from porosx.cuda.driver import empty_cache
 from porosx.engines.selection import choose_device, choose_engine, examples_device
 from porosx.errors import CaptureError, FileError, OptionError, warn
 from porosx.frontends import speedup
@@ -28,7 +29,7 @@ from porosx.lowering.cache import EngineCache
 from porosx.lowering.describe import describe_inputs
 from porosx.lowering.usage import weigh_by_usage
 from porosx.options import PorosOptions, checked_options
-from porosx.process import keeping_young, quiet
+from porosx.process import compile_lock, keeping_young, quiet
 from porosx.report.paths import shorten_in_report
 from porosx.report.progress import Progress
 from porosx.report.records import TORCH, Check, Op, Segment
@@ -45,8 +46,9 @@ def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> Por
     """Compile `model` for calls like `inputs`. docs/api.md gives every form of both."""
     options = checked_options(options)
     _check_dump_dir(options)
-    start = time.perf_counter()
-    module = (compile_onnx if _is_onnx(model) else _compile_torch)(model, inputs, options)
+    with compile_lock:
+        start = time.perf_counter()
+        module = (compile_onnx if _is_onnx(model) else _compile_torch)(model, inputs, options)
     module.report.compile_seconds = time.perf_counter() - start
     _publish(module.report, options)
     return module
@@ -59,9 +61,10 @@ def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Rep
     if _is_onnx(model):
         from porosx.lowering.onnx import OnnxLowerer, OnnxSource  # ONNX is slow to import.
 
-        report = OnnxLowerer(OnnxSource.open(model), inputs, options, building=False).plan()
+        with compile_lock:
+            report = OnnxLowerer(OnnxSource.open(model), inputs, options, building=False).plan()
     else:
-        with _compiling(model, inputs, options, building=False) as job:
+        with compile_lock, _compiling(model, inputs, options, building=False) as job:
             verifier = next(job.faithful_captures())
             report, _ = job.lower(verifier.captured, job.lowerer(verifier).plan)
     _publish(report, options)
@@ -75,7 +78,7 @@ def _compile_torch(model: Any, inputs: Any, options: PorosOptions) -> PorosModul
         if job.device.type == "cuda":
             del job
             collect()  # FX graphs are full of cycles, and these hold copies of the weights.
-            torch.cuda.empty_cache()
+            empty_cache()
     return module
 
 
@@ -224,7 +227,7 @@ class _Job:
     def _make_ready(self, module: PorosModule, calls: list[Call], *, timed: bool) -> None:
         self.stage("warming up")
         if self.device.type == "cuda":  # Or a small lasting buffer may pin a large block of the references'.
-            torch.cuda.empty_cache()
+            empty_cache()
         calls = [call for call in calls if module._compiled.accepts(call)]
         with quiet():
             module._warm_up(calls)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -19,13 +18,14 @@ from porosx.capture import Source
 from porosx.errors import PorosError
 from porosx.frontends.state.access import ModelAccess
 from porosx.options import PorosOptions
+from porosx.process import compile_lock, reentrant_lock
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, serve
 from porosx.runtime.profile import profile
 from porosx.runtime.program import plain_inference
 from porosx.runtime.stats import Stats
 
-_reaching = threading.RLock()
+_reaching = reentrant_lock()
 _WARM_UP_CALLS = (
     3  # A shape is recorded as a CUDA graph once it recurs, and TorchScript optimises after two runs.
 )
@@ -100,7 +100,8 @@ class PorosModule(nn.Module):
         compiled, misses = self._compiled, self.stats.misses
         offloaded = compiled.offloaded
         try:
-            return storage.to_bytes(self._bundle, _extra_files)
+            with compile_lock:
+                return storage.to_bytes(self._bundle, _extra_files)
         finally:
             if offloaded and not compiled.offloaded and self.stats.misses == misses:
                 compiled.offload()
@@ -110,7 +111,8 @@ class PorosModule(nn.Module):
         return storage.export_engines(self._bundle, folder)
 
     def __prepare_scriptable__(self) -> torch.jit.ScriptModule:
-        return storage.to_script(self._bundle)
+        with compile_lock:
+            return storage.to_script(self._bundle)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_bytes, (self.save_to_buffer(),)
@@ -118,7 +120,8 @@ class PorosModule(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> PorosModule:
         if storage.has_script_original(self._compiled):  # Its state is TorchScript's to copy.
             return from_bytes(self.save_to_buffer(), self.options)
-        return PorosModule(*storage.duplicate(self._bundle))
+        with compile_lock:
+            return PorosModule(*storage.duplicate(self._bundle))
 
     def __copy__(self) -> PorosModule:
         copied = PorosModule(self._compiled, self.report, self.options)
@@ -275,7 +278,8 @@ def from_bytes(
     data: bytes, options: PorosOptions | None = None, name: str = "the saved model"
 ) -> PorosModule:
     """Pickles name this function."""
-    return PorosModule(*storage.from_bytes(data, options, name))
+    with compile_lock:
+        return PorosModule(*storage.from_bytes(data, options, name))
 
 
 def _same(a: Any, b: Any) -> bool:

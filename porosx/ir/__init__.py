@@ -36,7 +36,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from porosx.calls.signature import ShapeRange
 from porosx.ir.fake_tensors import fake_of
-from porosx.process import preserved_generators
+from porosx.process import may_draw, preserved_generators
 from porosx.utils import compat
 from porosx.utils.compat import FakeTensorMode, enable_python_dispatcher, tree_leaves
 
@@ -159,9 +159,11 @@ def state(graph: fx.GraphModule) -> list[torch.Tensor]:
 @contextlib.contextmanager
 def preserving(graphs: Iterable[fx.GraphModule], device: torch.device) -> Iterator[None]:
     """Undo afterwards all that running the graphs can change: their state, and torch's generators."""
+    graphs = list(graphs)
+    draws = any(may_draw(node.target) for graph in graphs for node in calls(graph))
     saved = [(tensor, tensor.clone()) for graph in graphs for tensor in state(graph)]
     try:
-        with preserved_generators([device]):
+        with preserved_generators() if draws else contextlib.nullcontext():
             yield
     finally:
         for tensor, before in saved:

@@ -17,7 +17,7 @@ from porosx import ir
 from porosx.calls.signature import Call, Examples
 from porosx.ir.captured import Capture, Region
 from porosx.lowering.lowerer import Lowered
-from porosx.process import quiet
+from porosx.process import force_eager, quiet
 from porosx.report.flops import flops_of_call
 from porosx.report.records import Op
 from porosx.utils.compat import TorchDispatchMode, disable_current_modes
@@ -79,7 +79,7 @@ class _Usage(TorchDispatchMode):
         )
         call = call.clone()
         # Below autograd ops arrive as the model names them, such as `lstm`, not as its gates.
-        with preserved(), quiet(), torch.compiler.set_stance("force_eager"):
+        with preserved(), quiet(), force_eager():
             try:
                 with torch._C._AutoDispatchBelowAutograd(), self:
                     call.run(forward)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -13,6 +12,7 @@ from porosx.cuda import driver
 from porosx.cuda.driver import gpu_setup
 from porosx.engines import Executable, Session
 from porosx.errors import EngineError
+from porosx.process import lock
 from porosx.runtime.stats import Stats
 from porosx.utils.compat import current_device, is_capturing, raw_stream
 
@@ -46,7 +46,7 @@ class Runnable(Protocol):
 
 class _GpuSlot:
     def __init__(self, workspace: Workspace) -> None:
-        self.lock = threading.Lock()
+        self.lock = lock()
         self.done = torch.cuda.Event()
         self.workspace = workspace
         self.runs: dict[Runnable, Run] = {}
@@ -67,7 +67,7 @@ class GpuSlots:
         self._index = device.index
         self._scratch_bytes = scratch_bytes
         self._stats = stats
-        self._lock = threading.Lock()
+        self._lock = lock()
         self._slots: list[_GpuSlot] = []
         self._by_stream: dict[int, tuple[_GpuSlot, torch.cuda.Stream]] = {}
         self._last: _GpuSlot | None = None

@@ -6,7 +6,6 @@ It returns nothing where the engine cannot run, and the TorchScript then runs th
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -16,6 +15,7 @@ from porosx.engines import Executable, Session, engine_class, make_engine
 from porosx.errors import OutOfProfileError, PorosError, summary, warn
 from porosx.ir.serialization import tensor_bytes
 from porosx.options import ENGINES, PorosOptions
+from porosx.process import lock
 from porosx.runtime.replay import Replayer
 from porosx.runtime.slots import CpuSlots, GpuSlots, Run, Workspace
 from porosx.runtime.stats import Stats
@@ -48,7 +48,7 @@ class _Sessions:
 
 # By the plan's storage, so that an engine lives as long as the module that holds its plan.
 _plans: weakref.WeakKeyDictionary[torch.UntypedStorage, _LoadedPlan | None] = weakref.WeakKeyDictionary()
-_loading = threading.Lock()
+_loading = lock()
 
 
 def _load(name: str, plan: torch.Tensor, inputs: Sequence[torch.Tensor]) -> _LoadedPlan | None:

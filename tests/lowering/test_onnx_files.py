@@ -283,4 +283,5 @@ def test_models_that_cannot_run(tmp_path, graph, message):
 def test_openvino_computes_in_the_type_asked_for_or_in_float32(denoiser, dtype, name):
     pytest.importorskip("openvino")
     executable = OpenVinoExecutable(Path(denoiser).read_bytes(), dtype)
-    assert executable._model.get_property("INFERENCE_PRECISION_HINT").get_type_name() in (name, "f32")
+    model, _ = executable._model.get()
+    assert model.get_property("INFERENCE_PRECISION_HINT").get_type_name() in (name, "f32")

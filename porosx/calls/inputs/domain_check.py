@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import nn
 
 from porosx.calls.inputs import domains
 from porosx.calls.signature import Call
+from porosx.process import force_eager
 from porosx.utils.compat import TorchDispatchMode
 
 _CONTROL_FLOW = ("cond", "while_loop")
@@ -44,13 +44,8 @@ class DomainCheck:
     @contextlib.contextmanager
     def checking(self, trust: Trust = Trust.NOTHING) -> Iterator[None]:
         # Dynamo, met under a dispatch mode, would give up on that code for the rest of the process.
-        eager = (
-            torch.compiler.set_stance("force_eager")
-            if "torch._dynamo" in sys.modules
-            else contextlib.nullcontext()
-        )
         self.refused = False
-        with eager, torch.jit.optimized_execution(False), _Mode(self, trust):
+        with force_eager(), torch.jit.optimized_execution(False), _Mode(self, trust):
             yield
         if self.refused and trust is not Trust.ALL:
             raise DomainError("an op was given values outside its domain")

@@ -20,7 +20,7 @@ from porosx.capture.torchscript.symbolic_evaluator import SymbolicEvaluator
 from porosx.capture.tracing import Tracer, trace
 from porosx.ir.captured import Capture, Region, Trace
 from porosx.options import PorosOptions
-from porosx.process import quiet
+from porosx.process import preserved_generators, quiet
 
 
 def capture_script(
@@ -39,11 +39,15 @@ def capture_script(
             region = Region("forward", [one for one, _ in traced], module)
             notes = [note for _, notes in traced for note in notes]
             return Capture(route, [region], module, notes=notes, autograd=autograd)
-    devices = (spec.device for group in groups for spec in group.signature.tensors)
-    weights = (tensor.device for tensor in (*module.parameters(), *module.buffers()))
-    snapshot = Snapshot([module], next((d for d in (*devices, *weights) if d.type == "cuda"), None))
+    snapshot = Snapshot([module])
     try:
-        with quiet(), torch.inference_mode(False), torch.no_grad(), torch.jit.optimized_execution(False):
+        with (
+            quiet(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.jit.optimized_execution(False),
+            preserved_generators(),
+        ):
             regions, shell = capture_regions(program, groups, options.unconst_ops_thres)
     finally:
         snapshot.restore()

@@ -7,7 +7,6 @@ types. A dynamic size stays dynamic, under the name of its symbol.
 from __future__ import annotations
 
 import importlib.metadata
-import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,9 +16,10 @@ from torch import fx
 from porosx import ir
 from porosx.engines.onnx.plans import serialise
 from porosx.errors import EngineError, summary
+from porosx.process import reentrant_lock
 from porosx.utils.compat import tree_leaves
 
-_translating = threading.RLock()  # onnxscript keeps its recorder in a global.
+_translating = reentrant_lock()  # onnxscript keeps its recorder in a global.
 
 
 def version() -> str:

@@ -17,6 +17,7 @@ from porosx.engines.base import Executable, Session
 from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.engine import OnnxEngine, shape_difference
 from porosx.errors import EngineError, OutOfProfileError, summary
+from porosx.process import PerProcess
 
 _BFLOAT16 = "tensor(bfloat16)"
 _ONNX_BFLOAT16 = 16
@@ -56,8 +57,8 @@ class OnnxRuntimeExecutable(Executable):
     """One ONNX Runtime session, which any number of threads may run at once."""
 
     def __init__(self, plan: bytes, *, optimise: bool = True) -> None:
-        self._session = open_session(plan, torch.get_num_threads(), optimise)
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        self._session = PerProcess(lambda: open_session(plan, torch.get_num_threads(), optimise))
+        inputs, outputs = self._session.get().get_inputs(), self._session.get().get_outputs()
         self._inputs = [value.name for value in inputs]
         self._outputs = [value.name for value in outputs]
         self._has_bfloat16 = any(value.type == _BFLOAT16 for value in [*inputs, *outputs])
@@ -66,15 +67,15 @@ class OnnxRuntimeExecutable(Executable):
         return self.run
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        dense = [tensor.detach().contiguous() for tensor in tensors]
+        dense, session = [tensor.detach().contiguous() for tensor in tensors], self._session.get()
         try:
             if self._has_bfloat16:
                 feed = dict(zip(self._inputs, map(_to_value, dense), strict=True))
-                return [_from_value(one) for one in self._session.run_with_ort_values(self._outputs, feed)]
+                return [_from_value(one) for one in session.run_with_ort_values(self._outputs, feed)]
             arrays = {
                 name: tensor.numpy(force=True) for name, tensor in zip(self._inputs, dense, strict=True)
             }
-            return [torch.from_numpy(array) for array in self._session.run(self._outputs, arrays)]
+            return [torch.from_numpy(array) for array in session.run(self._outputs, arrays)]
         except Exception as error:
             outside = _OUTSIDE.search(str(error))
             # Some kernels refuse an empty tensor, for which PyTorch has an answer.

@@ -16,6 +16,7 @@ from porosx.engines.onnx.engine import OnnxEngine, shape_difference
 from porosx.engines.onnx.openvino_indices import check_indices
 from porosx.engines.onnx.openvino_limits import fits_int32, inexact
 from porosx.errors import EngineError, OutOfProfileError, summary
+from porosx.process import PerProcess
 
 _PRECISIONS = {torch.float16: ("FP16", "f16"), torch.bfloat16: ("BF16", "bf16")}
 _CACHED_PER_OP, _LEAST_CACHED, _MOST_CACHED = 4, 64, 1024
@@ -28,9 +29,7 @@ def library() -> Any:
     return openvino
 
 
-@functools.cache
-def _core() -> Any:
-    return library().Core()
+_core = PerProcess(lambda: library().Core()).get
 
 
 def _read(plan: bytes) -> Any:
@@ -47,34 +46,41 @@ def _hint(precision: torch.dtype | None) -> str:
     return hint if capability in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") else "f32"
 
 
+def _compile(plan: bytes, precision: torch.dtype | None) -> tuple[Any, bool]:
+    """The compiled model, and whether it has one more output, which reports a bad index."""
+    model, threads = _read(plan), torch.get_num_threads()
+    settings = {
+        "INFERENCE_PRECISION_HINT": _hint(precision),
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+        # It keeps kernels for each shape that it has met, by default 5,000 of every kind.
+        "CPU_RUNTIME_CACHE_CAPACITY": min(
+            max(_CACHED_PER_OP * len(model.get_ops()), _LEAST_CACHED), _MOST_CACHED
+        ),
+    }
+    if threads == 1:  # A stream of one thread swallows exceptions, and leaves the last call's results.
+        settings["NUM_STREAMS"] = 0
+    try:
+        checks_indices = check_indices(model)
+        return _core().compile_model(model, "CPU", settings), checks_indices
+    except Exception as error:
+        raise EngineError(f"OpenVINO cannot compile it: {_message(error)}") from error
+
+
 class OpenVinoExecutable(Executable):
     """A compiled model. `precision` is the type to compute in, where the processor has it."""
 
     def __init__(self, plan: bytes, precision: torch.dtype | None = None) -> None:
-        model, threads = _read(plan), torch.get_num_threads()
-        settings = {
-            "INFERENCE_PRECISION_HINT": _hint(precision),
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_CPU_PINNING": False,
-            # It keeps kernels for each shape that it has met, by default 5,000 of every kind.
-            "CPU_RUNTIME_CACHE_CAPACITY": min(
-                max(_CACHED_PER_OP * len(model.get_ops()), _LEAST_CACHED), _MOST_CACHED
-            ),
-        }
-        if threads == 1:  # A stream of one thread swallows exceptions, and leaves the last call's results.
-            settings["NUM_STREAMS"] = 0
-        self._count = len(model.outputs)
-        try:
-            self._checks_indices = check_indices(model)
-            self._model = _core().compile_model(model, "CPU", settings)
-        except Exception as error:
-            raise EngineError(f"OpenVINO cannot compile it: {_message(error)}") from error
-        self._shapes = [port.get_partial_shape() for port in self._model.inputs]
+        self._model = PerProcess(functools.partial(_compile, plan, precision))
+        model, self._checks_indices = self._model.get()
+        self._count = len(model.outputs) - self._checks_indices
+        self._shapes = [port.get_partial_shape() for port in model.inputs]
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
-        return functools.partial(self._run, self._model.create_infer_request())
+        request = PerProcess(lambda: self._model.get()[0].create_infer_request())
+        return lambda tensors: self._run(request.get(), tensors)
 
     def _run(self, request: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         dense = [tensor.detach().contiguous() for tensor in tensors]

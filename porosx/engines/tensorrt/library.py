@@ -15,12 +15,13 @@ from typing import Any
 import torch
 
 from porosx.errors import EngineError, summary
+from porosx.process import reentrant_lock
 
 FLAVOURS = ("tensorrt", "tensorrt_rtx")
 INSTALL = 'install it with `pip install "porosx[tensorrt]"`, or `pip install "porosx[rtx]"` for TensorRT-RTX'
 
 _log = logging.getLogger("porosx.tensorrt")
-_lock = threading.RLock()
+_lock = reentrant_lock()
 _listeners: dict[object, tuple[int, list[str]]] = {}
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from porosx.frontends.backend.graphs import Role, roles, specialise
 from porosx.frontends.backend.weights import Fingerprint
 from porosx.frontends.compiler import compile as compile_model
 from porosx.options import PorosOptions, checked_options
+from porosx.process import compile_lock, lock
 
 # Dynamo has settled these by the time it hands over a graph.
 _SETTLED = {"device": None, "device_id": -1, "is_dynamic": False, "preprocess_mode": None}
@@ -52,20 +52,23 @@ class GraphDispatcher:
         self._weights: list[int] = []
         self._specialisations: list[_Specialisations] = []
         self._warned = False
-        self._lock = threading.Lock()
+        self._lock = lock()
 
     def call(self, *args: Any) -> Any:
-        with self._lock:
-            effects = self._effects or self._first_call(args)
-            runner = self._graph if effects is None or self._why_unsupported(effects) else self._runner(args)
-        if runner is self._graph or effects is None or not any(effects.differentiable):
+        if Role.OTHER in self._roles:
+            return self._decline("it takes a sparse tensor, a tensor subclass or an object")(*args)
+        effects = self._effects
+        runner = self._runner(effects, args, compiling=False) if effects else None
+        if runner is None:
+            with compile_lock:  # Calls that have their runner carry on meanwhile.
+                effects = self._effects or self._first_call(args)
+                runner = self._runner(effects, args, compiling=True)
+        assert runner is not None and effects is not None
+        if runner is self._graph or not any(effects.differentiable):
             return runner(*args)
         return Recomputed.apply(runner, self._graph, effects.differentiable, *args)
 
-    def _first_call(self, args: Sequence[Any]) -> GraphEffects | None:
-        if Role.OTHER in self._roles:
-            self._decline("it takes a sparse tensor, a tensor subclass or an object")
-            return None
+    def _first_call(self, args: Sequence[Any]) -> GraphEffects:
         self._options()
         effects = observe(self._graph, args)
         if reason := self._why_unsupported(effects):
@@ -82,19 +85,25 @@ class GraphDispatcher:
             return "it needs gradients and has side effects; use .eval() and torch.no_grad() for inference"
         return None
 
-    def _runner(self, args: Sequence[Any]) -> Runner:
-        entry = self._specialisations_for(args)
+    def _runner(self, effects: GraphEffects, args: Sequence[Any], *, compiling: bool) -> Runner | None:
+        """None if there is none yet, unless `compiling`."""
+        if self._why_unsupported(effects):
+            return self._graph
+        with self._lock:
+            entry = self._specialisations_for(args)
         # As text, so that NaN equals itself.
         numbers = [
             repr(args[i].item() if isinstance(args[i], torch.Tensor) else args[i]) for i in self._numbers
         ]
         key = (*numbers, *(args[index].shape for index in self._inputs))
         if key not in entry.runners:
-            if len(entry.runners) == _SHAPES:
+            if len(entry.runners) >= _SHAPES:
                 return self._decline(
                     f"it is already compiled for {_SHAPES} other shapes or numbers; "
                     "for a range of shapes, use porosx.compile with porosx.Input"
                 )
+            if not compiling:
+                return None
             entry.runners[key] = self._compile(args, [] if entry.weights is None else self._weights)
         return entry.runners[key]
 

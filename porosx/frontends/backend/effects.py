@@ -30,7 +30,7 @@ def observe(function: Callable[..., Any], args: Sequence[Any]) -> GraphEffects:
     gpus = list({arg.device for arg in args if isinstance(arg, torch.Tensor) and arg.is_cuda})
     grad = torch.is_grad_enabled()
     # Tensors that are made in inference mode do not count their versions.
-    with torch.inference_mode(False), torch.set_grad_enabled(grad), preserved_generators(gpus):
+    with torch.inference_mode(False), torch.set_grad_enabled(grad), preserved_generators():
         copies = map_tensors(torch.clone, list(args))
         versions = {i: copy._version for i, copy in enumerate(copies) if isinstance(copy, torch.Tensor)}
         generators = _generators(gpus)

@@ -1,0 +1,28 @@
+"""All that touches process-wide state. Other threads must not notice it, nor a forked child inherit it."""
+
+from porosx.process.collector import keeping_young, no_garbage_collection
+from porosx.process.forking import PerProcess, lock, reentrant_lock
+from porosx.process.generators import may_draw, no_rewinding, own_generators, preserved_generators, timing
+from porosx.process.precision import exact_float32
+from porosx.process.silence import muted, quiet
+from porosx.process.tracing import compile_lock, export_switches, force_eager, isolated_trace
+
+__all__ = [
+    "PerProcess",
+    "compile_lock",
+    "exact_float32",
+    "export_switches",
+    "force_eager",
+    "isolated_trace",
+    "keeping_young",
+    "lock",
+    "may_draw",
+    "muted",
+    "no_garbage_collection",
+    "no_rewinding",
+    "own_generators",
+    "preserved_generators",
+    "quiet",
+    "reentrant_lock",
+    "timing",
+]

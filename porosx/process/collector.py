@@ -1,0 +1,51 @@
+"""Control of Python's garbage collector, which has no setting for one thread."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from porosx.process.forking import lock, undoing
+
+_NEVER = 1 << 30
+_owner = lock()
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """For recording a CUDA graph, which a finaliser that waited for the GPU would break."""
+    enabled = gc.isenabled()
+    with undoing(gc.enable if enabled else gc.disable):
+        gc.disable()
+        yield
+
+
+@contextlib.contextmanager
+def keeping_young() -> Iterator[Callable[[], Any]]:
+    """No object made in the block reaches the oldest generation, so the function that it gives can skip that.
+
+    The youngest generation is collected as usual. The function frees every cycle of the block's objects.
+    Full collections would otherwise take about a tenth of a compile.
+    """
+    if sys.version_info >= (3, 14) or not _owner.acquire(blocking=False):  # 3.14 has other generations.
+        yield gc.collect
+        return
+    thresholds, before = gc.get_threshold(), _promotions()
+
+    def collect() -> None:
+        gc.collect(1 if _promotions() == before else 2)
+
+    try:
+        with undoing(lambda: gc.set_threshold(*thresholds)):
+            gc.set_threshold(thresholds[0], _NEVER, _NEVER)
+            yield collect
+    finally:
+        _owner.release()
+
+
+def _promotions() -> int:
+    """How many collections have moved objects to the oldest generation."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])

@@ -1,0 +1,151 @@
+"""Thread-local overrides of module attributes, of functions and of operators."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import torch
+
+from porosx.process.forking import reentrant_lock, undoing
+from porosx.utils.compat import TorchDispatchMode, tree_leaves
+
+_lock = reentrant_lock()
+_proxies: dict[tuple[types.ModuleType, str], _ThreadProxy] = {}
+_users: collections.Counter[tuple[types.ModuleType, str]] = collections.Counter()
+
+
+class _ThreadProxy(threading.local):
+    """Acts as `usual`, except in a thread that has set its own `target`. It is safe to keep for good."""
+
+    def __init__(self, usual: Any) -> None:  # It runs once in each thread.
+        self.usual = self.target = usual
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.target(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.target, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.target[index]
+
+    def __len__(self) -> int:
+        return self.target.__len__()
+
+    def __bool__(self) -> bool:
+        return bool(self.target)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.usual.__reduce_ex__(protocol)
+
+
+@contextlib.contextmanager
+def overridden(module: types.ModuleType, values: Mapping[str, Any]) -> Iterator[None]:
+    """In this thread, the module's attributes act as `values`."""
+    before: dict[str, tuple[_ThreadProxy, Any]] = {}
+
+    def undo() -> None:
+        with _lock:
+            for name, (proxy, _) in before.items():
+                _users[module, name] -= 1
+                if not _users[module, name] and getattr(module, name) is proxy:
+                    setattr(module, name, proxy.usual)
+
+    try:
+        with undoing(undo):
+            with _lock:
+                for name, value in values.items():
+                    found, proxy = getattr(module, name), _proxies.get((module, name))
+                    if proxy is None or not (found is proxy or found is proxy.usual):
+                        proxy = _proxies[module, name] = _ThreadProxy(found)
+                    _users[module, name] += 1
+                    before[name], proxy.target = (proxy, proxy.target), value
+                    setattr(module, name, proxy)
+            yield
+    finally:
+        for proxy, target in before.values():
+            proxy.target = target
+
+
+def _forward(*args: Any, _proxy: Any, **kwargs: Any) -> Any:
+    return _proxy(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def redirected(
+    function: Any, here: Callable[..., Any] | None, elsewhere: Callable[..., Any] | None = None
+) -> Iterator[None]:
+    """A Python function acts as `here` in this thread and as `elsewhere` in others; None is as before.
+
+    It stays the same object, since modules import it by name and Dynamo knows it by identity.
+    The caller holds the compile lock.
+    """
+    code, defaults = function.__code__, function.__kwdefaults__
+    usual = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
+    usual.__kwdefaults__ = defaults
+    proxy = _ThreadProxy(elsewhere or usual)
+    proxy.target = here or usual
+
+    def undo() -> None:
+        function.__code__, function.__kwdefaults__ = code, defaults
+
+    with undoing(undo):
+        function.__kwdefaults__ = {**(defaults or {}), "_proxy": proxy}
+        function.__code__ = _forward.__code__
+        yield
+
+
+class OperatorOverride(TorchDispatchMode):
+    """A dispatch mode that leaves alone the process-wide flags by which other modes turn Dynamo off."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    @classmethod
+    def active(cls) -> Self | None:
+        modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+        return next((mode for mode in modes if isinstance(mode, cls)), None)
+
+    def look_inside(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run an op so that the mode also sees the ops that its kernel calls."""
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        python = torch._C.DispatchKey.Python
+        keys = [torch._C._dispatch_keys(tensor) for tensor in tensors]
+        if not keys or any(one.has(python) for one in keys) or is_faking():
+            return op(*args, **kwargs)
+        below = functools.reduce(lambda a, b: a | b, keys) & torch._C._dispatch_keyset_full_after(python)
+        with self:
+            return op.redispatch(below, *args, **kwargs)
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an op is made of others. ATen's reach a mode whole only in inference mode."""
+    if op.namespace == "prim" or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    return op.namespace != "aten" or op.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.CompositeImplicitAutograd
+    )
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from torch import nn
+
+from porosx.process import exact_float32
+from porosx.process.precision import WithoutTF32
+
+LAYERS = {
+    "convolution": lambda: (nn.Conv2d(64, 64, 3), (4, 64, 16, 16)),
+    "transposed": lambda: (nn.ConvTranspose1d(64, 64, 3, stride=2), (4, 64, 64)),
+    "linear": lambda: (nn.Linear(256, 256), (4, 32, 256)),
+    "lstm": lambda: (nn.LSTM(128, 128, 2), (8, 32, 128)),
+    "encoder": lambda: (nn.TransformerEncoderLayer(128, 4, 128, batch_first=True), (4, 32, 128)),
+}
+
+
+@pytest.fixture(params=["none", "tf32"])
+def matmul(request):
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, request.param
+    yield
+    settings.fp32_precision = before
+
+
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", LAYERS)
+def test_products_are_exact_while_the_flags_allow_tf32(name, grad_mode, matmul, device):
+    def first(result):
+        return result[0] if isinstance(result, tuple) else result
+
+    layer, shape = LAYERS[name]()
+    layer, x = layer.eval().to(device), torch.randn(shape, device=device)
+    before = torch.backends.cudnn.conv.fp32_precision
+    with grad_mode(), exact_float32() if device == "cuda" else WithoutTF32("cpu"):
+        got = first(layer(x))
+        assert torch.backends.cudnn.conv.fp32_precision == before
+    expected = first(layer.double()(x.double()))
+    assert got.dtype == torch.float32 and (got - expected).norm() < 2e-5 * expected.norm()
