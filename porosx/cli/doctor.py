@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import platform
 from argparse import Namespace
 
 import torch
 
+from porosx.cuda import hardware
 from porosx.engines import default_engine, engine_classes, make_engine
 from porosx.engines.tensorrt import library
+from porosx.engines.tensorrt.hardware import card_reason, is_doubtful, op_reason
 from porosx.errors import EngineError, summary
 from porosx.frontends import compiler
 from porosx.options import PorosOptions, default_cache_dir
@@ -71,10 +74,33 @@ def _devices() -> dict[str, str]:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
         details = f"{gpu.total_memory / 2**30:.0f} GiB, sm_{gpu.major}{gpu.minor}, CUDA {torch.version.cuda}"
-        found[f"GPU {index}"] = f"{gpu.name}, {details}"
-    if len(found) == 1:
+        found[f"GPU {index}"] = "; ".join([f"{gpu.name}, {details}", *card_notes((gpu.major, gpu.minor))])
+    with contextlib.suppress(EngineError):
+        found["driver"] = describe_driver(hardware.driver_version(), torch.version.cuda)
+    if "GPU 0" not in found:
         found["GPU"] = "none that PyTorch can use" if torch.version.cuda else "none: this PyTorch has no CUDA"
     return found
+
+
+def card_notes(card: hardware.Capability) -> list[str]:
+    """What the installed TensorRT cannot do on a card."""
+    if reason := card_reason(card):
+        return [f"unsupported: {reason}"]
+    rtx = library.is_rtx()
+    notes = [
+        op_reason(card, [torch.bfloat16], rtx=rtx),
+        op_reason(card, [torch.float32], rtx=rtx, gemm=True),
+        op_reason(card, [], rtx=rtx, conv3d=True),
+    ]
+    if rtx and is_doubtful(card, rtx=rtx, version=library.load().__version__):
+        notes.append("NVIDIA does not list it for TensorRT-RTX")
+    return [note for note in notes if note]
+
+
+def describe_driver(version: hardware.CudaVersion, torch_cuda: str | None) -> str:
+    needed = (int(torch_cuda.partition(".")[0]) if torch_cuda else 0, 0)
+    problem = hardware.old_driver(version, needed, "this PyTorch") or hardware.graph_limit(version)
+    return f"too old: {problem}" if problem else f"for CUDA {version[0]}.{version[1]}"
 
 
 def _without_gpu() -> str:

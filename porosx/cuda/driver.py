@@ -36,16 +36,27 @@ _sides: dict[int, list[torch.cuda.ExternalStream]] = {}
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise EngineError(f"the NVIDIA driver cannot be loaded: {error}") from None
+
+
+def entry_point(library: ctypes.CDLL, name: str) -> Any:
+    try:
+        return getattr(library, name)
+    except AttributeError:
+        raise EngineError(f"the NVIDIA driver lacks {name}; update it to release 545 or later") from None
 
 
 def call(name: str, *args: Any) -> None:
-    status = getattr(_driver(), name)(*args)
+    function = entry_point(_driver(), name)
+    status = function(*args)
     if status == _INVALID_CONTEXT:  # This thread has not used the GPU yet.
         context = ctypes.c_void_p()
         _driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), current_device())
         _driver().cuCtxSetCurrent(context)
-        status = getattr(_driver(), name)(*args)
+        status = function(*args)
     if status:
         text = ctypes.c_char_p()
         _driver().cuGetErrorString(status, ctypes.byref(text))
@@ -58,7 +69,10 @@ def struct(name: str) -> Any:
     Calls do not go through cuda-bindings: its functions change their arguments between CUDA 12 and 13, and
     the releases that torch 2.11 installs return the data of a graph's edges in freed memory.
     """
-    return getattr(importlib.import_module("cuda.bindings.driver"), name)()
+    try:
+        return getattr(importlib.import_module("cuda.bindings.driver"), name)()
+    except (ImportError, AttributeError) as error:
+        raise EngineError(f"CUDA graphs need cuda-bindings 12.4 or later ({error})") from None
 
 
 def address(struct: Any) -> ctypes.c_void_p:
@@ -129,7 +143,12 @@ def last_recorded(stream: int) -> ctypes.c_void_p:
 
 
 class MemoryPool:
-    """Memory that stays reserved for graphs that never run at the same time."""
+    """Memory that stays reserved for graphs that never run at the same time.
+
+    In torch 2.14 a pool no longer tells the allocator of a capture. That takes `markCaptureBegin`, which only
+    `torch.cuda.CUDAGraph` can call. So a recording must not depend on it: it is relaxed, which allows the
+    allocator's queries of events; nothing in it calls `record_stream`; and `empty_cache` waits for it.
+    """
 
     def __init__(self, index: int) -> None:
         self._index = index

@@ -13,6 +13,7 @@ import torch
 
 from porosx.cuda import driver
 from porosx.cuda.copies import with_kernels_only
+from porosx.process import timing
 
 _ROUNDS, _MAX_ROUNDS = 7, 60
 _HEAD_START = 400_000
@@ -53,10 +54,11 @@ def least_seconds(
     while len(times) < calls and sum(times) < seconds * (5 if len(times) == 1 else 1):
         function = prepare()
         _wait(device)
-        start = time.perf_counter()
-        function()
-        _wait(device)
-        times.append(max(time.perf_counter() - start, 1e-9))
+        with timing() if times else contextlib.nullcontext():  # The first call shows whether it draws.
+            start = time.perf_counter()
+            function()
+            _wait(device)
+            times.append(max(time.perf_counter() - start, 1e-9))
     return min(times)
 
 

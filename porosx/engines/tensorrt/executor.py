@@ -48,8 +48,9 @@ class TensorRTExecutable(Executable):
         """The context of a session that has ended, and the end of its work. A new one costs much memory."""
         with gpu_setup, torch.cuda.device(device), library.collect_errors() as errors:
             runtime = trt.Runtime(library.logger())
-            self.engine = runtime.deserialize_cuda_engine(plan)
-            if self.engine is None:
+            with library.collect_errors(strays=False) as own:
+                self.engine = runtime.deserialize_cuda_engine(plan)
+            if self.engine is None or own:
                 raise _failure("load the engine", errors)
             self._config, self._kernels = self._configure(trt, kernel_cache)
         self._runtime = runtime  # Set last, so that it is released after the engine.
@@ -87,13 +88,18 @@ class TensorRTExecutable(Executable):
         return tuple(low), tuple(high)
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
-        with gpu_setup, torch.cuda.device(self.device), library.collect_errors() as errors:
+        with (
+            gpu_setup,
+            torch.cuda.device(self.device),
+            library.collect_errors() as errors,
+            library.collect_errors(strays=False) as own,
+        ):
             if self.spare:
                 context, done = self.spare.pop()
                 done.synchronize()
             else:
                 context = self.engine.create_execution_context(self._config)
-        if context is None:
+        if context is None or own:
             raise _failure("create an execution context", errors)
         return _Session(self, context, scratch)
 
@@ -155,7 +161,7 @@ class _Session:
     def _set_shapes(self, shapes: list[Any]) -> None:
         executable, context = self._executable, self._context
         self._input_shapes = None
-        with library.collect_errors() as errors:
+        with library.collect_errors(strays=False) as errors:
             for name, shape in zip(executable.inputs, shapes, strict=True):
                 low, high = executable.ranges[name]
                 inside = len(shape) == len(low) and all(
@@ -201,6 +207,7 @@ class _Session:
             caller.wait_stream(side)
 
     def _enqueue(self) -> None:
-        with library.collect_errors() as errors:
-            if not self._context.execute_async_v3(raw_stream(current_device())):
+        with library.collect_errors(strays=False) as errors:
+            # It may return true after logging that a kernel could not be compiled, and leave zeros.
+            if not self._context.execute_async_v3(raw_stream(current_device())) or errors:
                 raise _failure("run the engine", errors)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import logging
 import threading
@@ -22,7 +23,7 @@ INSTALL = 'install it with `pip install "porosx[tensorrt]"`, or `pip install "po
 
 _log = logging.getLogger("porosx.tensorrt")
 _lock = reentrant_lock()
-_listeners: dict[object, tuple[int, list[str]]] = {}
+_listeners: dict[object, tuple[int, bool, list[str]]] = {}
 
 
 def load() -> ModuleType:
@@ -43,11 +44,24 @@ def is_rtx() -> bool:
         return False
 
 
+@functools.cache
+def cuda_major(flavour: str) -> int | None:
+    """The oldest CUDA that an installed wheel of the library is for. None if it is not from a wheel."""
+    for major in (12, 13):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            importlib.metadata.version(f"{flavour}_cu{major}_libs")
+            return major
+    return None
+
+
 @contextlib.contextmanager
-def collect_errors() -> Iterator[list[str]]:
-    """A list that receives the errors that TensorRT logs during the block."""
+def collect_errors(*, strays: bool = True) -> Iterator[list[str]]:
+    """A list that receives the errors that TensorRT logs during the block.
+
+    `strays` adds those from TensorRT's own threads, which may belong to another thread's build.
+    """
     key, messages = object(), list[str]()
-    _listeners[key] = (threading.get_ident(), messages)
+    _listeners[key] = (threading.get_ident(), strays, messages)
     try:
         yield messages
     finally:
@@ -55,10 +69,10 @@ def collect_errors() -> Iterator[list[str]]:
 
 
 def _report(message: str) -> None:
-    # TensorRT also logs from threads of its own. Whose work that was is unknown, so everyone hears it.
+    # TensorRT also logs from threads of its own. Whose work that was is unknown, so all who ask hear it.
     listeners = list(_listeners.copy().values())
-    own = [messages for thread, messages in listeners if thread == threading.get_ident()]
-    for messages in own or [messages for _, messages in listeners]:
+    own = [messages for thread, _, messages in listeners if thread == threading.get_ident()]
+    for messages in own or [messages for _, strays, messages in listeners if strays]:
         messages.append(message)
 
 
@@ -81,6 +95,8 @@ def _search() -> tuple[ModuleType, Any] | str:
             found = module, _make_logger(module)
             if name != installed[-1]:
                 _try_builder(*found)
+            if hasattr(module, "init_libnvinfer_plugins"):  # The parser needs them for ops such as RoiAlign.
+                module.init_libnvinfer_plugins(found[1], "")
             return found
         except Exception as error:
             problems.append(f"{name} does not work here ({summary(error)})")
@@ -95,8 +111,8 @@ def _is_installed(name: str) -> bool:
 
 
 def _check(module: ModuleType, name: str) -> None:
-    if not hasattr(getattr(module, "INetworkDefinition", None), "add_unsqueeze"):
-        raise EngineError(f"{name} {getattr(module, '__version__', '')} is older than TensorRT 10.7")
+    if not hasattr(getattr(module, "INetworkDefinition", None), "add_cumulative"):
+        raise EngineError(f"{name} {getattr(module, '__version__', '')} is older than TensorRT 10.8")
 
 
 def _try_builder(module: ModuleType, log: Any) -> None:

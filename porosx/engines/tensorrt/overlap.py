@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from porosx.cuda import driver
+from porosx.cuda import driver, hardware
 from porosx.errors import EngineError
 from porosx.utils.compat import current_device, is_capturing, raw_stream
 
@@ -38,6 +38,8 @@ class Overlap:
         self._possible = torch.cuda.get_device_capability(device) >= (9, 0)
         self._tested: set[Hashable] = set()
         self.serial = self._possible and engine_name == _AT_RISK
+        if self.serial and (reason := hardware.graph_limit(hardware.driver_version())):
+            raise EngineError(f"its kernels must be kept from overlapping, in a graph, but {reason}")
 
     def test(
         self,

@@ -7,7 +7,8 @@ from torch import fx
 
 from porosx import ir
 from porosx.calls.signature import dtype_name
-from porosx.engines.tensorrt import library, registry, sizes
+from porosx.cuda.hardware import Capability, capability, has_tf32
+from porosx.engines.tensorrt import hardware, library, registry, sizes
 from porosx.engines.tensorrt.layers import MAX_DIMS, TYPES
 from porosx.options import PorosOptions
 
@@ -27,9 +28,25 @@ def reason(node: fx.Node, options: PorosOptions, device: torch.device) -> str | 
             return found
     if any(isinstance(argument, complex) for argument in node.args):
         return "TensorRT has no complex numbers"
-    if converter.tf32 and not options.use_nvidia_tf32 and _is_float32(node) and library.is_rtx():
+    card = capability(device)
+    if card == hardware.TURING and (found := card_reason(node, card, rtx=library.is_rtx())):
+        return found
+    strict = converter.tf32 and not options.use_nvidia_tf32 and _is_float32(node)
+    if strict and has_tf32(card) and library.is_rtx():
         return "use_nvidia_tf32 is off, and TensorRT-RTX multiplies float32 matrices in TF32 regardless"
     return converter.declines(node)
+
+
+def card_reason(node: fx.Node, card: Capability, *, rtx: bool) -> str | None:
+    """Why a card of this compute capability cannot run an op that has a converter."""
+    name, results = ir.op_name(node), ir.tensors(node)
+    convolves = "conv" in name and ir.is_product(node)
+    gemm = ir.is_product(node) and not convolves
+    conv3d = convolves and "transpose" not in name and not ir.arguments(node).get("transposed")
+    conv3d = conv3d and ir.tensors(ir.arguments(node)["weight"])[0].ndim == 5
+    operands = (tensor.dtype for used in node.all_input_nodes for tensor in ir.tensors(used))
+    dtypes = {results[0].dtype, *(dtype for dtype in operands if dtype == torch.bfloat16)}
+    return hardware.op_reason(card, dtypes, rtx=rtx, gemm=gemm, conv3d=conv3d)
 
 
 def _is_float32(node: fx.Node) -> bool:
