@@ -45,13 +45,13 @@ def undoing(undo: Callable[[], Any]) -> Iterator[None]:
 
 
 class PerProcess(Generic[T]):
-    """An object that owns threads. A child makes its own at first use.
+    """An object that owns threads. A child makes its own at first use, unless it can use the `inherited` one.
 
     The child never frees the parent's, whose destructor would wait for threads that the child does not have.
     """
 
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make, self._lock = make, lock()
+    def __init__(self, make: Callable[[], T], *, inherited: bool = False) -> None:
+        self._make, self._inherited, self._lock = make, inherited, lock()
         self._value: T | None = None
         _values.add(self)
 
@@ -65,7 +65,8 @@ class PerProcess(Generic[T]):
     def _abandon(self) -> None:
         if self._value is not None:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._value))
-            self._value = None
+            if not self._inherited:
+                self._value = None
 
 
 def _after_fork() -> None:

@@ -9,7 +9,7 @@ import gc, os, signal, sys, threading, torch, porosx
 
 def in_child(work):
     if not (child := os.fork()):
-        signal.alarm(100)
+        signal.alarm(60)
         work()
         sys.exit(0)
     assert os.waitpid(child, 0)[1] == 0, work.__name__
@@ -60,5 +60,7 @@ os._exit(0)
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_a_forked_child_can_call_delete_compile_and_exit():
     engines = [name for name in ("onnxruntime", "openvino") if importlib.util.find_spec(name)]
-    done = subprocess.run([sys.executable, "-c", PROGRAM, *engines], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "faulthandler", "-c", PROGRAM, *engines], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr

@@ -35,7 +35,7 @@ def meanwhile(function):
     results = []
     with ThreadPoolExecutor(1) as other:
         # The model cannot reach the results through an iterator, so they do not count as its state.
-        PROBES[:] = [iter(lambda: results.append(other.submit(function).result(120)), 0).__next__]
+        PROBES[:] = [iter(lambda: results.append(other.submit(function).result(30)), 0).__next__]
         yield results
 
 
@@ -64,7 +64,7 @@ def test_another_threads_random_numbers_are_those_of_its_seed(device):
 
 def test_another_thread_sees_the_usual_process(device):
     x, linear = torch.ones(3), nn.Linear(3, 3)
-    optimised = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager", fullgraph=True)
+    optimised = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)
     optimised(x)
 
     def look():

@@ -29,7 +29,8 @@ def library() -> Any:
     return openvino
 
 
-_core = PerProcess(lambda: library().Core()).get
+# A second core in a forked child can hang, while the first works there on the calling thread.
+_core = PerProcess(lambda: library().Core(), inherited=True).get
 
 
 def _read(plan: bytes) -> Any:
@@ -73,13 +74,13 @@ class OpenVinoExecutable(Executable):
     """A compiled model. `precision` is the type to compute in, where the processor has it."""
 
     def __init__(self, plan: bytes, precision: torch.dtype | None = None) -> None:
-        self._model = PerProcess(functools.partial(_compile, plan, precision))
+        self._model = PerProcess(functools.partial(_compile, plan, precision), inherited=True)
         model, self._checks_indices = self._model.get()
         self._count = len(model.outputs) - self._checks_indices
         self._shapes = [port.get_partial_shape() for port in model.inputs]
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
-        request = PerProcess(lambda: self._model.get()[0].create_infer_request())
+        request = PerProcess(lambda: self._model.get()[0].create_infer_request(), inherited=True)
         return lambda tensors: self._run(request.get(), tensors)
 
     def _run(self, request: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -13,15 +13,19 @@ from torch import fx
 
 from porosx import ir
 from porosx.calls.signature import ShapeRange
+from porosx.cuda.hardware import Capability, capability, driver_version, has_tf32, old_driver
 from porosx.engines.base import Engine, Executable
 from porosx.engines.onnx import plans
-from porosx.engines.tensorrt import library, onnx_parser, overlap, registry, slow_cases, support
+from porosx.engines.tensorrt import hardware, library, onnx_parser, overlap, registry, slow_cases, support
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.precision import MatmulPrecision
 from porosx.engines.tensorrt.sizes import static_number
+from porosx.engines.tensorrt.timing_cache import timing_cache
 from porosx.engines.tensorrt.translate import describe, translate
 from porosx.engines.tensorrt.value import HALVES
 from porosx.errors import EngineError
+
+_trials: dict[Capability, str | None] = {}
 
 
 class TensorRTEngine(Engine):
@@ -39,10 +43,36 @@ class TensorRTEngine(Engine):
             return f"TensorRT runs on NVIDIA GPUs, not on {self.device}"
         if not torch.cuda.is_available():
             return "TensorRT needs an NVIDIA GPU, and PyTorch finds none"
+        card = torch.cuda.get_device_capability(self.device)
+        if reason := hardware.card_reason(card):
+            return reason
         try:
-            library.load()
+            trt = library.load()
+            needed = (library.cuda_major(trt.__name__) or 12, 0)
+            if reason := old_driver(driver_version(), needed, f"this {trt.__name__}"):
+                return f"{reason}. Update the driver, or install the extra for CUDA 12"
         except EngineError as error:
             return str(error)
+        if not hardware.is_doubtful(card, rtx=library.is_rtx(), version=trt.__version__):
+            return None
+        if card not in _trials:
+            _trials[card] = self._trial()
+        return _trials[card]
+
+    def _trial(self) -> str | None:
+        """Why the smallest engine does not build and run."""
+
+        def fill(definition: Any, errors: list[str]) -> dict[str, ShapeRange]:
+            trt = library.load()
+            x = definition.add_input("x", trt.float32, (4,))
+            definition.mark_output(definition.add_activation(x, trt.ActivationType.RELU).get_output(0))
+            return {}
+
+        try:
+            x = torch.ones(4, dtype=torch.float32, device=self.device)
+            self.load(self._build_network(fill, _first)).session()([x])[0].cpu()
+        except EngineError as error:
+            return f"NVIDIA does not list this GPU for {self.version()}, and it fails: {error}"
         return None
 
     def version(self) -> str:
@@ -61,7 +91,7 @@ class TensorRTEngine(Engine):
         def fill(definition: Any, errors: list[str]) -> dict[str, ShapeRange]:
             nonlocal net  # It owns the weights, which must outlive the build.
             net = Network(library.load(), definition, self.options.long_to_int)
-            net.precision, net.allows_tf32 = self._precision, self.options.use_nvidia_tf32
+            net.precision, net.allows_tf32 = self._precision, self._uses_tf32()
             ranges = _ranges(segment)
             translate(segment, net, errors)
             return ranges
@@ -87,7 +117,7 @@ class TensorRTEngine(Engine):
         return None
 
     def forces_tf32(self) -> str | None:
-        return "TensorRT-RTX" if library.is_rtx() else None
+        return "TensorRT-RTX" if library.is_rtx() and has_tf32(capability(self.device)) else None
 
     def far_slower(self, nodes: Sequence[fx.Node]) -> str | None:
         return slow_cases.reason(nodes) if library.is_rtx() else None
@@ -98,7 +128,7 @@ class TensorRTEngine(Engine):
     def more_exact(self, segment: fx.GraphModule) -> Iterator[Engine]:
         dtypes = {t.dtype for node in ir.calls(segment) if ir.is_product(node) for t in ir.tensors(node)}
         halves = not dtypes.isdisjoint(HALVES)
-        if halves or (torch.float32 in dtypes and self.options.use_nvidia_tf32):
+        if halves or (torch.float32 in dtypes and self._uses_tf32()):
             for precision in self._precision.higher(halves=halves):
                 precise = copy.copy(self)
                 precise._precision, precise.care = precision, str(precision)
@@ -127,8 +157,12 @@ class TensorRTEngine(Engine):
                 for name, shapes in ranges.items():
                     profile.set_shape(name, *shapes)
                 config.add_optimization_profile(profile)
+            rtx = library.is_rtx()
+            if reason := hardware.network_reason(capability(self.device), definition, rtx=rtx):
+                raise EngineError(reason)
             overlap.mark_if_at_risk(trt, definition)
-            plan = builder.build_serialized_network(definition, config)
+            with timing_cache(config, None if rtx else self.options.cache_dir, self.version()):
+                plan = builder.build_serialized_network(definition, config)
         if plan is None:
             raise EngineError(explain(errors))
         return bytes(plan)
@@ -137,6 +171,9 @@ class TensorRTEngine(Engine):
         from porosx.engines.tensorrt.executor import TensorRTExecutable
 
         return TensorRTExecutable(plan, self.device, kernel_cache)
+
+    def _uses_tf32(self) -> bool:
+        return self.options.use_nvidia_tf32 and has_tf32(capability(self.device))
 
     def _has_gpu(self) -> bool:
         return self.device.type == "cuda" and torch.cuda.is_available()

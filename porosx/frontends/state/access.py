@@ -18,6 +18,7 @@ from porosx.capture.source import Source
 from porosx.errors import ShapeMissError, warn
 from porosx.frontends.state.methods import Redirect, is_method, why_not_accelerated
 from porosx.frontends.state.watch import Watch
+from porosx.process import lock
 from porosx.runtime.compiled import Compiled, serve_eagerly
 from porosx.runtime.stats import Stats
 
@@ -29,7 +30,7 @@ class ModelAccess:
         self._compiled, self.model = compiled, source.module
         self.watch = Watch(compiled, source)
         self.redirect = Redirect(self.model)
-        self._lock = threading.Lock()
+        self._lock = lock()
 
     def guarded(self, forward: Callable[..., Any], stats: Stats, on_shape_miss: str) -> Callable[..., Any]:
         """`forward`, or the model itself for as long as that differs from what was compiled."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections.abc
 import contextlib
 import inspect
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from porosx.frontends.state.escape import out_of_reach
 from porosx.frontends.state.records import ContainerRecord, QuickCheck, TensorRecord, checksum
 from porosx.frontends.state.replacement import StateRecord
 from porosx.ir.aliasing import storage
+from porosx.process import reentrant_lock
 from porosx.runtime.compiled import Compiled
 
 _WORTH_RELEASING = 16  # So many objects are checked in a few microseconds.
@@ -35,7 +35,7 @@ class Watch:
 
     def __init__(self, compiled: Compiled, source: Source) -> None:
         self._compiled, self._model = compiled, source.module
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         self._dependencies = Dependencies(compiled, source)
         self._searched: int | None = None
         """The weights' place when the dependencies were found. None if calls may have changed them since."""
