@@ -12,7 +12,8 @@ def in_child(work):
         signal.alarm(60)
         work()
         sys.exit(0)
-    assert os.waitpid(child, 0)[1] == 0, work.__name__
+    status = os.waitpid(child, 0)[1]
+    assert status == 0, (work.__name__, status)
 
 def nothing():
     pass
