@@ -31,7 +31,7 @@ def call_and_delete():
 
 def compile_again():
     assert gc.get_threshold() == thresholds
-    modules.append(porosx.compile(model, x, porosx.PorosOptions(engine=sys.argv[-1], cache_dir=None)))
+    modules.append(porosx.compile(model, x, porosx.PorosOptions(cache_dir=None)))
     call()
 
 class Waiting(torch.nn.Module):
