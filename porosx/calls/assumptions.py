@@ -23,6 +23,8 @@ class Assumptions(NamedTuple):
     detached: tuple[int, ...] = ()
     distinct: tuple[int, ...] = ()
     """No two of these are the same object."""
+    same: tuple[int, ...] = ()
+    """For a graph that was traced with one tensor given twice: the `repeats` of its calls."""
     no_grad: bool = False
     no_inference: bool = False
     """Neither inference mode, nor a tensor that was made in it."""
@@ -34,7 +36,7 @@ class Assumptions(NamedTuple):
             tuple(sorted({*ours, *theirs})) if isinstance(ours, tuple) else ours or theirs  # type: ignore[misc]
             for ours, theirs in zip(self, other, strict=True)
         ]
-        return Assumptions(*both)
+        return Assumptions(*both)._replace(same=self.same or other.same)
 
     @property
     def vary(self) -> bool:
@@ -59,6 +61,8 @@ class Assumptions(NamedTuple):
         for index in self.distinct:
             if (first := seen.setdefault(id(tensors[index]), index)) != index:
                 return f"the model may ask whether {names[first]} is {names[index]}, and they are one tensor"
+        if self.same and repeats(tensors) != self.same:
+            return "the model asks which of its arguments are one tensor, and others are than when compiled"
         if self.no_grad and torch.is_grad_enabled():
             return "the model reads torch.is_grad_enabled(), and this call is outside torch.no_grad()"
         if self.no_inference and (torch.is_inference_mode_enabled() or any(map(torch.is_inference, tensors))):
@@ -82,6 +86,13 @@ class AutogradReads(NamedTuple):
 
     def assumptions(self, tensors: int) -> Assumptions:
         return Assumptions(detached=tuple(range(tensors * self.requires_grad)), no_grad=self.grad_mode)
+
+
+def repeats(tensors: Sequence[Any]) -> tuple[int, ...]:
+    """For each tensor, the first place that has the same object. Empty if none is repeated."""
+    first: dict[int, int] = {}
+    places = tuple(first.setdefault(id(tensor), place) for place, tensor in enumerate(tensors))
+    return places if len(first) < len(places) else ()
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

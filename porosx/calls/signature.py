@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -75,7 +76,7 @@ class Signature:
     conditions: tuple[str, ...] = ()
     """What else the sizes must satisfy, in the language of `porosx.calls.conditions`: `"d1 % 32 == 0"`."""
     assumptions: Assumptions = field(default_factory=Assumptions)
-    """What the model has observed besides. `mismatch` leaves these to a check of each call."""
+    """What the model has observed besides. `mismatch` leaves these to `broken`."""
 
     @staticmethod
     def of(calls: Sequence[Call], names: Sequence[str] = ()) -> Signature:
@@ -152,6 +153,18 @@ class Signature:
     def replace(self, **changes: Any) -> Signature:
         return dataclasses.replace(self, **changes)
 
+    def broken(self, tensors: Sequence[torch.Tensor]) -> str | None:
+        """How tensors that are inside this signature break its assumptions, or None."""
+        return self.assumptions.broken(tensors, self._names)
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return [spec.name for spec in self.tensors]
+
+    def same_calls(self, other: Signature) -> bool:
+        """Whether two signatures differ in their assumptions at most."""
+        return self.replace(assumptions=other.assumptions) == other
+
     def assuming(self, more: Assumptions) -> Signature:
         return self.replace(assumptions=self.assumptions | more)
 
@@ -180,6 +193,8 @@ class Examples(NamedTuple):
 
     signature: Signature
     calls: list[Call]
+    repeats: tuple[tuple[int, ...], ...] = ()
+    """The ways in which the user's examples gave one tensor twice. `calls` may have copies instead."""
 
 
 def is_unguardable(part: Structure) -> bool:

@@ -21,7 +21,6 @@ from porosx.capture.effects import Effects, describe, find_effects, lasting_chan
 from porosx.capture.exporting import capture_export
 from porosx.capture.location import Locator
 from porosx.capture.objects import reachable
-from porosx.capture.observing import python_reads
 from porosx.capture.python_shell import (
     Attributes,
     Child,
@@ -142,11 +141,8 @@ class _ChildSearch:
             return lasting_changes(self.source, self.source.module, child, self.calls[-1])
 
     def autograd_reads(self) -> AutogradReads:
-        found = [one.autograd for one in self.captured.values()]
-        for call in self.calls:
-            with self.source.preserved(), torch.no_grad():
-                reads = python_reads(functools.partial(call.clone().run, self.source.module))
-            found.append(AutogradReads(reads.grad_mode, reads.requires_grad))
+        reads = self.source.reads.about_call()
+        found = [(reads.grad_mode, reads.requires_grad), *(one.autograd for one in self.captured.values())]
         return AutogradReads(*map(any, zip(*found, strict=True)))
 
     def shell_ops(self) -> list[ShellOp]:

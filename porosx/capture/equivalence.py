@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch import fx, nn
 from porosx import ir
 from porosx.calls.assumptions import Assumptions
 from porosx.calls.signature import Call, Examples, Signature
-from porosx.capture.observing import PythonReads
+from porosx.capture.reads import PythonReads
 from porosx.errors import CaptureError
 from porosx.ir import aliasing
 from porosx.ir.aliasing import as_bytes, storage
@@ -70,11 +72,6 @@ def _constant(tensor: torch.Tensor, names: dict[int, str]) -> Hashable:
     return hashlib.sha256(contents.data).digest(), tensor.dtype, tensor.shape, tensor.device
 
 
-def holds_alike(a: Signature, b: Signature) -> bool:
-    """Whether two traces of one signature have come out valid for the same sizes."""
-    return a.replace(assumptions=b.assumptions) == b
-
-
 class Prober:
     """Finds what a trace assumes of the things that Python can ask without the tracer's knowing."""
 
@@ -85,8 +82,13 @@ class Prober:
         self._numbering = GraphNumbering()
         self._found = Assumptions()
 
-    def assumptions(self, reads: PythonReads, free_keywords: Sequence[str]) -> Assumptions:
-        """`free_keywords` are those that go to `**kwargs`."""
+    def guarded(
+        self, reads: PythonReads, free_keywords: Sequence[str], repeats: Iterable[tuple[int, ...]]
+    ) -> list[Trace]:
+        """The trace with its assumptions; and if identity matters, one for each of the examples' `repeats`.
+
+        `free_keywords` are those that go to `**kwargs`.
+        """
         base = self._base
         assumed = Assumptions(
             distinct=self._distinct() if reads.identity else (),
@@ -94,7 +96,14 @@ class Prober:
             no_inference=reads.inference_mode,
             keyword_order=not all(self._agrees(base, _ordered(order)) for order in _orders(free_keywords)),
         )
-        return assumed | self._found
+        found = [_assuming(base, assumed | self._found)]
+        for same in repeats if assumed.distinct else ():
+            with contextlib.suppress(CaptureError):
+                twin = self._trace_with(Examples(base.signature, base.examples), _repeating(same))
+                found.append(
+                    _assuming(twin, assumed._replace(distinct=(), same=same, no_grad=reads.grad_mode))
+                )
+        return found
 
     def _agrees(self, base: Trace, variant: Variant, merged: Sequence[int] = ()) -> bool:
         try:
@@ -102,7 +111,7 @@ class Prober:
         except CaptureError:
             return False
         numbers = [self._numbering.of(one, self._module, merged) for one in (base, other)]
-        if numbers[0] != numbers[1] or not holds_alike(base.signature, other.signature):
+        if numbers[0] != numbers[1] or not base.signature.same_calls(other.signature):
             return False
         self._found |= other.signature.assumptions  # Such calls will run the same graph.
         return True
@@ -127,12 +136,11 @@ class Prober:
         for group in alike:
             for index in group:
                 merged[index] = group[0]
+        return () if not alike or self._agrees(base, _repeating(merged), merged) else candidates
 
-        def aliased(call: Call) -> Call:
-            tensors, structure = call.flatten()
-            return Call.unflatten([tensors[index] for index in merged], structure)
 
-        return () if not alike or self._agrees(base, aliased, merged) else candidates
+def _assuming(trace: Trace, assumed: Assumptions) -> Trace:
+    return dataclasses.replace(trace, signature=trace.signature.assuming(assumed))
 
 
 def _by_kind(signature: Signature, shape: Callable[[Any], Hashable]) -> list[list[int]]:
@@ -151,6 +159,14 @@ def _may_meet(ranged: Signature, fixed: Signature, group: list[int]) -> bool:
         for shape, x in kinds
         for other, y in kinds
     )
+
+
+def _repeating(merged: Sequence[int]) -> Variant:
+    def variant(call: Call) -> Call:
+        tensors, structure = call.flatten()
+        return Call.unflatten([tensors[index] for index in merged], structure)
+
+    return variant
 
 
 def _with_gradients(call: Call) -> Call:

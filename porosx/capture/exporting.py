@@ -7,8 +7,6 @@ That keeps recurrent layers whole, state in the model's own tensors, and only th
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +15,7 @@ from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from porosx import ir
+from porosx.calls.assumptions import repeats
 from porosx.calls.binding import Binder
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import flatten_result, walk
@@ -25,7 +24,6 @@ from porosx.capture.attention import traceable_transformers
 from porosx.capture.effects import Effects, find_effects
 from porosx.capture.equivalence import Prober, Variant
 from porosx.capture.location import raised_at
-from porosx.capture.observing import python_reads
 from porosx.capture.recording import RecordingMode
 from porosx.capture.source import Source
 from porosx.capture.tracing import Tracer, trace
@@ -56,13 +54,11 @@ def capture_export(
         with source.preserved(module):
             return trace_module(module, examples, state, path, variant)
 
-    def guarded(one: Trace) -> Trace:
-        call = one.examples[-1]
-        with source.preserved(module), torch.no_grad():
-            reads = python_reads(functools.partial(call.clone().run, module))
+    def guarded(one: Trace, group: Examples) -> list[Trace]:
         prober = Prober(lambda examples, variant: trace_once(examples, variant)[0], module, one)
-        assumed = prober.assumptions(reads, Binder(parameters_of(module)).free_keywords(call))
-        return dataclasses.replace(one, signature=one.signature.assuming(assumed))
+        keywords = Binder(parameters_of(module)).free_keywords(one.examples[-1])
+        given = {*group.repeats, *(repeats(call.flatten()[0]) for call in one.examples)} - {()}
+        return prober.guarded(source.reads.about_call(), keywords, sorted(given))
 
     traces, notes = [], []
     for group in groups:
@@ -78,7 +74,7 @@ def capture_export(
                     break
             else:
                 break
-        traces += map(guarded, found)
+        traces += [twin for one in found for twin in guarded(one, group)]
         notes += narrowed if len(found) == 1 else [_describe_split(found)]
     _check_writes(traces, effects)
     return Capture(route, [Region(path or "forward", traces, module)], module, notes=notes)

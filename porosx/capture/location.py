@@ -14,6 +14,7 @@ from torch import fx, nn
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _POROSX = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = os.path.dirname(traceback.__file__) + os.sep
 _LAYERS = (os.path.dirname(nn.Linear.forward.__code__.co_filename) + os.sep, f"{_TORCH}ao{os.sep}")
 
 
@@ -62,8 +63,9 @@ def raised_at(error: BaseException) -> str:
 
 
 def is_users(file: str) -> bool:
-    """Whether code is the model's own, or a library's that it uses, and not torch's or porosx's."""
-    return not file.startswith((_TORCH, _POROSX, "<frozen")) and not file.endswith("contextlib.py")
+    """Whether code is the model's own, or a library's that it uses, and not Python's, torch's or porosx's."""
+    standard = file.startswith(_STANDARD) and "-packages" not in file
+    return not (standard or file.startswith((_TORCH, _POROSX, "<frozen")))
 
 
 def _line(frames: Iterable[tuple[str, object]], users_only: bool = False) -> str:

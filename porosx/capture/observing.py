@@ -1,16 +1,14 @@
-"""What a model's own code asks about its call, besides shapes and values.
+"""What a model's own code asks about its tensors, besides shapes and values.
 
 Questions from torch's own layers do not count: they only choose between kernels.
 """
 
 from __future__ import annotations
 
-import dis
-import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import fx
@@ -32,8 +30,6 @@ MEMORY_READS = frozenset(
     | {"_base", "_is_view", "_version", "_cdata", "is_conj", "is_neg"}
 )
 """A fake tensor has no answer to these that holds for any real one."""
-_GRADIENT_NAMES = frozenset({"requires_grad", "grad_fn", "is_leaf"})
-_IDENTITY_NAMES = frozenset({"id", "is_", "is_not"})
 _RELAYS = (torch.overrides.__file__, torch.Tensor.dim_order.__code__.co_filename)
 
 
@@ -86,53 +82,3 @@ def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
             found.add(node)
             pending += node.all_input_nodes
     return found
-
-
-class PythonReads(NamedTuple):
-    """What the model's code may have asked in ways that no torch function mode sees."""
-
-    identity: bool = True
-    grad_mode: bool = True
-    inference_mode: bool = False
-    requires_grad: bool = True
-
-
-def python_reads(run: Callable[[], Any]) -> PythonReads:
-    """Run the model under a profile function, which is private to this thread."""
-    if sys.getprofile() is not None:  # It could not be put back.
-        return PythonReads()
-    codes: set[types.CodeType] = set()
-    calls: set[tuple[str, str]] = set()
-
-    def note(frame: types.FrameType, event: str, function: Any) -> None:
-        if event == "c_call":
-            calls.add((function.__name__, frame.f_code.co_filename))
-        elif event == "call":
-            codes.add(frame.f_code)
-            if frame.f_code is torch.Tensor.__hash__.__code__ and frame.f_back:
-                calls.add(("id", frame.f_back.f_code.co_filename))
-
-    sys.setprofile(note)
-    try:
-        run()
-    finally:
-        sys.setprofile(None)
-    own = [code for code in codes if is_users(code.co_filename)]
-    names = {name for code in own for name in code.co_names}
-    called = {name for name, file in calls if is_users(file)}
-    return PythonReads(
-        identity=bool(_IDENTITY_NAMES & (names | called)) or any(map(_compares_identity, own)),
-        grad_mode="is_grad_enabled" in called,
-        inference_mode="is_inference_mode_enabled" in called,
-        requires_grad=bool(_GRADIENT_NAMES & names),
-    )
-
-
-def _compares_identity(code: types.CodeType) -> bool:
-    """Whether it has an `is` on anything but a constant, such as None."""
-    before = ""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IS_OP" and (before != "LOAD_CONST" or instruction.is_jump_target):
-            return True
-        before = instruction.opname
-    return False

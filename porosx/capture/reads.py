@@ -1,20 +1,34 @@
-"""The read set of `forward`: the names of the attributes that it may read."""
+"""The read set of `forward`: the attributes that it may read, and what it may ask about its call."""
 
 from __future__ import annotations
 
 import contextlib
+import dis
 import os
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from porosx.capture.location import is_users
 from porosx.capture.objects import _is_users
 
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _READS_ANYTHING = frozenset({"vars", "__dict__", "attrgetter", "asdict", "astuple", "eval", "dir"})
+_GRADIENT_NAMES = frozenset({"requires_grad", "grad_fn", "is_leaf"})
+_IDENTITY_NAMES = frozenset({"id", "is_", "is_not"})
+_MODE_QUERIES = frozenset({"is_grad_enabled", "is_inference_mode_enabled"})
+
+
+class PythonReads(NamedTuple):
+    """What the model's own code may ask in ways that no torch function mode sees."""
+
+    identity: bool
+    grad_mode: bool
+    inference_mode: bool
+    requires_grad: bool
 
 
 class ReadSet:
@@ -26,6 +40,8 @@ class ReadSet:
         """Parts of names that are computed, as in `getattr(self, f"scale_{i}")`."""
         self._codes: set[CodeType] = set()
         self._anything = False
+        self._asked: set[str] = set()
+        """The functions that the model's own code has called, of those that tell about a call."""
 
     @staticmethod
     def of_script(module: torch.jit.ScriptModule) -> ReadSet:
@@ -43,11 +59,22 @@ class ReadSet:
         affixes = tuple(self._affixes)
         return name.startswith(affixes) or name.endswith(affixes)
 
+    def about_call(self) -> PythonReads:
+        own = [code for code in self._codes if is_users(code.co_filename)]
+        names = self._asked.union(*(code.co_names for code in own))
+        return PythonReads(
+            identity=bool(_IDENTITY_NAMES & names) or any(map(_compares_identity, own)),
+            grad_mode="is_grad_enabled" in self._asked,
+            inference_mode="is_inference_mode_enabled" in self._asked,
+            requires_grad=bool(_GRADIENT_NAMES & names),
+        )
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Add what this thread reads meanwhile."""
         if sys.getprofile() is not None:  # A profiler written in C could not be put back.
             self._anything = True
+            self._asked |= {"id", "is_grad_enabled", "requires_grad"}
             yield
             return
         sys.setprofile(self._observe)
@@ -58,6 +85,14 @@ class ReadSet:
 
     def _observe(self, frame: FrameType, event: str, called: Any) -> None:
         code = frame.f_code
+        if event == "c_call" and called.__name__ in _MODE_QUERIES and is_users(code.co_filename):
+            self._asked.add(called.__name__)
+        elif (
+            code is torch.Tensor.__hash__.__code__
+            and frame.f_back
+            and is_users(frame.f_back.f_code.co_filename)
+        ):
+            self._asked.add("id")
         if event == "call" and code not in self._codes:
             self._codes.add(code)
             if not code.co_filename.startswith(_OWN_CODE):
@@ -79,6 +114,16 @@ class ReadSet:
             self._affixes.update(part for part in parts if part.strip("_") and part.isidentifier())
             named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
             self._names.update(_strings(named))
+
+
+def _compares_identity(code: CodeType) -> bool:
+    """Whether it has an `is` on anything but a constant, such as None."""
+    before = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IS_OP" and (before != "LOAD_CONST" or instruction.is_jump_target):
+            return True
+        before = instruction.opname
+    return False
 
 
 def _strings(values: Any) -> Iterator[str]:

@@ -306,8 +306,11 @@ class _Job:
             CompiledRegion(region.name, [one.program for one in results if one.program], region.original)
             for region, results in zip(capture.regions, lowered, strict=True)
         ]
-        owners: list[Any] = self.groups if capture.shell else capture.regions[0].traces
-        signatures = [owner.signature for owner in owners]
+        if capture.shell is None:
+            signatures = [trace.signature for trace in capture.regions[0].traces]
+        else:
+            asked = [group.signature for group in self.groups]
+            signatures = [one.assuming(capture.autograd.assumptions(len(one.tensors))) for one in asked]
         return Compiled(
             self.device,
             self.binder,

@@ -10,11 +10,13 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from porosx import storage
 from porosx.calls.inputs import concrete_calls
 from porosx.calls.signature import Call
 from porosx.capture import Source
+from porosx.capture.retracing import retrace
 from porosx.errors import PorosError
 from porosx.frontends.state.access import ModelAccess
 from porosx.options import PorosOptions
@@ -40,11 +42,13 @@ class PorosModule(nn.Module):
         self.report = report
         self.options = options
         self.stats = Stats()
-        self._served = self._forward = serve(compiled, self.stats, options.on_shape_miss)
+        self._served = self._forward = serve(compiled, self.stats, options.on_shape_miss, retrace)
         self._access: ModelAccess | None = None
         self._compiled = compiled
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # A graph break, so that `torch.compile` calls the engines.
+            return torch.compiler.disable(self._forward)(*args, **kwargs)
         return self._forward(*args, **kwargs)
 
     def warmup(self, inputs: Any) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from porosx import ir
 from porosx.calls.binding import Binder
@@ -17,7 +16,7 @@ from porosx.calls.signature import Call, Signature
 from porosx.calls.structure import map_tensors
 from porosx.errors import ShapeMissError, warn
 from porosx.ir.captured import ModelCopy, Shell
-from porosx.runtime.dispatch import Dispatcher, Guard, OnMiss, Retrace, active_tracer, outside_dynamo
+from porosx.runtime.dispatch import Dispatcher, Guard, Inherent, OnMiss, Retrace, active_tracer
 from porosx.runtime.misses import run_original, untraced, without_gradients
 from porosx.runtime.program import Program, plain_inference
 from porosx.runtime.slots import CpuSlots, GpuSlots, Slots
@@ -154,6 +153,8 @@ def _miss_handler(compiled: Compiled, stats: Stats, policy: str) -> OnMiss:
         stats.misses += 1
         message = f"this call differs from what was compiled: {reason}"
         advice = "Compile with such an example, or with an Input whose range covers it"
+        if isinstance(reason, Inherent):
+            advice = "Call it directly, under torch.no_grad(), with plain tensors that are dense and distinct"
         if policy == "error":
             raise ShapeMissError(f'{message}. {advice}, or set on_shape_miss="fallback"')
         if compiled.original is None:
@@ -188,8 +189,6 @@ def _serve_shell(
     guard = Guard(compiled.signatures, compiled.binder, lambda signature, *_: signature)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return outside_dynamo(forward, args, kwargs)
         found, _ = guard.match(args, kwargs)
         if isinstance(found, str):
             return on_miss(Call(args, kwargs), found)
@@ -203,8 +202,6 @@ def _transferring(
     forward: Callable[..., Any], home: torch.device, device: torch.device
 ) -> Callable[..., Any]:
     def transfer(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return outside_dynamo(transfer, args, kwargs)
         if active_tracer():  # It must see the moves, and nothing may cut its gradients.
             result = Call(args, kwargs).map(lambda t: t.to(device) if t.device == home else t).run(forward)
             return map_tensors(lambda t: t.to(home) if t.device == device else t, result)

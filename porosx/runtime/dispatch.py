@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from porosx.calls.assumptions import intercepts_ops
 from porosx.calls.binding import Binder
@@ -29,13 +28,17 @@ _MAX_RETRACED = 16
 _describe = operator.attrgetter("shape", "dtype", "device", "layout", "__class__")
 
 
+class Inherent(str):
+    """The reason for a miss that compiling with other examples would not cure."""
+
+
 class _Route(NamedTuple):
     found: int
     """The index of the signature."""
     places: list[int] | None
     """Where in the call each of the signature's tensors is, if they are out of order."""
-    check: Callable[[Sequence[torch.Tensor]], str | None] | None
-    """For what the structure and the shapes of a call do not settle."""
+    unsettled: bool
+    """Whether the signature assumes more than the structure and the shapes of a call tell."""
 
 
 def active_tracer() -> str | None:
@@ -45,11 +48,6 @@ def active_tracer() -> str | None:
     if in_functorch_transform():
         return "a torch.func transform"
     return "make_fx or torch.export" if in_function_mode() and is_proxy_tracing() else None
-
-
-def outside_dynamo(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A graph break, so that `torch.compile` calls the function and does not look into it."""
-    return torch.compiler.disable(function)(*args, **kwargs)
 
 
 class Guard:
@@ -62,7 +60,7 @@ class Guard:
         self._binder = binder
         self._names = binder.names if binder else ()
         self._retrace = retrace
-        self._checks = list(map(_check_for, signatures))
+        self._twins = [_twins(signature, signatures) for signature in signatures]
         self._known: dict[Hashable, _Route] = {}
         """By argument structure and shapes."""
         self._retraced: dict[tuple[int, Structure], Signature | None] = {}
@@ -72,7 +70,7 @@ class Guard:
     ) -> tuple[int | str, Sequence[torch.Tensor]]:
         """The index of the signature, or how the call differs from them; and the call's tensors."""
         if (is_jit_tracing() or in_function_mode() or in_functorch_transform()) and (name := active_tracer()):
-            return f"it is made under {name}, which cannot see into an engine", ()
+            return Inherent(f"it is made under {name}, which cannot see into an engine"), ()
         tensors: Sequence[torch.Tensor] = (*args, *kwargs.values()) if kwargs else args
         structure = tuple(kwargs)
         for value in tensors:
@@ -86,10 +84,19 @@ class Guard:
             if isinstance(learnt, str):
                 return learnt, tensors
             route = learnt
-        index, places, check = route
+        index, places, unsettled = route
         if places is not None:
             tensors = [tensors[place] for place in places]
-        return index if check is None else check(tensors) or index, tensors
+        return self._settle(index, tensors) if unsettled else index, tensors
+
+    def _settle(self, index: int, tensors: Sequence[torch.Tensor]) -> int | str:
+        reason = self._signatures[index].broken(tensors)
+        if reason is None:
+            return index
+        for twin in self._twins[index]:
+            if self._signatures[twin].broken(tensors) is None:
+                return twin
+        return Inherent(reason)
 
     def _learn(
         self, key: Hashable, given: Sequence[torch.Tensor], call: Call
@@ -97,7 +104,7 @@ class Guard:
         """Binding arguments to parameters takes longer than a launch, so it is done once for a structure."""
         tensors, structure = self._bound(call)
         if kind := next(filter(intercepts_ops, map(type, tensors)), None):
-            return f"an argument is a {kind.__name__}, a subclass that runs its own code for each op", tensors
+            return Inherent(f"an argument is a {kind.__name__}, whose class runs code for each op"), tensors
         canonical = (structure, *map(_describe, tensors))
         # In one step, since another thread may clear it.
         route = self._known.get(canonical) or self._search(tensors, structure)
@@ -119,7 +126,9 @@ class Guard:
         return route, tensors
 
     def _route(self, index: int, places: list[int]) -> _Route:
-        return _Route(index, None if places == sorted(places) else places, self._checks[index])
+        return _Route(
+            index, None if places == sorted(places) else places, self._signatures[index].assumptions.vary
+        )
 
     def _bound(self, call: Call) -> tuple[list[torch.Tensor], Structure]:
         return (self._binder.canonical(*call) if self._binder else call).flatten()
@@ -156,9 +165,9 @@ class Guard:
         return self._route(index, places) if same and not same.mismatch(ordered, same.structure) else None
 
 
-def _check_for(signature: Signature) -> Callable[[Sequence[torch.Tensor]], str | None] | None:
-    assumptions, names = signature.assumptions, [spec.name for spec in signature.tensors]
-    return (lambda tensors: assumptions.broken(tensors, names)) if assumptions.vary else None
+def _twins(signature: Signature, signatures: Sequence[Signature]) -> list[int]:
+    """The others that differ only in what they assume."""
+    return [at for at, one in enumerate(signatures) if one is not signature and one.same_calls(signature)]
 
 
 def _unordered(structure: Structure) -> Any:
@@ -203,8 +212,6 @@ class Dispatcher:
         self._on_miss = on_miss
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return outside_dynamo(self.__call__, args, kwargs)
         found, tensors = self._guard.match(args, kwargs)
         if isinstance(found, str):
             return self._on_miss(Call(args, kwargs), found)

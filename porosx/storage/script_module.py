@@ -202,6 +202,11 @@ class ScriptWriter:
             *["not torch.is_grad_enabled()"] * assumed.no_grad,
             *["not torch.ops.aten.is_inference(torch.empty([0]))"] * assumed.no_inference,
         ]
+        if assumed.same:
+            checks += [
+                f"inputs[{at}] is inputs[{first}]" for at, first in enumerate(assumed.same) if at != first
+            ]
+            assumed = assumed._replace(distinct=tuple(sorted(set(assumed.same))))
         if assumed.strides:
             self._include(_HAS_DENSE_STRIDES)
         if assumed.distinct:

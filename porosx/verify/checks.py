@@ -240,7 +240,7 @@ def _interpreted(
         def call(*args: Any, **kwargs: Any) -> Any:
             tensors, structure = Call(args, kwargs).flatten()
             for trace in region.traces:
-                if trace.signature.mismatch(tensors, structure) is None:
+                if not (trace.signature.mismatch(tensors, structure) or trace.signature.broken(tensors)):
                     return unflatten(run(trace.graph, tensors), trace.outputs)
             return region.original(*args, **kwargs)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from porosx.calls.assumptions import wraps_tensors
+from porosx.calls.assumptions import repeats, wraps_tensors
 from porosx.calls.binding import Binder
 from porosx.calls.inputs import generate
 from porosx.calls.inputs.domain_check import DomainCheck, Trust
@@ -55,7 +55,17 @@ def gather_examples(
             "is_dynamic is set, but no dimension varies; give examples of several shapes, as in "
             "[(largest,), (smallest,), (typical,)], or an Input with min_shape, opt_shape and max_shape"
         )
-    return [Examples(group.signature, [*maker.probes(group), *group.calls]) for group in groups]
+    given = [flatten(tuple(call), LEAF_TYPES) for call in form.calls]
+
+    def repeated(group: Examples) -> tuple[tuple[int, ...], ...]:
+        alike = (leaves for leaves, structure in given if structure == group.signature.structure)
+        # One `Input` given twice stands for two tensors.
+        return tuple(
+            repeats([one if isinstance(one, torch.Tensor) else object() for one in leaves])
+            for leaves in alike
+        )
+
+    return [Examples(one.signature, [*maker.probes(one), *one.calls], repeated(one)) for one in groups]
 
 
 def with_static_optima(groups: list[Examples], binder: Binder) -> list[Examples]:
