@@ -161,6 +161,12 @@ class PorosModule(nn.Module):
             return bool(model._c.hasattr(name))
         return not name.startswith("__")
 
+    def _is_lost(self, name: str) -> bool:
+        """Whether a loaded model had this attribute, and `forward` may have read it."""
+        compiled = vars(self).get("_compiled")
+        is_own = name in vars(self) or hasattr(type(self), name)
+        return compiled is not None and name in compiled.attributes and not is_own
+
     def __getattr__(self, name: str) -> Any:
         if self._is_models(name) and hasattr(self._model(), name):
             return self._reach().get(name, self)
@@ -171,6 +177,8 @@ class PorosModule(nn.Module):
             raise _refusal("training mode is refused", "train the original model")
         if self._is_models(name):
             self._reach().assign(name, lambda: setattr(self._model(), name, value))
+        elif self._is_lost(name):
+            raise _refusal(f"{name} cannot be set, as the file holds no model", "change your own model")
         else:
             super().__setattr__(name, value)
 

@@ -45,6 +45,8 @@ class Compiled:
     """The private copy of the model, for its weights, attributes and other methods."""
     home: torch.device | None = None
     """Where the user's model is, if not on `device`. Arguments are moved from there, and results back."""
+    attributes: Sequence[str] = ()
+    """After loading, the names of the model's attributes, which the file may not hold."""
 
     def __post_init__(self) -> None:
         self.offloaded = False

@@ -161,6 +161,7 @@ class _Reader:
             for region, fallback in zip(metadata["regions"], originals, strict=True)
         ]
         compiled = Compiled(self.device, binder, signatures, regions, original, shell, source, self._home())
+        compiled.attributes = metadata.get("attributes", ())
         compiled.offload()
         self.report.device = str(self.device)
         self.parts.update(self.report, compiled.programs)

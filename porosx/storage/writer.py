@@ -153,6 +153,7 @@ class _Writer:
             "report": report.to_dict(),
             "parameters": compiled.binder.to_json(),
             "signatures": [signature.to_json() for signature in compiled.signatures],
+            "attributes": _attribute_names(compiled),
             "reshaping": self.reshaping,
             "onnx": onnx and {"inputs": compiled.binder.names, "model": self.table.add_bytes(onnx.plan)},
             "regions": [
@@ -211,6 +212,12 @@ class _Writer:
             writer.add_programs(region.programs, from_schema(schema.returns[0].type))
         writer.add_return(writer.call("original"))
         return writer.finish({"original": original}, {})
+
+
+def _attribute_names(compiled: Compiled) -> list[str]:
+    if compiled.source is None:
+        return list(compiled.attributes)
+    return sorted(set(dir(compiled.source.module)) - set(dir(torch.nn.Module())))
 
 
 def _store(part: Part) -> StoredPart:

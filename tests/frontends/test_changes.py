@@ -356,3 +356,12 @@ def test_only_what_the_caller_keeps_goes_on_being_checked(pair, device):
             change(keep(model))
             assert_agrees(module, model, device)
     assert not any(key in pair[1]._access.watch._tensors for key in pair[1]._access.watch._exposed)
+
+
+def test_a_file_without_the_model_refuses_its_attributes():
+    model = Head()
+    module = reloaded(reloaded(compiled(model, torch.randn(3, 4))))
+    with pytest.raises(PorosError, match="holds no model"):
+        module.t = 4
+    module.note = "mine"
+    assert_hits(module, model)
