@@ -64,6 +64,14 @@ def amin(x: Value, dims: list[int], keepdim: bool) -> Value:
 
 @translation(aten.scaled_dot_product_attention)
 def attention(query: Value, key: Value, value: Value, mask: Value | None, *settings: Any) -> Value:
+    _, is_causal, scale, enable_gqa = settings
+    width = sizes(query)[-1]
+    if mask is None and width and not (is_causal or enable_gqa or isinstance(scale, Value)):
+        # The function transposes by reshaping, which hides a dynamic shape from `fused_attention`.
+        *batch, rows, columns = range(len(sizes(key)))
+        scaled = op.Mul(query, cast(width**-0.5 if scale is None else scale, query.dtype))
+        scores = op.MatMul(scaled, op.Transpose(key, perm=[*batch, columns, rows]))
+        return op.MatMul(op.Softmax(scores, axis=-1), value)
     if mask is None:
         return aten_scaled_dot_product_attention(query, key, value, None, *settings)
     if not is_float(mask):  # For a boolean mask the function would search all of the scores for NaN.
