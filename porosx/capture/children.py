@@ -36,6 +36,7 @@ from porosx.errors import CaptureError, summary
 from porosx.ir.aliasing import storage
 from porosx.ir.captured import Capture, ShellOp
 from porosx.options import PorosOptions
+from porosx.process.tracing import force_eager
 from porosx.utils.compat import TorchDispatchMode, disable_current_modes
 
 _SIGNATURES_FOR_ONE_CHILD = 8
@@ -166,7 +167,7 @@ class _ChildSearch:
             with (
                 self.source.preserved(),
                 torch.inference_mode(),
-                torch.compiler.set_stance("force_eager"),  # Dynamo would give up for good on what it met.
+                force_eager(),  # Dynamo would give up for good on what it met.
                 contextlib.suppress(RuntimeError),  # If it cannot run so, its ops are listed up to there.
             ):
                 _run_watching(self.source.module, given, list(self.captured), skip, watcher)

@@ -101,7 +101,7 @@ def _check_output(output: Any, read: list[outputs.AnyPath]) -> None:
     stems = {Setting(*one).stem for one in itertools.product(ENGINES, switches, switches)}
     # A model with external data is in a folder that is named as a variant is.
     names = [Path(*parts[-n:]) for parts in (Path(one).resolve().parts for one in read) for n in (1, 2)]
-    for name in [*SUMMARIES, *(name for name in names if Path(name.parts[0]).stem in stems)]:
+    for name in [*map(Path, SUMMARIES), *(name for name in names if Path(name.parts[0]).stem in stems)]:
         outputs.check_file(Path(output, name), keep=read)
 
 

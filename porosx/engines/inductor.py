@@ -53,6 +53,13 @@ class InductorEngine(Engine):
         sizes = (size for node in nodes for tensor in ir.tensors(node) for size in tensor.shape)
         return any(isinstance(size, torch.SymInt) and size.node.expr.has(FloorDiv) for size in sizes)
 
+    def cannot_beat(self, rival: Executable, nodes: Sequence[fx.Node]) -> str | None:
+        """It gains by fusing pointwise ops, and takes its products from the libraries that the rival times too."""
+        in_halves = all(
+            t.dtype != torch.float32 for node in nodes if ir.is_product(node) for t in ir.tensors(node)
+        )
+        return "another engine has fused nearly every op" if in_halves and rival.fused_share >= 0.85 else None
+
     def build(self, segment: fx.GraphModule) -> bytes:
         return graph_plan.pack(segment)
 

@@ -95,6 +95,7 @@ def compile_onnx(model: Any, inputs: Any, options: PorosOptions) -> PorosModule:
         if compiled.device.type == "cuda":
             module._warm_up(calls)
         progress.stage("timing")
+        assert compiled.original is not None
         # A copy has a session of its own, which goes with it.
         speedup.measure(module, copy.copy(compiled.original), calls[-1])
         module.stats.reset_calls()
@@ -216,6 +217,8 @@ class _Job:
             lowerer = self.lowerer(verifier)
             report, lowered = self.lower(capture, lowerer.lower)
             report.notes += lowerer.notes
+            if len(used := {segment.engine for segment in report.segments} - {TORCH}) == 1:
+                (report.engine,) = used
             if self.options.require_full_compilation:
                 require_full(report.segments)
             module = PorosModule(self._link(capture, lowered), report, self.options)

@@ -16,6 +16,7 @@ from porosx.calls.signature import dtype_name
 from porosx.engines.base import Executable, Session
 from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.engine import OnnxEngine, shape_difference
+from porosx.engines.onnx.fused_attention import fuse_attention
 from porosx.errors import EngineError, OutOfProfileError, summary
 from porosx.process import PerProcess
 
@@ -56,8 +57,10 @@ def open_session(plan: bytes, threads: int, optimise: bool) -> Any:
 class OnnxRuntimeExecutable(Executable):
     """One ONNX Runtime session, which any number of threads may run at once."""
 
-    def __init__(self, plan: bytes, *, optimise: bool = True) -> None:
-        self._session = PerProcess(lambda: open_session(plan, torch.get_num_threads(), optimise))
+    def __init__(self, plan: bytes, *, optimise: bool = True, fused: bool = False) -> None:
+        self._session = PerProcess(
+            lambda: open_session(fuse_attention(plan) if fused else plan, torch.get_num_threads(), optimise)
+        )
         inputs, outputs = self._session.get().get_inputs(), self._session.get().get_outputs()
         self._inputs = [value.name for value in inputs]
         self._outputs = [value.name for value in outputs]
@@ -95,7 +98,7 @@ class OnnxRuntimeEngine(OnnxEngine):
         return f"onnxruntime {library().__version__}, {export.version()}"
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
-        return OnnxRuntimeExecutable(plan)
+        return OnnxRuntimeExecutable(plan, fused=True)
 
     def _try_alone(self, node: fx.Node) -> str | None:
         try:

@@ -96,7 +96,9 @@ class TensorRTEngine(Engine):
             translate(segment, net, errors)
             return ranges
 
-        return self._build_network(fill, lambda errors: _build_failure(segment, errors))
+        # Built for this card alone, TensorRT-RTX runs long attention at a third of the speed.
+        portable = any(map(slow_cases.is_long_attention, ir.calls(segment)))
+        return self._build_network(fill, lambda errors: _build_failure(segment, errors), portable)
 
     def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
         parsers = []
@@ -135,7 +137,10 @@ class TensorRTEngine(Engine):
                 yield precise
 
     def _build_network(
-        self, fill: Callable[[Any, list[str]], dict[str, ShapeRange]], explain: Callable[[list[str]], str]
+        self,
+        fill: Callable[[Any, list[str]], dict[str, ShapeRange]],
+        explain: Callable[[list[str]], str],
+        portable: bool = False,
     ) -> bytes:
         """The plan of any network, with this engine's options.
 
@@ -150,7 +155,7 @@ class TensorRTEngine(Engine):
             except TypeError as error:  # How the bindings report a constructor that failed.
                 raise EngineError(f"TensorRT cannot start: {errors[0] if errors else error}") from error
             definition = _new_network(builder)
-            config = self._config(trt, builder)
+            config = self._config(trt, builder, portable)
             errors.clear()
             if ranges := fill(definition, errors):
                 profile = builder.create_optimization_profile()
@@ -178,12 +183,12 @@ class TensorRTEngine(Engine):
     def _has_gpu(self) -> bool:
         return self.device.type == "cuda" and torch.cuda.is_available()
 
-    def _config(self, trt: ModuleType, builder: Any) -> Any:
+    def _config(self, trt: ModuleType, builder: Any, portable: bool) -> Any:
         config = builder.create_builder_config()
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.options.max_workspace_size)
         if not self.options.use_nvidia_tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
-        if self._has_gpu() and hasattr(config, "set_compute_capability"):
+        if self._has_gpu() and not portable and hasattr(config, "set_compute_capability"):
             # TensorRT-RTX would otherwise build for every card that it knows.
             config.num_compute_capabilities = 1
             config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)

@@ -1,4 +1,4 @@
-"""The ops and sizes that TensorRT-RTX runs several times slower than the Triton engine."""
+"""The ops and sizes that TensorRT-RTX runs far slower than the Triton engine."""
 
 from __future__ import annotations
 
@@ -9,8 +9,16 @@ from torch import fx
 from porosx import ir
 from porosx.engines.tensorrt.value import HALVES
 
-LONG_ATTENTION = 1024  # keys
+LONG_ATTENTION, SLOW_ATTENTION = 512, 1024  # keys
 LARGE_GROUP_NORM = 2**21  # elements
+
+
+def is_long_attention(node: fx.Node) -> bool:
+    """Whether TensorRT-RTX fuses it into its kernel for long sequences, which is wrong with a mask."""
+    if "scaled_dot_product" not in ir.op_name(node):
+        return False
+    keys = ir.shape_range(node.args[1])  # type: ignore[arg-type]
+    return keys is not None and keys.max[-2] > LONG_ATTENTION and ir.tensors(node)[0].dtype in HALVES
 
 
 def reason(nodes: Sequence[fx.Node]) -> str | None:
@@ -21,8 +29,8 @@ def reason(nodes: Sequence[fx.Node]) -> str | None:
         name = ir.op_name(node)
         if name == "aten::scaled_dot_product_attention":
             keys = ir.value(node.args[1]).shape[-2]
-            if isinstance(keys, int) and keys >= LONG_ATTENTION:
-                return f"TensorRT-RTX is slow on attention over {LONG_ATTENTION} keys or more"
+            if isinstance(keys, int) and keys >= SLOW_ATTENTION:
+                return f"TensorRT-RTX is slow on attention over {SLOW_ATTENTION} keys or more"
         elif name == "aten::group_norm":
             elements = node.meta["val"].numel()
             if isinstance(elements, int) and elements >= LARGE_GROUP_NORM:

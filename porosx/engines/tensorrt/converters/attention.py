@@ -7,7 +7,6 @@ import math
 import torch
 from torch import fx
 
-from porosx import ir
 from porosx.engines.tensorrt import library
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.predicates import (
@@ -15,13 +14,10 @@ from porosx.engines.tensorrt.predicates import (
     uses_extra_results,
 )
 from porosx.engines.tensorrt.registry import converter
-from porosx.engines.tensorrt.value import HALVES, Operand, Size, Value
+from porosx.engines.tensorrt.slow_cases import is_long_attention
+from porosx.engines.tensorrt.value import Operand, Size, Value
 
 aten = torch.ops.aten
-
-
-_MAX_MASKED_KEYS = 512
-"""Past them, the kernel that TensorRT-RTX fuses attention into gives wrong results with a mask."""
 
 
 def _log_softmax(net: Network, x: Value) -> Value:
@@ -77,8 +73,6 @@ def attention(
     if enable_gqa:
         key, value = (_shared_heads(net, x, query.size(-3)) for x in (key, value))
     scale = query.size(-1) ** -0.5 if scale is None else scale
-    keys = ir.shape_range(net.node.args[1])  # type: ignore[arg-type]
-    long = keys is not None and keys.max[-2] > _MAX_MASKED_KEYS and query.dtype in HALVES
     # Scaling first keeps the scores within the range of float16.
     scores = net.matmul(query * scale, key, transpose_b=True)
     rows = None
@@ -90,7 +84,7 @@ def attention(
             scores = scores + _bias(net, causal, scores.dtype)
     if mask is not None:
         scores, rows = scores + _bias(net, mask, scores.dtype), _open_rows(net, mask)
-    if long and (is_causal or mask is not None) and library.is_rtx():
+    if (is_causal or mask is not None) and library.is_rtx() and is_long_attention(net.node):
         # With no division in it, TensorRT does not take this for a softmax.
         result = net.exp(_log_softmax(net, net.fence(scores.widened()))).to(value.dtype) @ value
     else:
