@@ -36,7 +36,7 @@ from porosx.errors import CaptureError, summary
 from porosx.ir.aliasing import storage
 from porosx.ir.captured import Capture, ShellOp
 from porosx.options import PorosOptions
-from porosx.process.tracing import force_eager
+from porosx.process import force_eager
 from porosx.utils.compat import TorchDispatchMode, disable_current_modes
 
 _SIGNATURES_FOR_ONE_CHILD = 8

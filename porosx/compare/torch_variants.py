@@ -148,7 +148,7 @@ class TorchVariants:
             try:
                 import torch_tensorrt
             except ImportError as error:
-                raise EngineError(f'{error}; run: pip install "porosx[bench]"') from None
+                raise EngineError(f'{error}; run: pip install "porosx[peers]"') from None
             program = torch.export.export(model.half() if fp16 else model, inputs)
             settings = {"use_explicit_typing": True, "use_python_runtime": True, "min_block_size": 1}
             module = torch_tensorrt.dynamo.compile(program, inputs, **settings)

@@ -15,6 +15,7 @@ from porosx import ir
 from porosx.calls.inputs.domain_check import room_for
 from porosx.calls.signature import Call
 from porosx.calls.structure import flatten, flatten_result, unflatten
+from porosx.cuda.hardware import capability, has_tf32
 from porosx.errors import summary
 from porosx.ir.captured import Capture, Region
 from porosx.options import PorosOptions
@@ -41,7 +42,9 @@ class Verifier:
 
     @property
     def _tf32(self) -> bool:
-        return self.device.type == "cuda" and self.options.use_nvidia_tf32
+        return (
+            self.device.type == "cuda" and self.options.use_nvidia_tf32 and has_tf32(capability(self.device))
+        )
 
     def segment(self, graph: fx.GraphModule, session: Run, samples: Samples) -> Check:
         """An engine against the graph that it was built from, which has no side effect."""

@@ -14,6 +14,7 @@ import xxhash
 
 from porosx.calls.signature import Examples, ShapeRange, Signature
 from porosx.capture.onnx.source import OnnxSource
+from porosx.cuda.hardware import capability, has_tf32
 from porosx.engines import Engine, Session
 from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
 from porosx.engines.onnx.plans import serialise
@@ -79,7 +80,9 @@ class OnnxSegment(Buildable):
         plain = self.source.editable()
         if drawing := noise.random_nodes(plain):
             return self._check_with_noise(engine, session, f"it draws noise with onnx::{drawing[0].op_type}")
-        tf32 = engine.device.type == "cuda" and options.use_nvidia_tf32
+        tf32 = (
+            engine.device.type == "cuda" and options.use_nvidia_tf32 and has_tf32(capability(engine.device))
+        )
         trials = [Trial(got, self.reference(one), None) for got, one in zip(results, samples, strict=True)]
         ported = {port.dtype for port in self.source.outputs}
         kinds = {PRECISIONS.get(dtype, "fp32") for dtype in (low, *ported)}
