@@ -85,7 +85,7 @@ def preserved_generators() -> Iterator[None]:
     with no_rewinding() as own, contextlib.ExitStack() as stack:
         if not _PrivateDraws.active():
             for module, generator in ((random, own.python), (np.random, own.numpy)):
-                names = _functions(module, type(generator))
+                names = _functions(module)
                 stack.enter_context(overridden(module, {name: getattr(generator, name) for name in names}))
             stack.enter_context(_PrivateDraws())
         yield
@@ -98,8 +98,9 @@ def timing() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.cache
-def _functions(module: Any, kind: type) -> list[str]:
+def _functions(module: Any) -> list[str]:
     """The module's functions that are methods of its hidden generator."""
+    kind = random.Random if module is random else np.random.RandomState
     return [name for name in module.__all__ if callable(getattr(kind, name, None))]
 
 
