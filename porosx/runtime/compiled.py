@@ -17,7 +17,7 @@ from porosx.calls.structure import map_tensors
 from porosx.errors import ShapeMissError, warn
 from porosx.ir.captured import ModelCopy, Shell
 from porosx.runtime.dispatch import Dispatcher, Guard, Inherent, OnMiss, Retrace, active_tracer
-from porosx.runtime.misses import run_original, untraced, without_gradients
+from porosx.runtime.misses import RegionMisses, run_original, untraced, without_gradients
 from porosx.runtime.program import Program, plain_inference
 from porosx.runtime.slots import CpuSlots, GpuSlots, Slots
 from porosx.runtime.stats import Stats
@@ -177,10 +177,12 @@ def _serve_shell(
     on_miss: OnMiss,
     retrace: Callable[..., Any] | None,
 ) -> Callable[..., Any]:
+    misses = RegionMisses(stats)
+
     def dispatcher(region: CompiledRegion) -> Dispatcher:
         def in_torch(call: Call, reason: str) -> Any:
             assert region.original is not None
-            stats.region_misses += 1
+            misses.count(region.name, call, reason)
             return call.run(region.original)
 
         again = _retrace_of(compiled, region.original, region.programs, retrace)

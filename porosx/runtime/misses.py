@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,9 +11,33 @@ import torch
 
 from porosx.calls.signature import Call, Signature
 from porosx.calls.structure import flatten, map_tensors
-from porosx.errors import ShapeMissError
+from porosx.errors import ShapeMissError, warn
 from porosx.runtime.dispatch import active_tracer
 from porosx.runtime.program import plain_inference
+from porosx.runtime.stats import Stats
+
+_MISSES_TO_WARN = 10
+
+
+class RegionMisses:
+    """Counts the runs of regions in PyTorch, and warns once of each region that keeps missing."""
+
+    def __init__(self, stats: Stats) -> None:
+        self._stats = stats
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def count(self, region: str, call: Call, reason: str) -> None:
+        if not self._stats.region_misses:  # Those made while compiling are forgotten.
+            self._counts.clear()
+        self._stats.region_misses += 1
+        # Empty tensors are left to PyTorch on purpose.
+        if self._counts[region] < _MISSES_TO_WARN and all(tensor.numel() for tensor in call.flatten()[0]):
+            self._counts[region] += 1
+            if self._counts[region] == _MISSES_TO_WARN:
+                warn(
+                    f"{region} has run in PyTorch {_MISSES_TO_WARN} times: {reason}. The result is right, "
+                    "but slower; compile with an example that leads to such a call. See stats.region_misses"
+                )
 
 
 def run_original(

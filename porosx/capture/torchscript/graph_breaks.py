@@ -89,6 +89,8 @@ class GraphBreakAnalysis:
                 self._simple(node)
             self.info.runs[node] += 1
             self._note(node.outputs())
+            if node in self._edits:  # A list of sizes is empty when it is made.
+                self._note([self._edits[node]])
             self.real.release(node)
 
     def _note(self, values: Any) -> None:
@@ -132,6 +134,9 @@ class GraphBreakAnalysis:
             results, varies = self._guess(node, args, real), varies or not self._is_steady(node)
         if varies and node in self._edits:
             self._varying.add(self._name(self._edits[node]))
+        varying = [arg for value, arg in zip(node.inputs(), args, strict=True) if self._varies(value)]
+        if node not in self._edits and any(isinstance(x, float | torch.SymFloat) for x in leaves(varying)):
+            results = [self.ranges.rescaled(*pair, args) for pair in zip(outputs, results, strict=True)]
         for value, result, actual in zip(outputs, results, real, strict=True):
             if not all(map(is_dense, tensors_in(actual))):
                 self._break(node, "it gives a sparse, nested or quantised tensor")

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 from porosx import ir
 from porosx.calls.signature import Call, Range, Signature
 from porosx.capture.state import is_dense
+from porosx.capture.torchscript.nodes import Value
 from porosx.capture.torchscript.objects import LocalObject
 from porosx.capture.torchscript.primitives import plain
 from porosx.capture.tracing import sizes_of
@@ -21,6 +22,9 @@ from porosx.ir.symbols import SymbolicSizes, evaluate
 _GROWTH_ROOM = 256
 """A size that grows in a loop or comes from data, with no bound in sight, may reach at least this."""
 _TYPICAL = 4
+
+Extremes = Mapping[Value, Sequence[tuple[int, int]]]
+"""The least and the greatest that each of a value's `sizes_in` has been."""
 
 
 class InferredSize(NamedTuple):
@@ -54,6 +58,16 @@ def leaves(value: Any) -> list[Any]:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def sizes_in(value: Any) -> list[Any]:
+    """The integers in `value` and the sizes of its tensors."""
+    found = (leaf.shape if _is_dense_tensor(leaf) else [leaf] for leaf in leaves(value))
+    return [size for sizes in found for size in sizes if type(size) in (int, torch.SymInt)]
+
+
+def _is_dense_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and is_dense(leaf)
 
 
 def _parts(value: Any) -> list[Any]:
@@ -120,7 +134,9 @@ def _key(value: Any) -> Any:
 class RangeInference:
     """Makes the fakes for one example call, where ops on fakes cannot give them."""
 
-    def __init__(self, signature: Signature, call: Call) -> None:
+    def __init__(self, signature: Signature, call: Call, extremes: Callable[[], Extremes]) -> None:
+        """`extremes` runs the model over its range, which few models need."""
+        self._extremes = extremes
         self.fakes = _CachingFakeEvaluator()
         self.call = call
         self._inputs = self.fakes.inputs(signature, sizes_of(signature, call))
@@ -156,6 +172,35 @@ class RangeInference:
         if sum(type(leaf) is int for leaf in leaves(value)) > 16:
             return value
         return copied(value, lambda leaf: self.unbounded(leaf) if type(leaf) is int and leaf >= 0 else leaf)
+
+    def rescaled(self, value: Value, fake: Any, inputs: Any) -> Any:
+        """`fake` with a new symbol for each size that was computed from a float that varies.
+
+        The size's formula has the example's float in it, and so is wrong for an image of another aspect
+        ratio. The symbol covers what the corners of the range give, and one more for rounding.
+        """
+        given = set(map(_identity, sizes_in(inputs)))
+        sizes = sizes_in(fake)
+        if all(_identity(size) in given for size in sizes):
+            return fake
+        extremes = self._extremes().get(value, ())
+        if len(extremes) != len(sizes):
+            return fake
+        ends = iter(extremes)
+
+        def size(old: Any) -> Any:
+            (low, high), known = next(ends), self.describe(old)
+            if low == high or known.from_data or (known.identity in given and not isinstance(old, int)):
+                return old
+            low, high = min(max(low - 1, 1), low, known.span.min), max(high + 1, known.span.max)
+            return self._symbol(low, _hint(old), high, from_data=False)
+
+        def leaf(old: Any) -> Any:
+            if _is_dense_tensor(old):
+                return self._resized(old, map(size, old.shape))
+            return size(old) if type(old) in (int, torch.SymInt) else old
+
+        return copied(fake, leaf)
 
     def of(self, real: Any, inputs: Any) -> Any:
         """A fake of a result that only exists for real. A size like an input's is taken to be it."""

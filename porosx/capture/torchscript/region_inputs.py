@@ -17,7 +17,7 @@ from porosx.capture.torchscript import nodes
 from porosx.capture.torchscript.concrete_evaluator import ConcreteEvaluator
 from porosx.capture.torchscript.interpreter import Interpreter
 from porosx.capture.torchscript.nodes import Block, Node, Value
-from porosx.capture.torchscript.range_inference import InferredSize, RangeInference
+from porosx.capture.torchscript.range_inference import InferredSize, RangeInference, sizes_in
 
 _MOST_TRACES = 8
 _MOST_CALLS = 4
@@ -207,3 +207,19 @@ class ProfilingInterpreter(Interpreter):
                 self._find_dead(inner)
         for value in last.keys() - self.kept - set(block.outputs()):
             self._dead.setdefault(last[value], []).append(value)
+
+
+class SizeProfiler(ProfilingInterpreter):
+    """Notes the extremes of the sizes in each value."""
+
+    def __init__(self, evaluator: ConcreteEvaluator) -> None:
+        super().__init__(evaluator, {})
+        self.extremes: dict[Value, list[tuple[int, int]]] = {}
+
+    def execute(self, node: Node) -> None:
+        super().execute(node)
+        for value in node.outputs():
+            sizes = sizes_in(self.values.get(value))
+            ends = self.extremes.setdefault(value, [(size, size) for size in sizes])
+            if len(ends) == len(sizes):
+                ends[:] = [(min(low, n), max(high, n)) for (low, high), n in zip(ends, sizes, strict=True)]

@@ -17,9 +17,9 @@ from porosx.capture.torchscript.graph_breaks import GraphBreakAnalysis, GraphBre
 from porosx.capture.torchscript.interpreter import Interpreter
 from porosx.capture.torchscript.nodes import Node
 from porosx.capture.torchscript.program import ScriptProgram
-from porosx.capture.torchscript.range_inference import RangeInference
+from porosx.capture.torchscript.range_inference import Extremes, RangeInference
 from porosx.capture.torchscript.region_formation import RegionSplitter, ScriptSubgraph
-from porosx.capture.torchscript.region_inputs import ProfilingInterpreter, RegionInputs, resized
+from porosx.capture.torchscript.region_inputs import ProfilingInterpreter, RegionInputs, SizeProfiler, resized
 from porosx.capture.torchscript.shell import ScriptShell, build_shell
 from porosx.capture.torchscript.symbolic_evaluator import SymbolicEvaluator
 from porosx.capture.tracing import Tracer, general_first, trace
@@ -98,18 +98,27 @@ class _SubgraphTracer:
 def _analyze(program: ScriptProgram, group: Examples, info: GraphBreakInfo) -> list[RangeInference]:
     """Analyse one call, and any other that reaches code which speculation could not run."""
     profiler = ProfilingInterpreter(ConcreteEvaluator(program), {})
+    extremes = functools.cache(lambda: _extremes(program, group))
     analyzed: list[RangeInference] = []
     for call in general_first(group):
         if analyzed:
             _run(profiler, call)
             if profiler.reached <= info.runs.keys():
                 continue
-        analyzed.append(RangeInference(group.signature, call))
+        analyzed.append(RangeInference(group.signature, call, extremes))
         analysis = GraphBreakAnalysis(profiler, analyzed[-1], info)
         analysis.run()
         if analysis.complete:
             break
     return analyzed
+
+
+def _extremes(program: ScriptProgram, group: Examples) -> Extremes:
+    if not group.signature.symbols:
+        return {}
+    profiler = SizeProfiler(ConcreteEvaluator(program))
+    _profile(profiler, group, [], GraphBreakInfo())
+    return profiler.extremes
 
 
 def _profile(
