@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import porosx
-from porosx.frontends.backend import backend, dispatch
+from porosx.frontends.backend import backend, variants
 
 
 class Net(nn.Module):
@@ -32,7 +32,7 @@ def built(monkeypatch):
         modules.append(porosx.compile(*args))
         return modules[-1]
 
-    monkeypatch.setattr(dispatch, "compile_model", record)
+    monkeypatch.setattr(variants, "compile_model", record)
     torch.compiler.reset()
     with torch.no_grad():
         yield modules
@@ -89,16 +89,16 @@ def test_changed_weights_and_other_instances_are_never_stale(device, built):
 
 
 def test_sizes_and_numbers_that_vary(device, built, monkeypatch):
-    monkeypatch.setattr(dispatch, "_SHAPES", 3)
+    monkeypatch.setattr(variants, "_MOST_KEPT", 2)
     model = Net().to(device)
     fast = compiled(model, dynamic=True)
     for batch, scale in [(2, 2.0), (5, 2.0), (5, -3.0), (2, 2.0)]:
         x = image(device, batch)
         assert_close(fast(x, scale), model(x, scale))
-    assert [module.report.coverage for module in built] == [1, 1, 1]
+    assert [module.report.coverage for module in built] == [1, 1]
     x = image(device, 7)
-    with pytest.warns(porosx.PorosWarning, match="porosx.Input"):
-        assert_close(fast(x, 2.0), model(x, 2.0))
+    with pytest.warns(porosx.PorosWarning, match="other numbers"):
+        assert_close(fast(x, 4.0), model(x, 4.0))
 
 
 def test_graph_breaks_with_views_and_written_buffers(device, built):

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
-from porosx.errors import CaptureError, PorosError, summary, warn
-from porosx.frontends.backend.effects import GraphEffects, autocast_state, observe
+from porosx.errors import PorosError, warn
+from porosx.frontends.backend.effects import GraphEffects, observe
 from porosx.frontends.backend.gradients import Recomputed
-from porosx.frontends.backend.graphs import Role, roles, specialise
+from porosx.frontends.backend.graphs import Role, roles
+from porosx.frontends.backend.ranges import GraphSizes
+from porosx.frontends.backend.variants import Runner, Variants
 from porosx.frontends.backend.weights import Fingerprint
-from porosx.frontends.compiler import compile as compile_model
 from porosx.options import PorosOptions, checked_options
 from porosx.process import compile_lock, lock
 
@@ -26,12 +22,6 @@ _SETTLED = {"device": None, "device_id": -1, "is_dynamic": False, "preprocess_mo
 # One graph serves every instance of a class, and every step of training. After this many sets of weights it
 # is compiled once more, with the weights as inputs.
 _WEIGHT_SETS = 4
-# How many combinations of sizes and numbers are compiled for one set of weights.
-_SHAPES = 8
-
-_dumps: dict[Path, Iterator[int]] = defaultdict(itertools.count)
-
-Runner = Callable[..., Any]
 
 
 class _Specialisations(NamedTuple):
@@ -39,15 +29,14 @@ class _Specialisations(NamedTuple):
 
     weights: Fingerprint | None
     """None where the weights are inputs."""
-    runners: dict[Hashable, Runner]
+    variants: Variants
 
 
 class GraphDispatcher:
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: Any) -> None:
         self._graph, self._given_options = graph, options
         self._roles = roles(graph, examples)
-        self._numbers = self._positions(Role.NUMBER)
-        self._inputs = self._positions(Role.INPUT)
+        self._sizes = GraphSizes(graph, examples, self._roles)
         self._effects: GraphEffects | None = None
         self._weights: list[int] = []
         self._specialisations: list[_Specialisations] = []
@@ -73,7 +62,9 @@ class GraphDispatcher:
         effects = observe(self._graph, args)
         if reason := self._why_unsupported(effects):
             self._decline(reason)
-        self._weights = [index for index in self._positions(Role.WEIGHT) if index not in effects.written]
+        self._weights = [
+            i for i, role in enumerate(self._roles) if role is Role.WEIGHT and i not in effects.written
+        ]
         self._effects = effects
         return effects
 
@@ -91,21 +82,8 @@ class GraphDispatcher:
             return self._graph
         with self._lock:
             entry = self._specialisations_for(args)
-        # As text, so that NaN equals itself.
-        numbers = [
-            repr(args[i].item() if isinstance(args[i], torch.Tensor) else args[i]) for i in self._numbers
-        ]
-        key = (*numbers, *(args[index].shape for index in self._inputs))
-        if key not in entry.runners:
-            if len(entry.runners) >= _SHAPES:
-                return self._decline(
-                    f"it is already compiled for {_SHAPES} other shapes or numbers; "
-                    "for a range of shapes, use porosx.compile with porosx.Input"
-                )
-            if not compiling:
-                return None
-            entry.runners[key] = self._compile(args, [] if entry.weights is None else self._weights)
-        return entry.runners[key]
+        runner = entry.variants.find(args)
+        return entry.variants.add(args, self._options()) if runner is None and compiling else runner
 
     def _specialisations_for(self, args: Sequence[Any]) -> _Specialisations:
         if self._specialisations and self._specialisations[0].weights is None:
@@ -115,39 +93,13 @@ class GraphDispatcher:
             if entry.weights == weights:
                 return entry
         if len(self._specialisations) < _WEIGHT_SETS:
-            self._specialisations.append(_Specialisations(weights, {}))
+            self._specialisations.append(_Specialisations(weights, self._variants(self._weights)))
         else:
-            self._specialisations = [_Specialisations(None, {})]
+            self._specialisations = [_Specialisations(None, self._variants([]))]
         return self._specialisations[-1]
 
-    def _compile(self, args: Sequence[Any], weights: list[int]) -> Runner:
-        fixed = {index: args[index] for index in sorted([*weights, *self._numbers])}
-        free = [index for index in range(len(args)) if index not in fixed]
-        if not free:
-            return self._graph
-        autocast = autocast_state()
-        module = specialise(self._graph, fixed, autocast)
-        example = tuple(args[index].detach() for index in free)
-        options = _with_own_dump(self._options())
-        with _without_autocast(list(autocast)), torch.no_grad():
-            aliases = observe(module, example).aliases
-            try:
-                # A replayed CUDA graph returns copies, and code after a graph break may write through a view.
-                compiled = compile_model(
-                    module, example, options.replace(use_cuda_graph=False) if aliases else options
-                )
-            except CaptureError as error:
-                return self._decline(summary(error))
-            if aliases and observe(compiled, example).aliases != aliases:
-                return self._decline("its results share memory with each other or with its inputs")
-        if not compiled.report.coverage and not example[0].is_cuda:
-            return self._graph
-
-        def run(*args: Any) -> Any:
-            with _without_autocast(list(autocast)):
-                return compiled(*[args[index] for index in free])
-
-        return run
+    def _variants(self, weights: list[int]) -> Variants:
+        return Variants(self._graph, self._roles, self._sizes, weights, self._decline)
 
     def _decline(self, reason: str) -> Runner:
         if self._options().require_full_compilation:
@@ -159,24 +111,3 @@ class GraphDispatcher:
 
     def _options(self) -> PorosOptions:
         return checked_options(self._given_options).replace(**_SETTLED)
-
-    def _positions(self, role: Role) -> list[int]:
-        return [index for index, found in enumerate(self._roles) if found is role]
-
-
-def _with_own_dump(options: PorosOptions) -> PorosOptions:
-    """The first graph is dumped to `dump_dir`, and later ones to `graph_1` and so on inside it."""
-    if options.dump_dir is None:
-        return options
-    folder = Path(options.dump_dir).absolute()
-    number = next(_dumps[folder])
-    return options.replace(dump_dir=folder / f"graph_{number}") if number else options
-
-
-@contextlib.contextmanager
-def _without_autocast(kinds: list[str]) -> Iterator[None]:
-    """A specialised graph holds the caller's autocast itself."""
-    with contextlib.ExitStack() as contexts:
-        for kind in kinds:
-            contexts.enter_context(torch.autocast(kind, enabled=False))
-        yield

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -20,6 +20,13 @@ class Role(enum.Enum):
     NUMBER = enum.auto()
     """A size or a Python number. Dynamo passes a float as a 0-d tensor."""
     OTHER = enum.auto()
+
+
+class Place(NamedTuple):
+    """One size of one of the graph's arguments."""
+
+    argument: int
+    axis: int
 
 
 def roles(graph: fx.GraphModule, examples: Sequence[Any]) -> list[Role]:
@@ -40,11 +47,16 @@ def _role(node: fx.Node, example: Any) -> Role:
 def specialise(
     graph: fx.GraphModule, fixed: Mapping[int, Any], autocast: Mapping[str, torch.dtype]
 ) -> nn.Module:
-    """A graph for inference that takes only the arguments whose positions are not in `fixed`."""
+    """A graph for inference that takes only the arguments whose positions are not in `fixed`.
+
+    One that is fixed to a `Place` is read from that tensor's shape.
+    """
     module = fx.GraphModule(graph, copy.deepcopy(graph.graph), "DynamoGraph").eval()
     body, placeholders = module.graph, ir.placeholders(module)
     with body.inserting_before(next(node for node in body.nodes if node.op != "placeholder")):
         for index, value in fixed.items():
+            if isinstance(value, Place):
+                value = body.call_method("size", (placeholders[value.argument], value.axis))
             _fix(module, placeholders[index], value)
         entered = [body.call_function(enter_autocast, pair) for pair in autocast.items()]
     with body.inserting_before(body.output_node()):
