@@ -119,8 +119,7 @@ class OperatorOverride(TorchDispatchMode):
 
     @classmethod
     def active(cls) -> Self | None:
-        modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
-        return next((mode for mode in modes if isinstance(mode, cls)), None)
+        return next((mode for mode in _modes() if isinstance(mode, cls)), None)
 
     def look_inside(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Run an op so that the mode also sees the ops that its kernel calls."""
@@ -129,9 +128,28 @@ class OperatorOverride(TorchDispatchMode):
         keys = [torch._C._dispatch_keys(tensor) for tensor in tensors]
         if not keys or any(one.has(python) for one in keys) or is_faking():
             return op(*args, **kwargs)
+        modes = _modes()
+        if not all(isinstance(mode, OperatorOverride) for mode in modes):
+            # The redispatch would hide the op from them, so they get it first.
+            _set_modes([self, *modes])
+            try:
+                return op(*args, **kwargs)
+            finally:
+                _set_modes(modes)
         below = functools.reduce(lambda a, b: a | b, keys) & torch._C._dispatch_keyset_full_after(python)
         with self:
             return op.redispatch(below, *args, **kwargs)
+
+
+def _modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(place) for place in range(torch._C._len_torch_dispatch_stack())]
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in _modes():
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def is_faking() -> bool:

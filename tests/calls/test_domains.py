@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import porosx
+from porosx.frontends.backend import backend
 from porosx import Input
 from porosx.calls.inputs.domain_check import DomainCheck, DomainError, Trust
 from tests.support.small import Function, assert_near, compiled
@@ -200,7 +201,7 @@ def test_positions_under_the_backend_print_nothing(device, capfd):
     cache, x, weight = (torch.randn(rows, 4, device=device) for rows in (4, 3, 4))
     call = cache, x, torch.zeros((), dtype=torch.int64, device=device), weight
     with torch.no_grad():
-        assert_near(torch.compile(step, backend="porosx")(*call), step(*call))
+        assert_near(torch.compile(step, backend=backend)(*call), step(*call))
     assert "Traceback" not in capfd.readouterr().err
 
 

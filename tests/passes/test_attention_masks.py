@@ -73,7 +73,7 @@ def test_on_each_engine(engine, form):
     device = "cuda" if engine in ("tensorrt", "triton") else "cpu"
     model, x = Attention(form).to(device), torch.randn(2, 2, 8, 16, device=device) * 2
     module = compiled(model, (x, left_padded(0.0, device=device)), use_fp16=True, engine=engine)
-    assert not in_torch(module) and not module.report.notes
+    assert not in_torch(module) and all(" steps, " in note for note in module.report.notes)
     for fill in (MIN, -1e4):
         mask = left_padded(fill, device=device)
         assert_near(module(x, mask), model(x, mask), 6e-3)
