@@ -159,7 +159,8 @@ class _Fuser:
         if math.prod(window.taps) > MAX_TAPS:
             return
         if name.startswith("aten::max"):
-            return self._fuse(node, Depthwise, [x], None, None, window)
+            least = torch.full(fake(x).shape[1:2], -math.inf, dtype=fake(x).dtype, device=fake(x).device)
+            return self._fuse(node, Depthwise, [x], None, least, window)
         # What each sum is divided by depends on several options, and an image of ones shows it.
         ones, channels = torch.ones(1, 1, *fake(x).shape[2:], dtype=torch.float64), fake(x).shape[1]
         pool: Any = node.target

@@ -85,8 +85,9 @@ def _depthwise(
     front = image % out_frames * stride_z - pad_z
     top, left = row * stride_y - pad_y, column * stride_x - pad_x
     corner = (((image // out_frames * frames + front) * height + top) * width + left) * pitch + channel
-    empty: tl.constexpr = 0.0 if weight is not None else -float("inf")
-    initial = tl.load(bias + channel) if weight is not None else tl.full((block,), empty, x.dtype.element_ty)
+    # Max pooling's -inf is loaded: as a float16 literal, ptxas can fold it into +inf.
+    initial = tl.load(bias + channel)
+    empty = 0.0 if weight is not None else initial
     accs: Blocks = ()
     for _ in tl.static_range(tile_h):
         accs += (initial,)
@@ -127,10 +128,10 @@ def _depthwise(
 
 @dataclass(eq=False)
 class Depthwise(FusedOp):
-    """A depthwise convolution, or with no `weight` max pooling."""
+    """A depthwise convolution, or with no `weight` and a `bias` of -inf max pooling."""
 
     weight: torch.Tensor | None
-    bias: torch.Tensor | None
+    bias: torch.Tensor
     window: ConvGeometry
     scale: torch.Tensor | None = None
     """A factor for each output position: the inverse of average pooling's divisor."""
