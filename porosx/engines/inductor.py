@@ -54,7 +54,7 @@ class InductorEngine(Engine):
         return any(isinstance(size, torch.SymInt) and size.node.expr.has(FloorDiv) for size in sizes)
 
     def cannot_beat(self, rival: Executable, nodes: Sequence[fx.Node]) -> str | None:
-        """It gains by fusing pointwise ops, and takes its products from the libraries that the rival times too."""
+        """It gains by fusing pointwise ops. Its products are the libraries', which the rival times too."""
         in_halves = all(
             t.dtype != torch.float32 for node in nodes if ir.is_product(node) for t in ir.tensors(node)
         )

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import porosx
-from porosx.frontends.backend import backend
 from porosx import Input
 from porosx.calls.inputs.domain_check import DomainCheck, DomainError, Trust
+from porosx.frontends.backend import backend
 from tests.support.small import Function, assert_near, compiled
 
 GIVEN = []

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.cuda.driver import empty_cache
 from porosx.engines.base import Engine, Executable
 from porosx.engines.triton.executor import TritonExecutable
 from porosx.engines.triton.plan import Plan, Target
@@ -58,7 +59,7 @@ class TritonEngine(Engine):
             return tuning.build(fusion.fuse(segment), Target.of(self.device), self.device).to_bytes()
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
-        torch.cuda.empty_cache()  # Or each weight would pin a large block that earlier runs have left free.
+        empty_cache()  # Or each weight would pin a large block that earlier runs have left free.
         found, here = Plan.from_bytes(plan, self.device), Target.of(self.device)
         if found.target.capability != here.capability:
             raise EngineError(
