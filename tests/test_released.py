@@ -19,6 +19,7 @@ def test_every_released_name_argument_and_flag_remains():
         "porosx.cli:main",
         "porosx.storage.reading:from_bytes",
         "porosx.passes:register_pass",
+        "porosx.passes:fold_constants",
         "porosx.passes.fold_constants:fold_constants",
         "porosx.errors:ShapeMissError",
         "porosx.ir:arguments",

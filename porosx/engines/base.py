@@ -54,6 +54,8 @@ class Engine(ABC):
     """The types of device that it runs on."""
     speed_passes: ClassVar[bool] = False
     """Whether it gains from the passes that only rearrange arithmetic for tensor cores."""
+    dynamic_shapes: ClassVar[bool] = True
+    """Whether one plan can serve a range of sizes."""
     compiles_at_load: ClassVar[bool] = False
     """Whether its plan is only a graph, and so of no use to another program."""
     reads_onnx: ClassVar[bool] = False

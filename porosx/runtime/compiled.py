@@ -16,6 +16,7 @@ from porosx.calls.signature import Call, Signature
 from porosx.calls.structure import map_tensors
 from porosx.errors import ShapeMissError, warn
 from porosx.ir.captured import ModelCopy, Shell
+from porosx.process import lock
 from porosx.runtime.dispatch import Dispatcher, Guard, Inherent, OnMiss, Retrace, active_tracer
 from porosx.runtime.misses import RegionMisses, run_original, untraced, without_gradients
 from porosx.runtime.program import Program, plain_inference
@@ -52,7 +53,7 @@ class Compiled:
         self.offloaded = False
         self.moves = 0
         """How often the original's weights have moved, which replaces their tensors."""
-        self._lock = threading.Lock()
+        self._lock = lock()
 
     @property
     def programs(self) -> list[Program]:

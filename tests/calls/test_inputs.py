@@ -76,7 +76,7 @@ def test_dynamic_examples_span_their_sizes_in_any_order():
     [
         (Masked, [A, B], {}, r"ambiguous.*\(a, b\).*\[\(a,\), \(b,\)\]"),
         (One, [], {}, "an empty list"),
-        (One, None, {}, "NoneType"),
+        (One, None, {}, "inputs must be given"),
         (One, np.zeros(3), {}, "ndarray"),
         (Two, (A, np.zeros(3)), {}, "y is a ndarray"),
         (Two, A, {}, r"forward\(x, y\).*'y'"),

@@ -67,7 +67,8 @@ def test_angles_keep_their_digits():
 
     inputs = torch.randn(4, 8), torch.tensor([2049, 4099, 9001, 70001]), torch.tensor(999.3)
     graph = lowered(function, *inputs, constants=[torch.rand(8), torch.randn(8, 8)])
-    assert sorted(types(graph, "matmul"), key=str) == [HALF, HALF, FLOAT]
+    assert types(graph, "matmul") == [HALF, HALF]
+    assert types(graph, "mul")[:2] == [FLOAT, FLOAT] and types(graph, "add") == [FLOAT]
 
 
 def test_a_sampling_grid_keeps_its_digits():

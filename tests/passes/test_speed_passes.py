@@ -1,11 +1,14 @@
 """Rewrites that make TensorRT's engines faster."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from porosx import ir, passes
+from porosx.engines import engine_class
 from tests.support.rewrites import assert_same, checked, context_of, module_graph, nodes, ops, rewritten
 
 CLEAN = [passes.remove_no_ops, passes.remove_dead_code]
@@ -95,5 +98,6 @@ def test_fuse_attention():
 )
 def test_they_apply_only_to_tensor_cores(engine, options, channels):
     graph = module_graph(nn.Conv2d(3, 64, 7, 2, 3), torch.randn(1, 3, 16, 16))
-    graph = rewritten(graph, *passes.default_passes(context_of(engine=engine)), **options)
+    context = replace(context_of(engine=engine), speed_passes=engine_class(engine).speed_passes)
+    graph = rewritten(graph, *passes.default_passes(context), **options)
     assert weights(graph, "conv2d")[0][1] == channels

@@ -79,6 +79,9 @@ class KernelCompiler:
             self._compiled[key] = self._compile(first)
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             self._compiled.update(zip(new, threads.map(self._compile, new.values()), strict=True))
+        for key, one in new.items():  # In some Python releases `ast.parse` can fail beside another thread's.
+            if isinstance(found := self._compiled[key], str) and "AST constructor" in found:
+                self._compiled[key] = self._compile(one)
         return {one: self._compiled[key] for one, key in keys.items()}
 
     def _compile(self, launch: Launch) -> Kernel | str:

@@ -23,6 +23,7 @@ class TritonEngine(Engine):
     suffix = ".launches"
     devices = ("cuda",)
     speed_passes = True
+    dynamic_shapes = False
 
     def unavailable(self) -> str | None:
         if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) < (8, 0):
