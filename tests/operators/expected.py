@@ -4,7 +4,7 @@ DECLINED = {
     "raises integers exactly only": "pow",
     "updates its running statistics": "batch_norm instance_norm",
     "no converter for aten::linspace": "linspace",
-    "no converter for aten::one_hot": "one_hot",
+    "no converter for aten::one_hot": "one_hot one_hots",
     "its channels or its kernel have a dynamic size": "inner_spellings",
     "with both a stride and a dilation": "conv_transpose3d",
     "wrong at some sizes": "conv_transpose3d volume_deconvolutions inner_spellings",
