@@ -9,7 +9,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from porosx.errors import OptionError
 from porosx.utils.compat import OpOverload, OpOverloadPacket
 
 ENGINES = ("auto", "tensorrt", "onnxruntime", "openvino", "inductor", "triton")
+FORMATS = ("int8", "int8_weights", "fp8")
 
 
 def _flag(value: Any) -> bool:
@@ -66,6 +67,24 @@ def _positive(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError("a finite number above 0")
     return float(value)
+
+
+def _share(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError("a share from 0 to 1, such as 0.01")
+    return float(value)
+
+
+def _calls(value: Any) -> Any:
+    if isinstance(value, str | bytes) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
+        raise ValueError("an iterable of calls, such as a list or a DataLoader")
+    return value
+
+
+def _metric(value: Any) -> Any:
+    if not callable(value):
+        raise ValueError("a function from a module to a number, where higher is better")
+    return value
 
 
 def _folder(value: Any) -> str | os.PathLike[str]:
@@ -141,8 +160,14 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "on_shape_miss": _choice("fallback", "error"),
     "dump_dir": _optional(_folder),
     "cache_dir": _optional(_folder),
+    "quantize": _optional(_choice(*FORMATS)),
+    "max_metric_drop": _share,
+    "calibration": _optional(_calls),
+    "metric": _optional(_metric),
 }
-FIELDS = tuple(_CHECKS)
+UNSAVED = ("calibration", "metric")
+"""The fields that hold the user's own objects, which are neither copied nor saved."""
+FIELDS = tuple(name for name in _CHECKS if name not in UNSAVED)
 
 
 def _precisions(value: Any) -> dict[str, Any]:
@@ -150,7 +175,7 @@ def _precisions(value: Any) -> dict[str, Any]:
     # Torch-TensorRT has an enumeration of its own.
     dtypes = {cast(Any, one).to(torch.dtype) if isinstance(one, enum.Enum) else one for one in given}
     if not dtypes <= {torch.float32, torch.float16, torch.bfloat16}:
-        raise ValueError("a set of torch.float32, torch.float16 and torch.bfloat16")
+        raise ValueError("a set of torch.float32, torch.float16 and torch.bfloat16 (quantize has 8 bits)")
     half = torch.float16 in dtypes
     return {"use_fp16": half, "use_bf16": torch.bfloat16 in dtypes and not half}
 
@@ -182,7 +207,8 @@ _INSTEAD = {
     r"input_signature": "pass the nested inputs as arg_inputs",
     r"assume_dynamic_shape_support": "leave it out, and give a range with porosx.Input",
     r"\w*refit\w*|immutable_weights|strip_engine_weights": "leave it out, and compile again for new weights",
-    r"dla_\w+|calibrator|sparse_weights|enable_weight_streaming|\w*capability": "porosx has no such mode",
+    r"calibrator": "set PorosOptions.quantize, and give the data as PorosOptions.calibration",
+    r"dla_\w+|sparse_weights|enable_weight_streaming|\w*capability": "porosx has no such mode",
     r"(version|hardware)_compatible": "leave it out: porosx.load rebuilds what does not fit a machine",
     r"use_python_runtime|offload_module_to_cpu|max_aux_streams": "leave it out: porosx decides that",
 }
@@ -218,6 +244,10 @@ class PorosOptions:
     on_shape_miss: str = "fallback"
     dump_dir: str | os.PathLike[str] | None = None
     cache_dir: str | os.PathLike[str] | None
+    quantize: str | None = None
+    calibration: Any = None
+    metric: Callable[[Any], float] | None = None
+    max_metric_drop: float = 0.01
 
     def __init__(self, **fields: Any) -> None:
         for name, value in {"unsupport_op_list": [], "cache_dir": default_cache_dir(), **fields}.items():
@@ -227,7 +257,7 @@ class PorosOptions:
     def __setattr__(self, name: str, value: Any) -> None:
         translate = TORCH_TENSORRT_SETTINGS.get(name)
         if name not in _CHECKS and translate is None:
-            advice = f"; {instead}" if (instead := instead_of(name)) else _nearest(name, list(FIELDS))
+            advice = f"; {instead}" if (instead := instead_of(name)) else _nearest(name, list(_CHECKS))
             raise OptionError(f"PorosOptions has no field {name!r}{advice}")
         try:
             vars(self).update(translate(value) if translate else {name: _CHECKS[name](value)})
@@ -249,10 +279,11 @@ class PorosOptions:
 
     def replace(self, **changes: Any) -> PorosOptions:
         """A checked copy with some fields changed."""
-        return PorosOptions(**{name: copy.copy(getattr(self, name)) for name in FIELDS} | changes)
+        fields = {name: copy.copy(getattr(self, name)) for name in FIELDS}
+        return PorosOptions(**fields | {name: getattr(self, name) for name in UNSAVED} | changes)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field as JSON can hold it; `PorosOptions(**fields)` reads it back."""
+        """Every field but `UNSAVED`, as JSON can hold it; `PorosOptions(**fields)` reads it back."""
         fields = {name: getattr(self, name) for name in FIELDS}
         fields["unsupport_op_list"] = [str(op) for op in self.unsupport_op_list]
         return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in fields.items()}
@@ -263,6 +294,12 @@ class PorosOptions:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return checked_options, (self.to_dict(),)  # torch's op objects cannot be pickled.
+
+    def __copy__(self) -> PorosOptions:
+        return self.replace()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PorosOptions:
+        return self.replace()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PorosOptions) and self.to_dict() == other.to_dict()

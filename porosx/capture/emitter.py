@@ -16,11 +16,13 @@ from torch import fx
 from porosx import ir
 from porosx.errors import CaptureError
 from porosx.ir.arithmetic import ARITHMETIC, number_type
+from porosx.ir.quantization import REFERENCES
 
 aten = torch.ops.aten
 
 
 SCOPE = {"torch": torch, "math": math, "Tensor": torch.Tensor, "RuntimeError": RuntimeError}
+SCOPE |= {function.__name__: function for function in REFERENCES.values()}
 """The names that emitted source uses."""
 
 _RENAMED = {
@@ -67,6 +69,8 @@ class Emitter:
         for parameter, given in zip(op._schema.arguments, ir.arguments(node).values(), strict=True):
             source = self._argument(op, parameter, given, names)
             arguments.append(f"{parameter.name}={source}" if parameter.kwarg_only else source)
+        if op in REFERENCES:  # C++ and plain PyTorch do not have these ops.
+            return f"{REFERENCES[op].__name__}({', '.join(arguments)})"
         return f"torch.ops.{_RENAMED.get(op, op.overloadpacket)}({', '.join(arguments)})"
 
     def _argument(self, op: ir.OpOverload, parameter: Any, given: Any, names: Mapping[fx.Node, str]) -> str:

@@ -11,7 +11,7 @@ from porosx.cli.shapes import parse_input
 from porosx.compare.config import parse_device
 from porosx.compare.run import PEERS
 from porosx.errors import PorosError
-from porosx.options import ENGINES, FIELDS, PorosOptions
+from porosx.options import ENGINES, FIELDS, FORMATS, PorosOptions
 from porosx.utils import VERSION
 
 _MODEL = "a .pt, .pt2 or .onnx file, or torchvision:NAME (random weights) or torchvision:NAME:DEFAULT"
@@ -69,6 +69,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "on_shape_miss": {"metavar": "{fallback,error}", "help": "what a call outside the compiled shapes does"},
     "dump_dir": {"metavar": "DIR", "help": "write the graph after each pass, and the report, there"},
     "cache_dir": {"metavar": "DIR", "help": "where built engines are kept"},
+    "quantize": {"metavar": "FORMAT", "help": ", ".join(FORMATS)},
+    "max_metric_drop": {
+        "type": float,
+        "metavar": "SHARE",
+        "help": "for a metric, which Python can give",
+    },
 }
 
 

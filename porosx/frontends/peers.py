@@ -14,7 +14,7 @@ from porosx.calls.binding import Binder
 from porosx.calls.signature import Call
 from porosx.capture.adapters import parameters_of
 from porosx.errors import InputError, OptionError
-from porosx.options import FIELDS, TORCH_TENSORRT_SETTINGS, PorosOptions, checked_options, instead_of
+from porosx.options import FIELDS, TORCH_TENSORRT_SETTINGS, UNSAVED, PorosOptions, checked_options, instead_of
 
 _FRONT_ENDS = ("default", "dynamo", "torch_compile", "ts", "torchscript", "fx")
 _KEYWORDS = ("module", "inputs", "options", "prewarm_inputs", "poros_options", "arg_inputs", "kwarg_inputs")
@@ -92,7 +92,7 @@ def _with_settings(options: PorosOptions, keywords: dict[str, Any]) -> PorosOpti
     known = [*TORCH_TENSORRT_SETTINGS, "require_full_compilation", "debug"]
     for name in (name for name in keywords if name not in known):
         close = difflib.get_close_matches(name, [*_KEYWORDS, *known], n=1, cutoff=0.8)
-        if name in FIELDS:
+        if name in FIELDS + UNSAVED:
             advice = f"pass options=porosx.PorosOptions({name}=...)"
         elif close and not instead_of(name):
             advice = f"did you mean {close[0]!r}?"

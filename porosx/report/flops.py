@@ -151,6 +151,8 @@ _FORMULAS: dict[str, Callable[[Arguments, int], int]] = {
     "bilinear": lambda arguments, result: 2 * result * math.prod(arguments[2][1:]),
     **dict.fromkeys(["lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"], _cell),
     **dict.fromkeys(["cdist", "_int_mm", "quantized::linear", "quantized::linear_dynamic"], _product(0)),
+    "porosx::quantized_linear": _product(0),
+    "porosx::quantized_conv": _convolution,
     "_native_multi_head_attention": _fused_layer([5, 7]),
     "_transformer_encoder_layer_fwd": _fused_layer([3, 5, 14, 16]),
 }

@@ -28,7 +28,7 @@ def render(report: ReportData) -> str:
         tag(
             "main",
             tag("nav", tag("h2", "Partition"), drawing.graph(report)),
-            tag("div", _fallbacks(report), _segments(report), _passes(report.passes)),
+            tag("div", _fallbacks(report), _segments(report), _formats(report), _passes(report.passes)),
         ),
     )
     return "<!DOCTYPE html>\n" + tag("html", head, body, lang="en")
@@ -111,6 +111,13 @@ def _contents(segment: Segment) -> Iterator[Markup]:
     )
     rows = ([op.name, op.module, strings.source(op), strings.magnitude(op.flops)] for op in segment.details)
     yield tag("div", _table(["Op", "Module", "Source", "FLOPs"], rows), class_="ops")
+
+
+def _formats(report: ReportData) -> Iterator[Markup]:
+    if report.quantization:
+        yield tag("h2", "Quantisation")
+        rows = ([layer.name, layer.format, layer.reason] for layer in report.quantization)
+        yield tag("div", _table(["Layer", "Format", "Why"], rows), class_="formats")
 
 
 def _passes(records: list[PassRecord]) -> Iterator[Markup]:

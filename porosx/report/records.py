@@ -102,6 +102,16 @@ class PassRecord:
         return bool(self.removed or self.added) or self.nodes_before != self.nodes_after
 
 
+@dataclass
+class LayerFormat:
+    """What one convolution or linear layer computes in, and why."""
+
+    name: str
+    format: str
+    """`int8`, `int8_weights` or `fp8`; or the wider type that it stays in, such as `fp32`."""
+    reason: str
+
+
 @dataclass(repr=False)
 class ReportData:
     """How a model was partitioned."""
@@ -110,7 +120,7 @@ class ReportData:
     device: str
     engine: str
     precision: str
-    """`fp32`, `fp16` or `bf16`; or the format of a quantised ONNX file, such as `int8`."""
+    """`fp32`, `fp16` or `bf16`; or the format of a quantised model, such as `int8`."""
     route: str = ""
     inputs: list[TensorInfo] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
@@ -127,6 +137,8 @@ class ReportData:
     """The baseline's time over the compiled model's on the last example, from a brief timing."""
     original_milliseconds: float | None = None
     """The baseline's time in that timing."""
+    quantization: list[LayerFormat] = field(default_factory=list)
+    """Each convolution and linear layer, where `quantize` is set or the model is quantised already."""
 
     @property
     def baseline(self) -> str:

@@ -142,6 +142,7 @@ def overview(report: ReportData, limit: int | None = None) -> list[tuple[str, st
     lines = [
         ("Inputs", listing([named_tensor(value) for value in report.inputs], limit)),
         ("Coverage", coverage),
+        ("Layers", listing(tally(layer.format for layer in report.quantization))),
         ("Check", outcome(report.check)),
         ("Speed-up", speedup(report)),
         ("CUDA graph", report.cuda_graph),

@@ -35,6 +35,7 @@ def renderable(report: ReportData, complete: bool = False) -> RenderableType:
         _labelled(strings.overview(report, entries), indent=0),
         *_segments(report, rows, entries),
         *_fallbacks(report, rows, entries),
+        *_formats(report, rows, entries),
         *(_passes(report) if complete else ()),
     )
 
@@ -82,6 +83,17 @@ def _fallbacks(report: ReportData, rows: int | None, entries: int | None) -> Ite
         lines += [("" if number else "at", place) for number, place in enumerate(places)]
         yield _plain(strings.tally({name: len(uses)})[0], "yellow")
         yield _labelled(lines, indent=2)
+    yield from _left_out(len(groups), rows, "reason")
+
+
+def _formats(report: ReportData, rows: int | None, entries: int | None) -> Iterator[RenderableType]:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for layer in report.quantization:
+        groups.setdefault((layer.format, layer.reason), []).append(layer.name)
+    if groups:
+        yield from _heading(_plain("Quantisation", "bold"))
+    for (name, reason), layers in list(groups.items())[:rows]:
+        yield _labelled([(name, strings.listing(layers, entries)), ("", reason)], indent=0)
     yield from _left_out(len(groups), rows, "reason")
 
 
