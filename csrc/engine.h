@@ -18,7 +18,9 @@ class Executable {
 };
 
 // `vetted` says that the compiler chose the plan's ops for OpenVINO, rather than for ONNX Runtime.
-std::unique_ptr<Executable> load_openvino(std::string_view plan, bool vetted);
+// The plan's input `weight_N` stands for `weights[N]`.
+std::unique_ptr<Executable> load_openvino(std::string_view plan, const std::vector<at::Tensor>& weights,
+                                          bool vetted);
 
 std::unique_ptr<Executable> load_tensorrt(std::string_view plan, at::Device device);
 

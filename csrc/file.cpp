@@ -11,7 +11,7 @@
 namespace porosx {
 namespace {
 
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 constexpr std::size_t kDigest = 64, kTail = 128;
 constexpr std::string_view kFormatKey = "porosx format=", kDigestKey = " sha256=";
 
@@ -36,8 +36,8 @@ void check_file(const std::string& path) {
     throw std::runtime_error(path + " is damaged: its digest does not match; copy or save it again");
   }
   const auto format = tail.substr(format_at + kFormatKey.size(), digest_at - format_at - kFormatKey.size());
-  if (format != std::to_string(kFormat)) {
-    throw std::runtime_error(path + " has format " + format + ", and this runtime reads format " +
+  if (format.size() != 1 || format < "1" || format > std::to_string(kFormat)) {
+    throw std::runtime_error(path + " has format " + format + ", and this runtime reads formats up to " +
                              std::to_string(kFormat) + "; build a newer one");
   }
 }

@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <mutex>
+#include <openvino/op/constant.hpp>
 #include <openvino/op/cum_sum.hpp>
 #include <openvino/op/util/arithmetic_reduction.hpp>
 #include <openvino/op/util/binary_elementwise_arithmetic.hpp>
@@ -65,10 +66,11 @@ void refuse_wide_values(const at::Tensor& dense) {
 
 class OpenVino final : public Executable {
  public:
-  OpenVino(std::string_view plan, bool vetted) {
+  OpenVino(std::string_view plan, const std::vector<at::Tensor>& weights, bool vetted) {
     if (plan.starts_with("PK")) throw std::runtime_error("its ONNX model is larger than 2 GiB");
     static auto& core = *new ov::Core;  // Never destroyed: models may be released after statics are.
     const auto model = core.read_model(std::string(plan), ov::Tensor());
+    bind(*model, weights);
     if (!vetted) refuse_wide_arithmetic(*model);
     model_ = core.compile_model(
         model, "CPU",
@@ -109,6 +111,24 @@ class OpenVino final : public Executable {
   }
 
  private:
+  // Makes constants of the inputs that are weights, in the tensors' own memory.
+  void bind(ov::Model& model, const std::vector<at::Tensor>& weights) {
+    constexpr std::string_view prefix = "weight_";
+    if (weights.empty()) return;  // An ONNX file's own inputs may have any name.
+    for (const auto& parameter : ov::ParameterVector(model.get_parameters())) {
+      const auto& name = parameter->get_friendly_name();
+      if (!name.starts_with(prefix)) continue;
+      const auto& given = weights.at(std::stoul(name.substr(prefix.size())));
+      const auto& tensor = weights_.emplace_back(given.cpu().resolve_neg().contiguous());
+      const ov::Tensor shared(parameter->get_element_type(), parameter->get_shape(), tensor.data_ptr());
+      if (shared.get_byte_size() != tensor.nbytes()) throw std::runtime_error(name + " has another size");
+      const auto constant = std::make_shared<ov::op::v0::Constant>(shared);
+      for (auto user : parameter->output(0).get_target_inputs()) user.replace_source_output(constant);
+      model.remove_parameter(parameter);
+    }
+    model.validate_nodes_and_infer_types();
+  }
+
   ov::InferRequest lease() {
     const std::lock_guard lock(mutex_);
     if (idle_.empty()) return model_.create_infer_request();
@@ -117,6 +137,7 @@ class OpenVino final : public Executable {
     return request;
   }
 
+  std::vector<at::Tensor> weights_;
   ov::CompiledModel model_;
   std::mutex mutex_;
   std::vector<ov::InferRequest> idle_;
@@ -124,8 +145,9 @@ class OpenVino final : public Executable {
 
 }  // namespace
 
-std::unique_ptr<Executable> load_openvino(std::string_view plan, bool vetted) {
-  return std::make_unique<OpenVino>(plan, vetted);
+std::unique_ptr<Executable> load_openvino(std::string_view plan, const std::vector<at::Tensor>& weights,
+                                          bool vetted) {
+  return std::make_unique<OpenVino>(plan, weights, vetted);
 }
 
 }  // namespace porosx

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
 #include <unordered_map>
 #include <unordered_set>
@@ -51,12 +52,15 @@ void warn_once(const std::string& engine, const std::exception& error) {
 }
 
 std::unique_ptr<Executable> load([[maybe_unused]] const std::string& engine, const at::Tensor& plan,
-                                 [[maybe_unused]] at::TensorList inputs) {
+                                 [[maybe_unused]] at::TensorList inputs,
+                                 [[maybe_unused]] const Tensors& weights) {
   const auto host = plan.cpu().contiguous();
   [[maybe_unused]] const std::string_view bytes(static_cast<const char*>(host.const_data_ptr()),
                                                 host.nbytes());
 #ifdef POROSX_OPENVINO
-  if (engine == "openvino" || engine == "onnxruntime") return load_openvino(bytes, engine == "openvino");
+  if (engine == "openvino" || engine == "onnxruntime") {
+    return load_openvino(bytes, weights, engine == "openvino");
+  }
 #endif
 #ifdef POROSX_TENSORRT
   if (engine == "tensorrt") {
@@ -69,12 +73,13 @@ std::unique_ptr<Executable> load([[maybe_unused]] const std::string& engine, con
   throw std::runtime_error("no engine for it is built into libporosx_runtime");
 }
 
-Tensors run(const std::string& engine, const at::Tensor& plan, at::TensorList inputs) {
+Tensors run(const std::string& engine, const at::Tensor& plan, at::TensorList inputs,
+            const std::optional<c10::List<at::Tensor>>& weights) {
   const c10::NoGradGuard no_grad;
   const auto segment = segment_of(plan);
   std::call_once(segment->loaded, [&] {
     try {
-      segment->executable = load(engine, plan, inputs);
+      segment->executable = load(engine, plan, inputs, weights ? weights->vec() : Tensors{});
     } catch (const std::exception& error) {
       warn_once(engine, error);
     }
@@ -97,7 +102,7 @@ Tensors run(const std::string& engine, const at::Tensor& plan, at::TensorList in
 Stats stats() { return {engine_calls, fallback_calls}; }
 
 TORCH_LIBRARY(porosx, library) {
-  library.def("run(str engine, Tensor plan, Tensor[] inputs) -> Tensor[]", run);
+  library.def("run(str engine, Tensor plan, Tensor[] inputs, Tensor[]? weights=None) -> Tensor[]", run);
 }
 
 }  // namespace porosx

@@ -131,12 +131,12 @@ def _tensors(model: Any) -> Iterator[torch.Tensor]:
         if isinstance(found, torch.Tensor):
             yield found
         elif isinstance(found, torch.jit.ScriptFunction):
-            yield from _code_constants(found.graph)
+            yield from code_constants(found.graph)
         elif isinstance(found, torch.jit.ScriptModule) and found._c._has_method("forward"):
-            yield from _code_constants(found._c._get_method("forward").graph)
+            yield from code_constants(found._c._get_method("forward").graph)
 
 
-def _code_constants(graph: Any) -> Iterator[torch.Tensor]:
+def code_constants(graph: Any) -> Iterator[torch.Tensor]:
     """The weights of a frozen module. A number in a trace is a 0-d tensor on the CPU, whatever the device."""
     for node in graph.findAllNodes("prim::Constant"):
         if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").ndim:

@@ -58,6 +58,8 @@ class Engine(ABC):
     """Whether one plan can serve a range of sizes."""
     compiles_at_load: ClassVar[bool] = False
     """Whether its plan is only a graph, and so of no use to another program."""
+    external_weights: ClassVar[bool] = False
+    """Whether its plan refers to the segment's constants instead of holding them. See `load_with`."""
     reads_onnx: ClassVar[bool] = False
     """Whether it has `build_onnx`."""
     backup: ClassVar[str | None] = None
@@ -127,3 +129,14 @@ class Engine(ABC):
     @abstractmethod
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
         """Raises `EngineError`."""
+
+    def load_with(
+        self, plan: bytes, weights: Sequence[torch.Tensor], kernel_cache: bytes | None = None
+    ) -> Executable:
+        """`load` for a segment's plan. It may keep `weights`, the `ir.constants`, but not write them."""
+        return self.load(plan, kernel_cache)
+
+    @classmethod
+    def standalone(cls, plan: bytes, weights: Sequence[torch.Tensor]) -> bytes:
+        """The plan with its weights inside, for another program."""
+        return plan

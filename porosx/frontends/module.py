@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 import torch
 from torch import nn
@@ -96,19 +97,23 @@ class PorosModule(nn.Module):
         with self._unchanged("saved or copied"):
             return storage.Bundle(self._compiled, self.report, self.options)
 
-    def save(self, path: str | os.PathLike[str], _extra_files: Mapping[str, Any] | None = None) -> None:
+    def save(
+        self, path: str | os.PathLike[str] | BinaryIO, _extra_files: Mapping[str, Any] | None = None
+    ) -> None:
         """As `porosx.save`. `torch.jit.save` calls this for a path, and `save_to_buffer` for a file."""
-        storage.write(self.save_to_buffer(_extra_files), path)
-
-    def save_to_buffer(self, _extra_files: Mapping[str, Any] | None = None) -> bytes:
         compiled, misses = self._compiled, self.stats.misses
         offloaded = compiled.offloaded
         try:
             with compile_lock:
-                return storage.to_bytes(self._bundle, _extra_files)
+                storage.save(self._bundle, path, _extra_files)
         finally:
             if offloaded and not compiled.offloaded and self.stats.misses == misses:
                 compiled.offload()
+
+    def save_to_buffer(self, _extra_files: Mapping[str, Any] | None = None) -> bytes:
+        file = io.BytesIO()
+        self.save(file, _extra_files)
+        return file.getvalue()
 
     def export_engines(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write each engine's raw plan into `folder`, with a manifest. Returns the plans' paths."""
@@ -291,7 +296,7 @@ def from_bytes(
 ) -> PorosModule:
     """Pickles name this function."""
     with compile_lock:
-        return PorosModule(*storage.from_bytes(data, options, name))
+        return PorosModule(*storage.read(io.BytesIO(data), options, name))
 
 
 def _same(a: Any, b: Any) -> bool:

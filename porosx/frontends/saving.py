@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,6 +12,7 @@ from porosx.errors import FileError, OptionError
 from porosx.frontends.module import PorosModule, from_bytes
 from porosx.frontends.peers import either, refuse_others
 from porosx.options import PorosOptions
+from porosx.process import compile_lock
 
 File = str | os.PathLike[str] | BinaryIO
 _FOR_RETRACING = ("inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes", "retrace")
@@ -28,7 +30,7 @@ def save(compiled: PorosModule | None = None, path: File | None = None, **keywor
     refuse_others("save", others, "compiled, path and extra_files")
     if not isinstance(compiled, PorosModule):
         raise FileError(f"porosx.save takes the result of porosx.compile, not a {type(compiled).__name__}")
-    storage.write(compiled.save_to_buffer(extra_files), file)
+    compiled.save(file, extra_files)
 
 
 def load(path: File | None = None, options: PorosOptions | None = None, **keywords: Any) -> PorosModule:
@@ -43,10 +45,12 @@ def load(path: File | None = None, options: PorosOptions | None = None, **keywor
             raise FileError(f"path must be a path or a binary file, not {type(file).__name__}")
         return from_bytes(file.read(), options, getattr(file, "name", "the file"))
     try:
-        data = Path(file).expanduser().read_bytes()
+        opened = Path(file).expanduser().open("rb")
     except (OSError, ValueError) as error:
         raise FileError(f"{file} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    module = from_bytes(data, options, os.fspath(file))
+    with opened, compile_lock:
+        seekable = opened if opened.seekable() else io.BytesIO(opened.read())
+        module = PorosModule(*storage.read(seekable, options, os.fspath(file)))
     if Path(file).suffix in (".ep", ".pt2") and not hasattr(module, "module"):
         vars(module)["module"] = lambda: module  # Torch-TensorRT loads an ExportedProgram from such a file.
     return module

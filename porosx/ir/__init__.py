@@ -151,6 +151,11 @@ def calls(graph: fx.GraphModule) -> Iterator[fx.Node]:
     return (node for node in graph.graph.nodes if node.op == "call_function")
 
 
+def constants(graph: fx.GraphModule) -> list[torch.Tensor]:
+    """The real tensors of a graph's constants, in the order of their nodes."""
+    return [attribute(node) for node in graph.graph.nodes if is_constant(node)]
+
+
 def state(graph: fx.GraphModule) -> list[torch.Tensor]:
     """The real tensors of the model's state that a graph uses."""
     return [attribute(node) for node in graph.graph.find_nodes(op="get_attr") if node.meta.get("state")]

@@ -42,7 +42,9 @@ class TensorTable:
 
 
 def bytes_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+    """In the same memory, so it must never be written."""
+    with quiet():
+        return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
 
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:

@@ -49,6 +49,9 @@ class Buildable(Protocol):
 
     def build(self, engine: Engine) -> bytes: ...
 
+    def weights(self) -> Sequence[torch.Tensor]:
+        return ()
+
     def check(self, engine: Engine, session: Session, cached: bool) -> Check:
         """`cached` says that the plan came from the cache, and so is known to run."""
         ...
@@ -72,6 +75,9 @@ class GraphSegment(Buildable):
 
     def build(self, engine: Engine) -> bytes:
         return engine.build(self.graph)
+
+    def weights(self) -> Sequence[torch.Tensor]:
+        return ir.constants(self.graph)
 
     def check(self, engine: Engine, session: Session, cached: bool) -> Check:
         if self.verifier:
@@ -170,7 +176,7 @@ def _attempt_with(
     try:
         plan = entry.plan if entry else segment.build(engine)
         stage = "load"
-        executable = engine.load(plan, entry.kernels if entry else None)
+        executable = engine.load_with(plan, segment.weights(), entry.kernels if entry else None)
         session = _on_poisoned_memory(executable, engine.device)
         stage = "run"
         check = known or segment.check(engine, session, entry is not None)

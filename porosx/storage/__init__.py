@@ -4,17 +4,16 @@ from porosx.storage import operator
 from porosx.storage.bundle import Bundle
 from porosx.storage.copies import duplicate
 from porosx.storage.plans import export_engines
-from porosx.storage.reader import from_bytes
-from porosx.storage.writer import has_script_original, to_bytes, to_script, write
+from porosx.storage.reader import read
+from porosx.storage.writer import has_script_original, save, to_script
 
 __all__ = [
     "Bundle",
     "duplicate",
     "export_engines",
-    "from_bytes",
     "has_script_original",
     "operator",
-    "to_bytes",
+    "read",
+    "save",
     "to_script",
-    "write",
 ]

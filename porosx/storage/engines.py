@@ -102,7 +102,7 @@ class PartLoader:
             return f"they were built for {part.version}, and this is {engine.version()}"
         try:
             cache = None if kernels is None else serialization.tensor_bytes(self._tensors[kernels])
-            executable = engine.load(part.plan, cache)
+            executable = engine.load_with(part.plan, ir.constants(part.graph) if part.graph else (), cache)
             executable.session()
         except EngineError as error:
             return f"the saved plan does not load: {summary(error)}"

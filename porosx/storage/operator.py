@@ -51,7 +51,9 @@ _plans: weakref.WeakKeyDictionary[torch.UntypedStorage, _LoadedPlan | None] = we
 _loading = lock()
 
 
-def _load(name: str, plan: torch.Tensor, inputs: Sequence[torch.Tensor]) -> _LoadedPlan | None:
+def _load(
+    name: str, plan: torch.Tensor, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
+) -> _LoadedPlan | None:
     if (
         name in ENGINES and engine_class(name).compiles_at_load
     ):  # It has no plan to run, only a graph to compile.
@@ -63,18 +65,21 @@ def _load(name: str, plan: torch.Tensor, inputs: Sequence[torch.Tensor]) -> _Loa
         engine = make_engine(name, PorosOptions(), device)
         if reason := engine.unavailable():
             raise PorosError(reason)
-        return _LoadedPlan(engine.load(tensor_bytes(plan)), device)
+        own = [weight.clone() for weight in weights]  # The module's are anybody's to write, or to move.
+        return _LoadedPlan(engine.load_with(tensor_bytes(plan), own), device)
     except PorosError as error:
         warn(f"the file's {name} segments run in PyTorch: {summary(error)}. porosx.load can rebuild them")
         return None
 
 
-def _run(engine: str, plan: torch.Tensor, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+def _run(
+    engine: str, plan: torch.Tensor, inputs: list[torch.Tensor], weights: list[torch.Tensor] | None = None
+) -> list[torch.Tensor]:
     key = plan.untyped_storage()
     if key not in _plans:
         with _loading:
             if key not in _plans:
-                _plans[key] = _load(engine, plan, inputs)
+                _plans[key] = _load(engine, plan, inputs, weights or ())
     loaded = _plans[key]
     try:
         return loaded(inputs) if loaded else []
@@ -84,5 +89,5 @@ def _run(engine: str, plan: torch.Tensor, inputs: list[torch.Tensor]) -> list[to
 
 _library = torch.library.Library("porosx", "FRAGMENT")
 if not hasattr(torch.ops.porosx, "run"):  # The C++ runtime may be in this process, with its own.
-    _library.define("run(str engine, Tensor plan, Tensor[] inputs) -> Tensor[]")
+    _library.define("run(str engine, Tensor plan, Tensor[] inputs, Tensor[]? weights=None) -> Tensor[]")
     _library.impl("run", _run, "CompositeExplicitAutograd")

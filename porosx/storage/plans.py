@@ -37,8 +37,9 @@ def export_engines(bundle: Bundle, folder: str | os.PathLike[str]) -> list[Path]
     outputs.check_folder(folder)
     paths, entries = [], []
     for segment, program, part in found:
-        paths.append(folder / f"segment_{segment}{engine_class(part.engine).suffix}")
-        outputs.write(paths[-1], part.plan, parents=True)
+        engine, weights = engine_class(part.engine), ir.constants(part.graph) if part.graph else ()
+        paths.append(folder / f"segment_{segment}{engine.suffix}")
+        outputs.write(paths[-1], engine.standalone(part.plan, weights), parents=True)
         about = {"file": paths[-1].name, "segment": segment, "engine": part.engine, "version": part.version}
         entries.append(about | {"inputs": _inputs(part, program)})
     outputs.write(folder / MANIFEST, json.dumps(entries, indent=2).encode())

@@ -5,9 +5,11 @@ from __future__ import annotations
 import importlib.util
 import io
 import json
+import os
 import sys
+import zipfile
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -42,22 +44,23 @@ _RUNTIME_OPTIONS = (
 )
 
 
-def from_bytes(data: bytes, options: PorosOptions | None = None, name: str = "the saved model") -> Bundle:
+def read(file: BinaryIO, options: PorosOptions | None, name: str) -> Bundle:
+    """`file` is seekable, and holds the model from its start."""
     given = checked_options(options)
     chosen = (vars(options) if isinstance(options, PorosOptions) else options or {}).keys()
     overrides = {
         field: getattr(given, field) for field in (*LOCAL_OPTIONS, *_RUNTIME_OPTIONS) if field in chosen
     }
-    has_checksum = checksum.check(data, name)
+    has_checksum = checksum.check(file, name)
     with quiet(), torch.inference_mode(False), torch.no_grad():
         on_cpu = given.device == "CPU" or not torch.cuda.is_available()
-        root, mapped = _parse(data, name, torch.device("cpu") if on_cpu else None)
+        root, mapped = _parse(file, name, torch.device("cpu") if on_cpu else None)
         metadata = _metadata(root, name, has_checksum)
         saved = torch.device(metadata["device"])
         device = choose_device(given, _usable(saved), ())
         if device != (mapped or saved):
             del root
-            root, _ = _parse(data, name, device)
+            root, _ = _parse(file, name, device)
         try:
             reader = _Reader(
                 root, metadata, PorosOptions(**metadata["options"] | overrides), Move(saved, device)
@@ -84,12 +87,14 @@ def _usable(saved: torch.device) -> torch.device:
     )
 
 
-def _parse(data: bytes, name: str, device: torch.device | None) -> tuple[Any, torch.device | None]:
+def _parse(file: BinaryIO, name: str, device: torch.device | None) -> tuple[Any, torch.device | None]:
     """The module, and the device that all its tensors were sent to, if they were."""
-    if b"/constants.pkl" not in data:
+    with zipfile.ZipFile(file) as archive:
+        is_script = any(record.endswith("/constants.pkl") for record in archive.namelist())
+    if not is_script:
         raise FileError(f"{name} is not a file from porosx.save; pass a model to porosx.compile")
     try:
-        return torch.jit.load(io.BytesIO(data), map_location=device), device
+        return torch.jit.load(_source(file), map_location=device), device
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -99,15 +104,23 @@ def _parse(data: bytes, name: str, device: torch.device | None) -> tuple[Any, to
             and importlib.util.find_spec("torchvision")
         ):
             importlib.import_module("torchvision")
-            return _parse(data, name, device)
+            return _parse(file, name, device)
         if "Unknown builtin op" in str(error):
             raise FileError(
                 f"{name} needs an operator that is not registered; import the package that defines it "
                 f"before loading. {summary(error)}"
             ) from error
         if device is None:  # It may name a GPU that this machine lacks.
-            return _parse(data, name, torch.device("cpu"))
+            return _parse(file, name, torch.device("cpu"))
         raise FileError(f"torch {torch.__version__} cannot read {name}: {summary(error)}") from error
+
+
+def _source(file: BinaryIO) -> str | BinaryIO:
+    """torch would copy a file object whole, twice. By now the file's name may be that of a newer one."""
+    file.seek(0)
+    if not isinstance(file, io.BufferedReader):
+        return file
+    return f"/proc/self/fd/{file.fileno()}" if os.path.isdir("/proc/self/fd") else file.name
 
 
 def _metadata(root: Any, name: str, has_checksum: bool) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from porosx.calls.assumptions import Assumptions
 from porosx.calls.signature import Signature
 from porosx.calls.structure import walk
 from porosx.capture.emitter import SCOPE, Emitter, literal
+from porosx.engines import engine_class
 from porosx.ir import engine_call
 from porosx.ir.arithmetic import number_type
 from porosx.ir.serialization import TensorTable
@@ -76,6 +77,7 @@ class ScriptWriter:
         self.parameters, self.device, self.home = parameters, device, home
         self._stored = stored
         self._table = TensorTable()
+        self._weights: list[list[torch.Tensor]] = []
         self._methods: list[str] = []
         self._forward: list[str] = []
         self._returns = ""
@@ -123,6 +125,7 @@ class ScriptWriter:
         holder.training = False
         holder.anchor = torch.empty(0, device=self.device)
         holder.tensors = torch.jit.Attribute(self._table.tensors, list[torch.Tensor])  # type: ignore[assignment]
+        holder.weights = torch.jit.Attribute(self._weights, list[list[torch.Tensor]])  # type: ignore[assignment]
         for name, value in {**children, **attributes}.items():
             setattr(holder, name, value)
         module = torch.jit._recursive.create_script_module(holder, lambda _: (), share_types=False)
@@ -253,8 +256,12 @@ class ScriptWriter:
 
     def _part(self, part: Part) -> str:
         stored = self._stored(part)
+        arguments = [repr(part.engine), self._tensor(stored.plan), "inputs"]
+        if stored.graph is not None and engine_class(part.engine).external_weights:
+            arguments.append(f"self.weights[{len(self._weights)}]")
+            self._weights.append(ir.constants(stored.graph))
         lines = [
-            f"results = torch.ops.porosx.run({part.engine!r}, {self._tensor(stored.plan)}, inputs)",
+            f"results = torch.ops.porosx.run({', '.join(arguments)})",
             "if len(results) > 0:",
             "    return results",
         ]

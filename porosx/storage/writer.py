@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-import io
 import json
 import os
 from collections.abc import Mapping
@@ -23,8 +23,8 @@ from porosx.report import paths
 from porosx.runtime.compiled import Compiled, CompiledRegion
 from porosx.runtime.program import Part, with_constants_on
 from porosx.storage import checksum, programs, script_parameters
+from porosx.storage.archive import Archive
 from porosx.storage.bundle import Bundle
-from porosx.storage.debug_records import without_debug_records
 from porosx.storage.script_module import MISS, ScriptWriter, StoredPart
 from porosx.storage.script_types import from_schema
 from porosx.utils import VERSION, outputs
@@ -33,26 +33,18 @@ LOCAL_OPTIONS = ("device", "device_id", "debug", "dump_dir", "cache_dir")
 """These are about the machine, not the model, and are not saved."""
 
 
-def write(data: bytes, path: str | os.PathLike[str] | BinaryIO) -> None:
-    if not isinstance(path, str | os.PathLike):
-        if not hasattr(path, "write"):
-            raise FileError(f"path must be a path or a binary file, not {type(path).__name__}")
-        path.write(data)
-        return
-    outputs.write(path, data)
-
-
-def to_bytes(bundle: Bundle, extra_files: Mapping[str, Any] | None = None) -> bytes:
-    def serialise(root: torch.jit.ScriptModule) -> bytes:
-        archive = without_debug_records(root.save_to_buffer(_extra_files=dict(extra_files or {})))
-        torch.jit.load(
-            io.BytesIO(archive), map_location="cpu"
-        )  # TorchScript can write code that it cannot read.
-        return archive
-
+def save(
+    bundle: Bundle, path: str | os.PathLike[str] | BinaryIO, extra_files: Mapping[str, Any] | None = None
+) -> None:
+    is_path = isinstance(path, str | os.PathLike)
+    if not is_path and not hasattr(path, "write"):
+        raise FileError(f"path must be a path or a binary file, not {type(path).__name__}")
     if has_script_original(bundle.compiled):
         bundle.compiled.reload()
-    return checksum.append(_Writer(bundle).attempt(serialise))
+    archive = _Writer(bundle).attempt(Archive)
+    target: Any = path
+    with outputs.writing(target) if is_path else contextlib.nullcontext(target) as file:
+        archive.write(file, extra_files or {})
 
 
 def to_script(bundle: Bundle) -> torch.jit.ScriptModule:

@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from porosx.errors import FileError
 from porosx.utils import atomic
@@ -21,18 +22,25 @@ def names_folder(path: AnyPath) -> bool:
 
 
 def write(path: AnyPath, data: bytes, *, parents: bool = False) -> None:
+    with writing(path, parents=parents) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def writing(path: AnyPath, *, parents: bool = False) -> Iterator[BinaryIO]:
     """Replace a file atomically, through any link to it. `parents` makes the folders that it lacks."""
     with explained(path):
         file = _file(path)
         if _is_stream(file):
-            file.write_bytes(data)
+            with file.open("wb") as stream:
+                yield stream
             return
         file = Path(os.path.realpath(file))
         if parents:
             _nearest_folder(file.parent)
             file.parent.mkdir(parents=True, exist_ok=True)
         with atomic.replacing(file) as new:
-            new.write(data)
+            yield new
 
 
 def check_file(path: AnyPath, keep: Iterable[AnyPath] = ()) -> None:

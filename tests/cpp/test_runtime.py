@@ -143,7 +143,7 @@ def with_digest(body):
 
 def newer(size):
     """A file whose digest covers `size` bytes."""
-    return with_digest(b"porosx format=2 sha256=".rjust(size, b"x"))
+    return with_digest(b"porosx format=3 sha256=".rjust(size, b"x"))
 
 
 DAMAGE = {
@@ -152,7 +152,7 @@ DAMAGE = {
     "digest cut short": (lambda data: data[:-1], "damaged"),
     "flipped bit": (lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:], "damaged"),
     # The format is read only once the digest matches, so these also try SHA-256 where its padding changes.
-    **{f"newer, {n} bytes": (lambda _, n=n: newer(n), "format 2") for n in (55, 56, 2**20)},
+    **{f"newer, {n} bytes": (lambda _, n=n: newer(n), "format 3") for n in (55, 56, 2**20)},
 }
 
 

@@ -50,10 +50,10 @@ def test_a_file_that_torch_saved_again_loads_unless_it_is_altered(saved):
 
 def test_a_newer_format_says_so(saved, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checksum, "FORMAT", 2)
+        patch.setattr(checksum, "FORMAT", 3)
         data = saved[0].save_to_buffer()
     for newer in (data, saved_again(data)):
-        with pytest.raises(FileError, match=r"format 2.*newer porosx"):
+        with pytest.raises(FileError, match=r"format 3.*newer porosx"):
             porosx.load(io.BytesIO(newer))
 
 

@@ -11,8 +11,8 @@ from torch import fx
 
 from porosx import ir
 from porosx.calls.signature import ShapeRange
-from porosx.engines.base import Engine
-from porosx.engines.onnx import export
+from porosx.engines.base import Engine, Executable
+from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.ops.limits import limit
 from porosx.errors import EngineError, summary
 from porosx.options import PorosOptions
@@ -23,7 +23,7 @@ class OnnxEngine(Engine):
 
     suffix = ".onnx"
     devices = ("cpu",)
-    reads_onnx = True
+    reads_onnx = external_weights = True
 
     def __init__(self, options: PorosOptions, device: torch.device) -> None:
         super().__init__(options, device)
@@ -45,6 +45,13 @@ class OnnxEngine(Engine):
 
     def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
         return model
+
+    def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
+        return self.load_with(plan, ())
+
+    @classmethod
+    def standalone(cls, plan: bytes, weights: Sequence[torch.Tensor]) -> bytes:
+        return plans.with_values(plan, plans.by_name(weights))
 
     @abstractmethod
     def _try_alone(self, node: fx.Node) -> str | None:

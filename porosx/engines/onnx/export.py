@@ -1,7 +1,7 @@
 """Export a segment as an ONNX model, the plan of every engine that runs ONNX.
 
 Its inputs are `input_0`, `input_1`, ... and its outputs `output_0`, ..., in the segment's order and with its
-types. A dynamic size stays dynamic, under the name of its symbol.
+types. A dynamic size stays dynamic, under the name of its symbol. The weights are further inputs.
 """
 
 from __future__ import annotations

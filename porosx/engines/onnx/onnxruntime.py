@@ -18,6 +18,7 @@ from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.engine import OnnxEngine, shape_difference
 from porosx.engines.onnx.fused_attention import fuse_attention
 from porosx.errors import EngineError, OutOfProfileError, summary
+from porosx.ir.aliasing import as_bytes
 from porosx.process import PerProcess
 
 _BFLOAT16 = "tensor(bfloat16)"
@@ -37,8 +38,10 @@ def library() -> Any:
     return onnxruntime
 
 
-def open_session(plan: bytes, threads: int, optimise: bool) -> Any:
-    """A silent session. Raises `EngineError`."""
+def open_session(
+    plan: bytes, threads: int, optimise: bool, weights: dict[str, torch.Tensor] | None = None
+) -> Any:
+    """A silent session, which `weights` must outlive. Raises `EngineError`."""
     ort = library()
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL
@@ -47,6 +50,13 @@ def open_session(plan: bytes, threads: int, optimise: bool) -> Any:
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if weights:
+        plan, files = (
+            plans.with_references(plan, weights),
+            [as_bytes(one).numpy() for one in weights.values()],
+        )
+        settings.add_external_initializers_from_files_in_memory(list(weights), files, list(map(len, files)))
+        settings.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     with plans.opened(plan) as model:
         try:
             return ort.InferenceSession(model, settings, ["CPUExecutionProvider"], enable_fallback=False)
@@ -57,10 +67,11 @@ def open_session(plan: bytes, threads: int, optimise: bool) -> Any:
 class OnnxRuntimeExecutable(Executable):
     """One ONNX Runtime session, which any number of threads may run at once."""
 
-    def __init__(self, plan: bytes, *, optimise: bool = True, fused: bool = False) -> None:
-        self._session = PerProcess(
-            lambda: open_session(fuse_attention(plan) if fused else plan, torch.get_num_threads(), optimise)
-        )
+    def __init__(
+        self, plan: bytes, weights: Sequence[torch.Tensor] = (), *, optimise: bool = True, fused: bool = False
+    ) -> None:
+        plan, named = fuse_attention(plan) if fused else plan, plans.by_name(weights)
+        self._session = PerProcess(lambda: open_session(plan, torch.get_num_threads(), optimise, named))
         inputs, outputs = self._session.get().get_inputs(), self._session.get().get_outputs()
         self._inputs = [value.name for value in inputs]
         self._outputs = [value.name for value in outputs]
@@ -97,8 +108,10 @@ class OnnxRuntimeEngine(OnnxEngine):
     def version(self) -> str:
         return f"onnxruntime {library().__version__}, {export.version()}"
 
-    def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
-        return OnnxRuntimeExecutable(plan, fused=True)
+    def load_with(
+        self, plan: bytes, weights: Sequence[torch.Tensor], kernel_cache: bytes | None = None
+    ) -> Executable:
+        return OnnxRuntimeExecutable(plan, weights, fused=True)
 
     def _try_alone(self, node: fx.Node) -> str | None:
         try:

@@ -47,7 +47,21 @@ def _hint(precision: torch.dtype | None) -> str:
     return hint if capability in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") else "f32"
 
 
-def _compile(plan: bytes, precision: torch.dtype | None) -> tuple[Any, bool]:
+def _bind(model: Any, weights: dict[str, torch.Tensor]) -> None:
+    """Make constants of the inputs that are weights, in the tensors' own memory."""
+    ov = library()
+    for parameter in model.get_parameters():
+        for name in parameter.output(0).get_names() & weights.keys():
+            constant = ov.op.Constant(_to_tensor(weights[name]), shared_memory=True)
+            for user in parameter.output(0).get_target_inputs():
+                user.replace_source_output(constant.output(0))
+            model.remove_parameter(parameter)
+    model.validate_nodes_and_infer_types()
+
+
+def _compile(
+    plan: bytes, weights: dict[str, torch.Tensor], precision: torch.dtype | None
+) -> tuple[Any, bool]:
     """The compiled model, and whether it has one more output, which reports a bad index."""
     model, threads = _read(plan), torch.get_num_threads()
     settings = {
@@ -64,6 +78,7 @@ def _compile(plan: bytes, precision: torch.dtype | None) -> tuple[Any, bool]:
     if threads == 1:  # A stream of one thread swallows exceptions, and leaves the last call's results.
         settings["NUM_STREAMS"] = 0
     try:
+        _bind(model, weights)
         checks_indices = check_indices(model)
         return _core().compile_model(model, "CPU", settings), checks_indices
     except Exception as error:
@@ -73,8 +88,11 @@ def _compile(plan: bytes, precision: torch.dtype | None) -> tuple[Any, bool]:
 class OpenVinoExecutable(Executable):
     """A compiled model. `precision` is the type to compute in, where the processor has it."""
 
-    def __init__(self, plan: bytes, precision: torch.dtype | None = None) -> None:
-        self._model = PerProcess(functools.partial(_compile, plan, precision), inherited=True)
+    def __init__(
+        self, plan: bytes, precision: torch.dtype | None = None, weights: Sequence[torch.Tensor] = ()
+    ) -> None:
+        make = functools.partial(_compile, plan, plans.by_name(weights), precision)
+        self._model = PerProcess(make, inherited=True)
         model, self._checks_indices = self._model.get()
         self._count = len(model.outputs) - self._checks_indices
         self._shapes = [port.get_partial_shape() for port in model.inputs]
@@ -111,8 +129,10 @@ class OpenVinoEngine(OnnxEngine):
     def version(self) -> str:
         return f"openvino {library().get_version()}, {export.version()}"
 
-    def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
-        return OpenVinoExecutable(plan, self.options.compute_dtype)
+    def load_with(
+        self, plan: bytes, weights: Sequence[torch.Tensor], kernel_cache: bytes | None = None
+    ) -> Executable:
+        return OpenVinoExecutable(plan, self.options.compute_dtype, weights)
 
     def _try_alone(self, node: fx.Node) -> str | None:
         if reason := inexact(node, self.options.long_to_int):

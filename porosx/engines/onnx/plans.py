@@ -1,4 +1,8 @@
-"""Serialise ONNX models. Protobuf stops at 2 GiB, so a larger one is a zip of its graph and weights."""
+"""Serialise ONNX models. Protobuf stops at 2 GiB, so a larger one is a zip of its graph and weights.
+
+A segment's plan holds no weights. Its N-th constant is the input `weight_N`, after the real inputs, and
+becomes a constant again as the plan is loaded.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,70 @@ import contextlib
 import io
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from porosx.errors import EngineError
 
 INLINE_WEIGHT_BYTES = 2**31 - 2**26
 _GRAPH, _WEIGHTS = "model.onnx", "model.onnx.data"
+WEIGHT = "weight_"
+_MOST_INLINE_INTEGERS = 1024
+
+
+def is_external(constant: torch.Tensor) -> bool:
+    """Single numbers and short lists of indices stay in the plan, where exporting folds them."""
+    return constant.numel() > (1 if constant.is_floating_point() else _MOST_INLINE_INTEGERS)
+
+
+def by_name(weights: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those of a segment's constants that its plan takes as inputs, dense and on the host."""
+    return {
+        f"{WEIGHT}{index}": tensor.detach().cpu().resolve_neg().contiguous()
+        for index, tensor in enumerate(weights)
+        if is_external(tensor)
+    }
+
+
+def _take_inputs(plan: bytes, weights: dict[str, torch.Tensor], constant: Any) -> Any:
+    """The `onnx_ir.Model`, in which each weight is the initializer `constant(value, tensor)`."""
+    import onnx
+    import onnx_ir
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx_ir.from_proto(onnx.load_model_from_string(plan))
+    except DecodeError as error:
+        raise EngineError(f"the plan is no ONNX model: {error}") from error
+    for value in [value for value in model.graph.inputs if value.name in weights]:
+        model.graph.inputs.remove(value)
+        value.const_value = constant(value, weights[str(value.name)])
+        model.graph.register_initializer(value)
+    return model
+
+
+def with_references(plan: bytes, weights: dict[str, torch.Tensor]) -> bytes:
+    """The plan with each weight as external data, in a file of the weight's name."""
+    if not weights or is_archive(plan):
+        return plan
+    import onnx_ir
+
+    def reference(value: Any, tensor: torch.Tensor) -> Any:
+        name = value.name
+        return onnx_ir.ExternalTensor(name, 0, tensor.nbytes, value.dtype, shape=value.shape, name=name)
+
+    return onnx_ir.to_proto(_take_inputs(plan, weights, reference)).SerializeToString()
+
+
+def with_values(plan: bytes, weights: dict[str, torch.Tensor]) -> bytes:
+    if not weights or is_archive(plan):
+        return plan
+    from onnx_ir.tensor_adapters import TorchTensor
+
+    return serialise(_take_inputs(plan, weights, lambda value, tensor: TorchTensor(tensor, name=value.name)))
 
 
 def serialise(model: Any) -> bytes:

@@ -110,6 +110,7 @@ class TensorRecord:
         self.changed = False
         self.armed = False
         self._memory = self.alias = tensor.detach()  # A CUDA graph may have the address of the first.
+        self._address = _address(tensor)
         self._version = _version(tensor)
 
     def is_untouched(self) -> bool:
@@ -123,6 +124,7 @@ class TensorRecord:
         # On a CPU the programs read the first memory, whatever the tensor has been set to since.
         moved = is_dense(self.tensor) and not self.tensor.is_set_to(self._memory)
         self.changed = any(checksum(one) != self.baseline for one in [self.tensor, *[self._memory] * moved])
+        self.changed |= _address(self._memory) != self._address  # `share_memory_` frees what engines read.
 
     def arm(self) -> None:
         self.disarm()
@@ -135,6 +137,11 @@ class TensorRecord:
 
     def disarm(self) -> None:
         self.armed, self.alias, self._version = False, self.tensor.detach(), _version(self.tensor)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Unlike `data_ptr`, this leaves the dirty bit alone."""
+    return cast(Any, torch._C)._data_address(tensor) if is_dense(tensor) else 0
 
 
 def _version(tensor: torch.Tensor) -> int:

@@ -31,7 +31,7 @@ def reasons(engine, graph):
 
 def session_of(engine, graph):
     assert reasons(engine, graph) == []
-    return engine.load(engine.build(graph)).session()
+    return engine.load_with(engine.build(graph), ir.constants(graph)).session()
 
 
 def assert_runs(session, function, *inputs):

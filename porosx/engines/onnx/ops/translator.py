@@ -28,6 +28,7 @@ from torch.onnx._internal.exporter._tensors import SymbolicTensor
 from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from porosx import ir
+from porosx.engines.onnx import plans
 from porosx.engines.onnx.ops import arithmetic, spatial, tensors  # noqa: F401 (they register translations)
 from porosx.engines.onnx.ops.limits import bare_name
 from porosx.engines.onnx.ops.repairs import FUSED_WITH_CONVOLUTIONS, repair_of
@@ -67,6 +68,7 @@ class Translator:
         graph = onnx_ir.Graph([], [], nodes=[], name="segment", opset_imports={"": OPSET})
         self.model = onnx_ir.Model(graph, ir_version=_IR_VERSION, producer_name="porosx")
         self.values: dict[fx.Node, Any] = {}
+        self._weights = 0
         self.convolved: set[fx.Node] = set()
         """The nodes that come from a convolution, with no other product between."""
 
@@ -102,9 +104,13 @@ class Translator:
 
     def add_weight(self, node: fx.Node) -> None:
         tensor = ir.attribute(node).detach()
-        value = SymbolicTensor(op, name=f"weight_{len(self.model.graph.initializers)}")
-        value.const_value = TorchTensor(tensor, name=value.name)
-        self.model.graph.register_initializer(_described(value, tensor, stored_type))
+        value = _described(SymbolicTensor(op, name=f"{plans.WEIGHT}{self._weights}"), tensor, stored_type)
+        self._weights += 1
+        if plans.is_external(tensor):
+            self.model.graph.inputs.append(value)
+        else:
+            value.const_value = TorchTensor(tensor, name=value.name)
+            self.model.graph.register_initializer(value)
         self.values[node] = cast(value, computed_type(tensor.dtype))
 
     def add_output(self, value: Value, fake: torch.Tensor) -> Value:
