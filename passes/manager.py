@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from porosx import ir
 from porosx.calls.signature import dtype_name
 from porosx.errors import PassError, summary
+from porosx.ir.quantization import Kernels
 from porosx.options import PorosOptions
 from porosx.report.records import PassRecord
 from porosx.utils import outputs
@@ -37,6 +38,8 @@ class PassContext:
     """Real inputs of the graph. A pass that runs them leaves them, the state and the RNG as they were."""
     speed_passes: bool = False
     """Whether the engine gains from `SPEED_PASSES`."""
+    kernels: Callable[[str], Kernels | str] = lambda format: "there is no engine"
+    """How the engine runs a format of `quantize`, or why it cannot."""
 
 
 Pass = Callable[[fx.GraphModule, PassContext], None]

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from porosx.calls.signature import ShapeRange
+from porosx.ir.quantization import Kernels
 from porosx.options import PorosOptions
 
 Session = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
@@ -101,6 +102,13 @@ class Engine(ABC):
     def parse_onnx(self, model: Callable[[], bytes]) -> str | None:
         """Raise the `EngineError` that shows without a build. Returns what could not be checked here."""
         return None
+
+    def kernels(self, format: str) -> Kernels | str:
+        """How it runs a value of `PorosOptions.quantize` on this hardware, or why it cannot.
+
+        With `Kernels`, `supports` and `build` meet the ops of `porosx.ir.quantization`.
+        """
+        return f"the {self.name} engine has no 8-bit kernels"
 
     def forces_tf32(self) -> str | None:
         """The name of the library, if it computes float32 products in TF32 whatever the options say."""

@@ -229,6 +229,7 @@ def execute(
 
 _PRODUCTS = re.compile(
     r"aten::_?(conv.*|.*linear|.*mm|.*mv|.*matmul|.*dot|einsum|.*attention.*|(lstm|gru|rnn_relu|rnn_tanh)(_cell)?)"
+    r"|porosx::quantized_.*"
 )
 
 

@@ -129,6 +129,10 @@ def _define(function: Any, parameters: str) -> Any:
 FAKE_QUANTIZE = _define(fake_quantize, f"Tensor input, {_ROUNDING}")
 LINEAR = _define(quantized_linear, _LAYER)
 CONV = _define(quantized_conv, f"{_LAYER}, int[] stride, int[] padding, int[] dilation, int groups")
+ATEN_FAKE_QUANTIZE = (
+    torch.ops.aten.fake_quantize_per_tensor_affine.default,
+    torch.ops.aten.fake_quantize_per_tensor_affine.tensor_qparams,
+)
 
 
 @torch.library.register_fake(FAKE_QUANTIZE, lib=_library)
@@ -158,5 +162,8 @@ def rounding_of(node: fx.Node) -> Rounding:
 def rounds_activations(graph: fx.GraphModule) -> bool:
     """If so, the least difference before a quantiser can move a value by a whole step."""
     return any(
-        node.target in REFERENCES and rounding_of(node).scaling != "none" for node in graph.graph.nodes
+        node.args[0].op != "get_attr"
+        if node.target in ATEN_FAKE_QUANTIZE
+        else node.target in REFERENCES and rounding_of(node).scaling != "none"
+        for node in graph.graph.nodes
     )

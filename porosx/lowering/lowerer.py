@@ -16,6 +16,7 @@ from porosx import ir
 from porosx.engines import Engine, make_engine
 from porosx.errors import PassError, PorosError
 from porosx.ir.captured import Trace
+from porosx.ir.quantization import REFERENCES
 from porosx.lowering.autotune import Autotuner
 from porosx.lowering.bisection import Bisector
 from porosx.lowering.build import Builder, Built, Samples, may_be_rounding
@@ -45,6 +46,8 @@ class Lowered:
     program: Program | None = None
     failures: list[str] = field(default_factory=list)
     check: Check = field(default_factory=Check)
+    graph: fx.GraphModule | None = None
+    """After the passes, if it is quantised or is to be. Any other would only hold weights."""
     cached: bool = False
     """Whether the engines, and the program's verdict on all of these very examples, came from the cache."""
 
@@ -62,6 +65,8 @@ class Lowerer:
     stage: Callable[[str], None]
     notes: list[str] = field(default_factory=list)
     """Which engine was chosen and why, and how it runs."""
+    optimised: bool = False
+    """Whether the graphs have been through the passes already."""
 
     def __post_init__(self) -> None:
         first = make_engine(self.options.engine, self.options, self.device)
@@ -73,12 +78,13 @@ class Lowerer:
         context = self._context(trace)
         partitioner, records = self._optimise(trace, default_passes(context), context, dump_dir)
         segments = describe(partitioner, partitioner.partition(), context.engine, label, first_index)
-        return Lowered(segments, records)
+        return Lowered(segments, records, graph=self._kept(partitioner))
 
     def lower(self, trace: Trace, label: str, first_index: int, dump_dir: Path | None) -> Lowered:
-        trace.views = trace.views or split_views(trace.graph)
+        trace.views = trace.views or (None if self.optimised else split_views(trace.graph))
         context = self._context(trace)
-        passes, engine = default_passes(context), self.engine
+        passes: Sequence[Pass] = [mark_ranges] if self.optimised else default_passes(context)
+        engine = self.engine
         failures: list[str] = []
         examples_key = self._examples_key(trace, context.samples)
         while True:
@@ -90,7 +96,9 @@ class Lowerer:
             if claim and self.cache and (known := self.cache.verdict(*claim)):
                 covered = len(context.samples) == len(trace.examples)
                 cached = covered and all(built.cached for _, built in engines)
-                return Lowered(segments, records, program, failures + faults, known, cached)
+                return Lowered(
+                    segments, records, program, failures + faults, known, self._kept(partitioner), cached
+                )
             check = self._check(trace, program, context.samples)
             if check.verdict != "mismatch":
                 if claim and self.cache:
@@ -122,7 +130,13 @@ class Lowerer:
             segments, program = finish(partitioner.partition(refused), [])
             check = self._check(trace, program, context.samples)
             break
-        return Lowered(segments, records, program, failures + faults, check)
+        return Lowered(segments, records, program, failures + faults, check, self._kept(partitioner))
+
+    def _kept(self, partitioner: Partitioner) -> fx.GraphModule | None:
+        graph = partitioner.graph
+        return (
+            graph if self.options.quantize or any(n.target in REFERENCES for n in ir.calls(graph)) else None
+        )
 
     def _context(self, trace: Trace) -> PassContext:
         examples = trace.examples
@@ -133,7 +147,13 @@ class Lowerer:
         if isinstance(engine, str):
             return PassContext(self.options, self.device, TORCH, lambda node: engine, samples)
         return PassContext(
-            self.options, self.device, engine.name, engine.supports, samples, engine.speed_passes
+            self.options,
+            self.device,
+            engine.name,
+            engine.supports,
+            samples,
+            engine.speed_passes,
+            engine.kernels,
         )
 
     def _optimise(

@@ -18,11 +18,12 @@ from porosx.calls.structure import flatten, flatten_result, unflatten
 from porosx.cuda.hardware import capability, has_tf32
 from porosx.errors import summary
 from porosx.ir.captured import Capture, Region
+from porosx.ir.quantization import rounds_activations
 from porosx.options import PorosOptions
 from porosx.process import exact_float32, quiet
 from porosx.report.records import Check
 from porosx.verify import reference
-from porosx.verify.measure import FLOORS, Trial, judge
+from porosx.verify.measure import FLOORS, MARGIN, QUANTISED_MARGIN, Trial, judge
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 Samples = Sequence[Sequence[torch.Tensor]]
@@ -63,7 +64,7 @@ class Verifier:
             expected = reference.run_exact(graph, sample, watch)
             sides = [got, expected, reference.run_rounded(graph, sample, tf32=self._tf32)]
             trials.append(Trial(*(_values_for_positions(graph, side, ranked) for side in sides)))
-        return judge(trials, _floor([graph], None, self._tf32), self.options.tolerance)
+        return judge(trials, _floor([graph], None, self._tf32), self.options.tolerance, _margin([graph]))
 
     def graph(self, captured: fx.GraphModule, run: Run, samples: Samples) -> Check:
         """Whatever became of a captured graph against that graph, with what they write."""
@@ -86,12 +87,12 @@ class Verifier:
             ),
         )
         trials = [Trial(*trial) for trial in zip(*sides, strict=True)]
-        return judge(trials, _floor([captured], low, self._tf32), self.options.tolerance)
+        return judge(trials, _floor([captured], low, self._tf32), self.options.tolerance, _margin([captured]))
 
     def capture(self) -> Check:
         """The captured graphs, run op by op, against the original: the same kernels, so the same numbers."""
         with exact_float32():
-            check = self._whole(_interpreted(self.captured, ir.execute), low=None, tf32=False)
+            check = self._whole(interpreted(self.captured, ir.execute), low=None, tf32=False)
             if check.verdict == "mismatch" and self.captured.shell is not None:
                 # A shell still runs code that may read a clock or a file. A lone graph would have frozen it.
                 again = self._whole(self.captured.original, low=None, tf32=False)
@@ -187,14 +188,20 @@ class Verifier:
         check = judge(trials, floor, tolerance)
         if check.verdict == "mismatch" and tolerance is None:
             with exact_float32():
-                rounded = self._outcomes(_interpreted(self.captured, rounded_graph))
+                rounded = self._outcomes(interpreted(self.captured, rounded_graph))
             for trial, (values, _) in zip(trials, rounded, strict=True):
                 trial.rounded = values
-            check = judge(trials, floor)
+            check = judge(trials, floor, margin=_margin(self._graphs))
         return check
 
 
+def _margin(graphs: Sequence[fx.GraphModule]) -> int:
+    return QUANTISED_MARGIN if any(map(rounds_activations, graphs)) else MARGIN
+
+
 def _floor(graphs: Sequence[fx.GraphModule], low: torch.dtype | None, tf32: bool) -> float:
+    if any(map(rounds_activations, graphs)):
+        return FLOORS["quantised"]
     dtypes = {low, *(t.dtype for graph in graphs for node in graph.graph.nodes for t in ir.tensors(node))}
     if dtypes & set(reference.LOW):
         return FLOORS["bf16" if torch.bfloat16 in dtypes else "fp16"]
@@ -234,7 +241,7 @@ def _writing_back(
     return results
 
 
-def _interpreted(
+def interpreted(
     capture: Capture, run: Callable[[fx.GraphModule, Sequence[torch.Tensor]], Sequence[Any]]
 ) -> Callable[..., Any]:
     """The model with each region's captured graph run by `run`."""

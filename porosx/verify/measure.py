@@ -14,6 +14,8 @@ from porosx.report.records import Check
 
 MARGIN = 4
 """How many times eager's own error at a precision a result may have."""
+QUANTISED_MARGIN = 2
+"""Where activations are quantised, any small difference grows to about a step, and then no further."""
 FLOORS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2, "quantised": 3e-2}
 """The error that is always accepted."""
 CEILING = 0.1
@@ -59,7 +61,9 @@ class Trial:
     rounded: Sequence[Any] | None
 
 
-def judge(trials: Sequence[Trial], floor: float, tolerance: float | None = None) -> Check:
+def judge(
+    trials: Sequence[Trial], floor: float, tolerance: float | None = None, margin: int = MARGIN
+) -> Check:
     """Each output must be inside its own bound on every trial."""
     if any(len(trial.got) != len(trial.expected) for trial in trials):
         return Check("mismatch", math.inf, floor, "it returns another number of values")
@@ -70,7 +74,7 @@ def judge(trials: Sequence[Trial], floor: float, tolerance: float | None = None)
         error = max(relative_error(trial.got[index], trial.expected[index]) for trial in have)
         exact = not _is_float(have[0].expected[index])
         noise = max(_noise(trial, index) for trial in have)
-        bound = tolerance or max(0.0 if exact else floor, MARGIN * noise)
+        bound = tolerance or max(0.0 if exact else floor, margin * noise)
         if error > bound or (math.isinf(error) and math.isfinite(noise)):
             size = f"{error:.2g}, above the bound of {bound:.2g}" if math.isfinite(error) else "not finite"
             return Check("mismatch", error, bound, f"the relative error of output {index} is {size}")

@@ -15,6 +15,7 @@ from porosx.engines.base import Engine, Executable
 from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.ops.limits import limit
 from porosx.errors import EngineError, summary
+from porosx.ir.quantization import Kernels
 from porosx.options import PorosOptions
 
 
@@ -52,6 +53,14 @@ class OnnxEngine(Engine):
     @classmethod
     def standalone(cls, plan: bytes, weights: Sequence[torch.Tensor]) -> bytes:
         return plans.with_values(plan, plans.by_name(weights))
+
+    def kernels(self, format: str) -> Kernels | str:
+        if format == "fp8":
+            return f"{self.name} has no FP8 arithmetic on a CPU"
+        return self._integer_kernels(weights_only=format == "int8_weights")
+
+    @abstractmethod
+    def _integer_kernels(self, weights_only: bool) -> Kernels: ...
 
     @abstractmethod
     def _try_alone(self, node: fx.Node) -> str | None:

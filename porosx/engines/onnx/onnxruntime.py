@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -17,13 +18,16 @@ from porosx.engines.base import Executable, Session
 from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.engine import OnnxEngine, shape_difference
 from porosx.engines.onnx.fused_attention import fuse_attention
+from porosx.engines.onnx.saturation import saturates
 from porosx.errors import EngineError, OutOfProfileError, summary
 from porosx.ir.aliasing import as_bytes
+from porosx.ir.quantization import Kernels
 from porosx.process import PerProcess
 
 _BFLOAT16 = "tensor(bfloat16)"
 _ONNX_BFLOAT16 = 16
 _FATAL = 4
+_GROUP = 128
 _OUTSIDE = re.compile(
     "invalid dimensions for input|invalid rank for input|invalid ind|out of (data bounds|range)",
     re.IGNORECASE,
@@ -38,6 +42,16 @@ def library() -> Any:
     return onnxruntime
 
 
+@functools.cache
+def _saturates() -> bool:
+    def run(model: bytes, x: Any) -> Any:
+        settings = library().SessionOptions()
+        settings.intra_op_num_threads = 1
+        return library().InferenceSession(model, settings, ["CPUExecutionProvider"]).run(None, {"x": x})[0]
+
+    return saturates(run)
+
+
 def open_session(
     plan: bytes, threads: int, optimise: bool, weights: dict[str, torch.Tensor] | None = None
 ) -> Any:
@@ -48,6 +62,8 @@ def open_session(
     settings.intra_op_num_threads = threads
     # Threads spin between the ops of a run, but not after it, when others need the cores.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
+    if b"Quantize" in plan and _saturates():  # Unsigned weights are slower, and exact.
+        settings.add_session_config_entry("session.x64quantprecision", "1")
     if not optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if weights:
@@ -112,6 +128,10 @@ class OnnxRuntimeEngine(OnnxEngine):
         self, plan: bytes, weights: Sequence[torch.Tensor], kernel_cache: bytes | None = None
     ) -> Executable:
         return OnnxRuntimeExecutable(plan, weights, fused=True)
+
+    def _integer_kernels(self, weights_only: bool) -> Kernels:
+        """Its kernel that leaves the input in floats is several times slower than float32 weights are."""
+        return Kernels(convolutions=False, group=_GROUP) if weights_only else Kernels(chained=True)
 
     def _try_alone(self, node: fx.Node) -> str | None:
         try:

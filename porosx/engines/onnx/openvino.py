@@ -15,7 +15,9 @@ from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.engine import OnnxEngine, shape_difference
 from porosx.engines.onnx.openvino_indices import check_indices
 from porosx.engines.onnx.openvino_limits import fits_int32, inexact
+from porosx.engines.onnx.saturation import SAFE_WEIGHT, saturates
 from porosx.errors import EngineError, OutOfProfileError, summary
+from porosx.ir.quantization import Kernels
 from porosx.process import PerProcess
 
 _PRECISIONS = {torch.float16: ("FP16", "f16"), torch.bfloat16: ("BF16", "bf16")}
@@ -59,6 +61,23 @@ def _bind(model: Any, weights: dict[str, torch.Tensor]) -> None:
     model.validate_nodes_and_infer_types()
 
 
+@functools.cache
+def _saturates() -> bool:
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "NUM_STREAMS": 0}
+    return saturates(lambda model, x: _core().compile_model(_read(model), "CPU", settings)(x)[0])
+
+
+def _check_integer_sums(model: Any) -> None:
+    ops = model.get_ops()
+    if any(one.get_type_name() == "FakeQuantize" for one in ops) and _saturates():
+        constants = (one for one in ops if one.get_type_name() == "Constant")
+        weights = (one.data for one in constants if one.get_element_type() == library().Type.i8)
+        if any(one.size and (one.max() > SAFE_WEIGHT or one.min() < -SAFE_WEIGHT) for one in weights):
+            raise EngineError(
+                "its 8-bit weights would overflow OpenVINO's sums on this CPU, which lacks VNNI"
+            )
+
+
 def _compile(
     plan: bytes, weights: dict[str, torch.Tensor], precision: torch.dtype | None
 ) -> tuple[Any, bool]:
@@ -79,6 +98,7 @@ def _compile(
         settings["NUM_STREAMS"] = 0
     try:
         _bind(model, weights)
+        _check_integer_sums(model)
         checks_indices = check_indices(model)
         return _core().compile_model(model, "CPU", settings), checks_indices
     except Exception as error:
@@ -133,6 +153,11 @@ class OpenVinoEngine(OnnxEngine):
         self, plan: bytes, weights: Sequence[torch.Tensor], kernel_cache: bytes | None = None
     ) -> Executable:
         return OpenVinoExecutable(plan, self.options.compute_dtype, weights)
+
+    def _integer_kernels(self, weights_only: bool) -> Kernels:
+        if weights_only:
+            return Kernels(convolutions=False)
+        return Kernels(chained=True, weight_top=SAFE_WEIGHT if _saturates() else 127)
 
     def _try_alone(self, node: fx.Node) -> str | None:
         if reason := inexact(node, self.options.long_to_int):

@@ -29,7 +29,7 @@ from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from porosx import ir
 from porosx.engines.onnx import plans
-from porosx.engines.onnx.ops import arithmetic, spatial, tensors  # noqa: F401 (they register translations)
+from porosx.engines.onnx.ops import arithmetic, quantized, spatial, tensors  # noqa: F401 (for their translations)
 from porosx.engines.onnx.ops.limits import bare_name
 from porosx.engines.onnx.ops.repairs import FUSED_WITH_CONVOLUTIONS, repair_of
 from porosx.engines.onnx.ops.values import TRANSLATIONS, Unsupported, cast, computed_type, op, stored_type
@@ -78,6 +78,9 @@ class Translator:
         with onnxscript.evaluator.default_as(recorder):
             yield
         self.model.graph.extend(recorder.nodes)
+        self.model.opset_imports.update(
+            {node.domain: 1 for node in recorder.nodes if node.domain == "com.microsoft"}
+        )
         for identifier, function in recorder.functions.items():
             if not isinstance(function, onnx_ir.Function):
                 function = onnx_ir.serde.deserialize_function(function.to_function_proto())

@@ -1,0 +1,1 @@
+"""Choose what to quantise: calibrate, time each layer, and hold the model to its budget."""
