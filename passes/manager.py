@@ -40,6 +40,8 @@ class PassContext:
     """Whether the engine gains from `SPEED_PASSES`."""
     kernels: Callable[[str], Kernels | str] = lambda format: "there is no engine"
     """How the engine runs a format of `quantize`, or why it cannot."""
+    updates_in_place: bool = False
+    """Whether it can write a result over an input, and so gains from `CACHE_PASSES`."""
 
 
 Pass = Callable[[fx.GraphModule, PassContext], None]

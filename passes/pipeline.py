@@ -14,6 +14,7 @@ from porosx.passes.fold_batch_norm import fold_batch_norm
 from porosx.passes.fold_constants import fold_constants
 from porosx.passes.fold_scales import fold_scales
 from porosx.passes.fuse_attention import fuse_attention
+from porosx.passes.group_queries import group_queries
 from porosx.passes.lower_precision import lower_precision
 from porosx.passes.manager import Pass, PassContext
 from porosx.passes.mark_ranges import mark_ranges
@@ -27,6 +28,7 @@ from porosx.passes.remove_mutation import remove_mutation
 from porosx.passes.remove_no_ops import remove_no_ops
 from porosx.passes.simplify_attention import simplify_attention
 from porosx.passes.space_to_depth import space_to_depth
+from porosx.passes.update_in_place import update_in_place
 from porosx.passes.user_pass import Registration, UserPass
 
 SPEED_PASSES: list[Pass] = [
@@ -40,6 +42,9 @@ SPEED_PASSES: list[Pass] = [
 ]
 """Equivalent forms of the same arithmetic, which a GPU runs faster in float16."""
 
+CACHE_PASSES: list[Pass] = [update_in_place, group_queries]
+"""For an engine that updates a key-value cache in place, so that no op copies it."""
+
 BUILT_IN: list[Pass] = [
     remove_mutation,
     complex_as_real,
@@ -50,6 +55,7 @@ BUILT_IN: list[Pass] = [
     outer_products,
     fold_batch_norm,
     fold_scales,
+    *CACHE_PASSES,
     decompose,
     fold_constants,
     *SPEED_PASSES,
@@ -78,6 +84,7 @@ def default_passes(context: PassContext) -> list[Pass]:
     if passes[-1] is not mark_ranges:
         passes.append(mark_ranges)
     idle = [] if context.speed_passes else list(SPEED_PASSES)
+    idle += [] if context.updates_in_place else CACHE_PASSES
     if context.options.compute_dtype is None:
         idle.append(lower_precision)
     return [one for one in passes if one not in idle]

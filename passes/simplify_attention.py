@@ -13,7 +13,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.ir import aliasing
-from porosx.passes.editing import aten, names, set_arguments, source
+from porosx.passes.editing import aten, names, same_sizes, set_arguments, source
 from porosx.passes.manager import PassContext
 
 _MAX_ELEMENTS, _MAX_OPS = 1 << 28, 64
@@ -31,7 +31,7 @@ def simplify_attention(graph: fx.GraphModule, context: PassContext) -> None:
             if mask not in masks:
                 masks[mask] = open_keys(mask, only_masks=True)
             _drop_mask(node, masks[mask], ir.value(query).shape[-2], ir.value(key).shape[-2])
-        shared = [_before_repeating(one) for one in (key, value)]
+        shared = [before_repeating(one) for one in (key, value)]
         if all(shared) and len({ir.value(one).shape[1] for one in shared}) == 1:
             set_arguments(node, key=shared[0], value=shared[1], enable_gqa=True)
 
@@ -80,18 +80,15 @@ def _evaluate(last: fx.Node) -> torch.Tensor | None:
     return values.get(last)
 
 
-def _before_repeating(node: fx.Node) -> fx.Node | None:
+def before_repeating(node: fx.Node) -> fx.Node | None:
     """The tensor whose heads `x[:, :, None].expand(...).reshape(...)` repeats."""
     if ir.op_name(node) not in _RESHAPES or ir.op_name(expanded := source(node)) != "aten::expand":
         return None
     if (inner := source(expanded)).target is not aten.unsqueeze.default:
         return None
-    before, wide, after = (tuple(ir.value(one).shape) for one in (source(inner), expanded, node))
-    if len(before) != 4 or ir.value(inner).shape != (*before[:2], 1, *before[2:]) or len(wide) != 5:
+    before, spread, wide, after = (ir.value(one).shape for one in (source(inner), inner, expanded, node))
+    if len(before) != 4 or not same_sizes(spread, (*before[:2], 1, *before[2:])) or len(wide) != 5:
         return None
-    repeats = wide == (*before[:2], wide[2], *before[2:]) and after == (
-        before[0],
-        before[1] * wide[2],
-        *before[2:],
-    )
-    return source(inner) if repeats else None
+    repeats = same_sizes(wide, (*before[:2], wide[2], *before[2:]))
+    merges = same_sizes(after, (before[0], before[1] * wide[2], *before[2:]))
+    return source(inner) if repeats and merges else None

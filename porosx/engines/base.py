@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -40,6 +40,10 @@ class Executable(ABC):
     def session(self, scratch: torch.Tensor | None = None) -> Session:
         """A new session. `scratch` has at least `scratch_bytes`; without it the session finds its own."""
 
+    def session_in_place(self, donated: Mapping[int, int]) -> Session | None:
+        """A session that may write each of these outputs over that input (see `ir/donation.py`)."""
+        return None
+
     def kernel_cache(self) -> bytes | None:
         """Kernels compiled since loading, for `Engine.load` to reuse."""
         return None
@@ -55,6 +59,8 @@ class Engine(ABC):
     """The types of device that it runs on."""
     speed_passes: ClassVar[bool] = False
     """Whether it gains from the passes that only rearrange arithmetic for tensor cores."""
+    updates_in_place: ClassVar[bool] = False
+    """Whether its executables have `session_in_place`."""
     dynamic_shapes: ClassVar[bool] = True
     """Whether one plan can serve a range of sizes."""
     compiles_at_load: ClassVar[bool] = False

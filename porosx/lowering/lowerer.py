@@ -154,6 +154,7 @@ class Lowerer:
             samples,
             engine.speed_passes,
             engine.kernels,
+            engine.updates_in_place,
         )
 
     def _optimise(

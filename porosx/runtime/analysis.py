@@ -36,8 +36,12 @@ def written_inputs(graph: fx.GraphModule) -> tuple[int, ...]:
 def stride_dependent_inputs(captured: fx.GraphModule) -> tuple[int, ...]:
     """The inputs whose strides could change what a graph computes or writes. Ask before the passes."""
     memory = PinnedMemory(captured)
-    uncertain = {memory.groups.get(node) for node in ir.calls(captured) if ir.op_name(node) in _VIEW_OR_COPY}
-    groups = memory.raw | (memory.written & uncertain)
+    groups: set[int | None] = set(memory.raw)
+    uncertain = set()
+    for node in ir.calls(captured):  # Only a later write tells a view from a copy.
+        groups |= uncertain & {memory.groups.get(target) for target in aliasing.written(node)}
+        if ir.op_name(node) in _VIEW_OR_COPY:
+            uncertain.add(memory.groups.get(node))
     return tuple(i for i, node in enumerate(ir.placeholders(captured)) if memory.groups.get(node) in groups)
 
 

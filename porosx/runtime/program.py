@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from porosx.calls.structure import Structure
 from porosx.cuda import branches
 from porosx.engines import Executable, Session
 from porosx.errors import OutOfProfileError
-from porosx.ir import engine_call
+from porosx.ir import donation, engine_call
 from porosx.runtime import analysis
 from porosx.runtime.replay import Replayer
 from porosx.runtime.slots import Run, Workspace
@@ -39,10 +39,15 @@ class Part(Executable):
     device: torch.device
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
-        if self.executable is None:
-            return self._run_in_torch
-        session = self.executable.session(scratch)
+        return (
+            self._run_in_torch if self.executable is None else self._guarded(self.executable.session(scratch))
+        )
 
+    def session_in_place(self, donated: Mapping[int, int]) -> Session | None:
+        session = self.executable.session_in_place(donated) if self.executable else None
+        return session and self._guarded(session)
+
+    def _guarded(self, session: Session) -> Session:
         def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             try:
                 return session(inputs)
@@ -119,6 +124,7 @@ class Program:
             (f"{p.engine} cannot be recorded" for p in self.parts if not _capturable(p)), None
         )
         """Why the program cannot replay as one CUDA graph."""
+        self._donated = donation.donations(graph, [part.graph for part in self.parts])
         self._code = _with_sessions(graph)
 
     def bind(self, session: Callable[[Executable], Session], *, forked: bool = False) -> Run:
@@ -126,7 +132,10 @@ class Program:
 
         `forked` is for recording: it is slower on the host, and puts independent ops side by side.
         """
-        sessions = [session(part) for part in self.parts]
+        in_place = {
+            index: self.parts[index].session_in_place(pairs) for index, pairs in self._donated.items()
+        }
+        sessions = [in_place.get(index) or session(part) for index, part in enumerate(self.parts)]
         forward, device = self._run_forked if forked and self._forks else self._code.forward, self.device
 
         def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:

@@ -15,6 +15,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.onnx.plans import serialise
+from porosx.engines.onnx.scatters import expose_scatters
 from porosx.errors import EngineError, summary
 from porosx.process import reentrant_lock
 from porosx.utils.compat import tree_leaves
@@ -46,6 +47,7 @@ def export(segment: fx.GraphModule, runtime: str) -> bytes:
         for node in ir.outputs(segment):
             translator.add_output(translator.values[node], node.meta["val"])
     translator.simplify()
+    expose_scatters(translator.model)
     return serialise(translator.model)
 
 

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from porosx import ir
 from porosx.calls.signature import dtype_name
 from porosx.engines.base import Executable, Session
 from porosx.engines.onnx import export, plans
+from porosx.engines.onnx.dtypes import ONNX_TYPES
 from porosx.engines.onnx.engine import OnnxEngine, shape_difference
 from porosx.engines.onnx.fused_attention import fuse_attention
 from porosx.engines.onnx.saturation import saturates
@@ -96,9 +97,16 @@ class OnnxRuntimeExecutable(Executable):
     def session(self, scratch: torch.Tensor | None = None) -> Session:
         return self.run
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def session_in_place(self, donated: Mapping[int, int]) -> Session:
+        return functools.partial(self.run, donated=donated)
+
+    def run(
+        self, tensors: Sequence[torch.Tensor], donated: Mapping[int, int] | None = None
+    ) -> list[torch.Tensor]:
         dense, session = [tensor.detach().contiguous() for tensor in tensors], self._session.get()
         try:
+            if donated:
+                return self._run_in_place(session, dense, donated)
             if self._has_bfloat16:
                 feed = dict(zip(self._inputs, map(_to_value, dense), strict=True))
                 return [_from_value(one) for one in session.run_with_ort_values(self._outputs, feed)]
@@ -114,9 +122,23 @@ class OnnxRuntimeExecutable(Executable):
             )
             raise kind(f"ONNX Runtime failed: {_message(error)}") from error
 
+    def _run_in_place(
+        self, session: Any, dense: list[torch.Tensor], donated: Mapping[int, int]
+    ) -> list[torch.Tensor]:
+        binding = session.io_binding()
+        places = [("cpu", 0, int(ONNX_TYPES[one.dtype]), one.shape, one.data_ptr()) for one in dense]
+        for name, place in zip(self._inputs, places, strict=True):
+            binding.bind_input(name, *place)
+        for index, name in enumerate(self._outputs):
+            binding.bind_output(name, *(places[donated[index]] if index in donated else ()))
+        session.run_with_iobinding(binding)
+        results = enumerate(binding.get_outputs())
+        return [dense[donated[index]] if index in donated else _from_value(one) for index, one in results]
+
 
 class OnnxRuntimeEngine(OnnxEngine):
     name = "onnxruntime"
+    updates_in_place = True
 
     def unavailable(self) -> str | None:
         return self._unavailable(library, "pip install onnxruntime")

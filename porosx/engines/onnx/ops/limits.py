@@ -25,7 +25,7 @@ _NEVER = {
 _REASONS = {f"aten::{name}": reason for reason, names in _NEVER.items() for name in names.split()}
 _ADD_AN_AXIS = ("aten::unsqueeze", "aten::stack")
 _THROUGH_FLOATS = ("aten::prod", "aten::einsum", "prims::sum", "prims::pow")
-_TAKE_EMPTY = ("aten::to", "aten::_to_copy", "aten::cat", "aten::sum", "aten::linear", "aten::matmul")
+_TAKE_EMPTY = {f"aten::{name}" for name in ("to", "_to_copy", "cat", "slice", "sum", "linear", "matmul")}
 
 
 def bare_name(node: fx.Node) -> str:

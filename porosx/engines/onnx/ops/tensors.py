@@ -52,6 +52,13 @@ def never_negative(index: Value) -> Value:
     return result
 
 
+@translation(aten.index_copy.default)
+def index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
+    rank = len(sizes(x))
+    along = op.Reshape(never_negative(index), vector([-1 if n == dim % rank else 1 for n in range(rank)]))
+    return op.ScatterElements(x, op.Expand(along, op.Shape(source)), source, axis=dim)
+
+
 @translation(aten.amax)
 def amax(x: Value, dims: list[int], keepdim: bool) -> Value:
     return op.ReduceMax(x, vector(dims) if dims else None, keepdims=int(keepdim))
@@ -66,18 +73,20 @@ def amin(x: Value, dims: list[int], keepdim: bool) -> Value:
 def attention(query: Value, key: Value, value: Value, mask: Value | None, *settings: Any) -> Value:
     _, is_causal, scale, enable_gqa = settings
     width = sizes(query)[-1]
-    if mask is None and width and not (is_causal or enable_gqa or isinstance(scale, Value)):
-        # The function transposes by reshaping, which hides a dynamic shape from `fused_attention`.
+    if mask is not None and not is_float(mask):  # The function would search all of the scores for NaN.
+        shape, mask = mask.shape, op.Where(mask, cast(0, query.dtype), cast(-math.inf, query.dtype))
+        mask.shape, mask.dtype = shape, query.dtype
+    if width and not (is_causal or enable_gqa or isinstance(scale, Value)):
+        # The function copies the keys to scale them. And it transposes by reshaping, which hides a dynamic
+        # shape from `fused_attention`.
         *batch, rows, columns = range(len(sizes(key)))
         scaled = op.Mul(query, cast(width**-0.5 if scale is None else scale, query.dtype))
         scores = op.MatMul(scaled, op.Transpose(key, perm=[*batch, columns, rows]))
-        return op.MatMul(op.Softmax(scores, axis=-1), value)
+        result = op.MatMul(op.Softmax(scores if mask is None else op.Add(scores, mask), axis=-1), value)
+    else:
+        result = aten_scaled_dot_product_attention(query, key, value, mask, *settings)
     if mask is None:
-        return aten_scaled_dot_product_attention(query, key, value, None, *settings)
-    if not is_float(mask):  # For a boolean mask the function would search all of the scores for NaN.
-        shape, mask = mask.shape, op.Where(mask, cast(0, query.dtype), cast(-math.inf, query.dtype))
-        mask.shape, mask.dtype = shape, query.dtype
-    result = aten_scaled_dot_product_attention(query, key, value, mask, *settings)
+        return result
     # PyTorch gives zeros for a row that is masked throughout, and a plain softmax gives NaN.
     infinite = op.Cast(op.IsInf(mask, detect_positive=0), to=DataType.FLOAT)
     hidden = op.Greater(op.ReduceMin(infinite, [-1]), 0.0)
