@@ -195,6 +195,8 @@ class Examples(NamedTuple):
     calls: list[Call]
     repeats: tuple[tuple[int, ...], ...] = ()
     """The ways in which the user's examples gave one tensor twice. `calls` may have copies instead."""
+    size_oblivious: bool = False
+    """Whether to trace at the optimum, and take code's own path for a size of 1 to equal its general one."""
 
 
 def is_unguardable(part: Structure) -> bool:

@@ -25,7 +25,8 @@ def stored_inputs(model: Any) -> Any:
     if not isinstance(model, ExportedProgram):
         raise InputError(
             "inputs must be given: a tensor, a tuple of arguments, a dict or a porosx.Input. Only an "
-            "ExportedProgram, a .pt2 file and an .onnx file of fixed shapes bring their own"
+            "ExportedProgram, a .pt2 file, an .onnx file of fixed shapes and a transformers model that "
+            "generates bring their own"
         )
     declared = {node.name: node.meta.get("val") for node in model.graph.find_nodes(op="placeholder")}
     specs = [spec for spec in model.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]

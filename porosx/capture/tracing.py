@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.fx.experimental import proxy_tensor
@@ -21,7 +22,7 @@ from porosx.ir.captured import Trace
 from porosx.ir.fake_evaluator import FakeEvaluator
 from porosx.ir.fake_tensors import fake_of
 from porosx.ir.shape_functions import shape_function
-from porosx.ir.symbols import Point, evaluate
+from porosx.ir.symbols import Point, SymbolicSizes, evaluate
 from porosx.process import isolated_trace, quiet
 from porosx.utils.compat import tree_leaves, tree_map_only
 
@@ -45,11 +46,22 @@ def _parameters(op: ir.OpOverload) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(p.name for p in parameters), tuple(written)
 
 
+class _ObliviousSizes(SymbolicSizes):
+    """A decision that only a size of 1 would take otherwise is put to the test, and not held to."""
+
+    def require(self, condition: bool | torch.SymBool) -> None:
+        if not isinstance(condition, bool) and (expr := condition.node.expr).free_symbols:
+            points, _ = self._points(expr.free_symbols)
+            if np.all(evaluate(expr, {symbol: np.maximum(sizes, 2) for symbol, sizes in points.items()})):
+                return self.suspect(condition)
+        return super().require(condition)
+
+
 class Tracer(FakeEvaluator):
     """A `FakeEvaluator` that records the ops that it runs."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, sizes: SymbolicSizes | None = None) -> None:
+        super().__init__(sizes)
         self._attributes: dict[fx.Node, torch.Tensor] = {}
         self._marked: fx.Node | None = None
         self._recorder: Any = None
@@ -188,6 +200,8 @@ def general_first(examples: Examples) -> list[Call]:
 
 
 def _hints(examples: Examples) -> list[dict[str, int]]:
+    if examples.size_oblivious:
+        return [{name: span.opt for name, span in examples.signature.symbols.items()}]
     every = [sizes_of(examples.signature, call) for call in general_first(examples)]
     return [sizes for index, sizes in enumerate(every) if sizes not in every[:index]][:2]
 
@@ -199,7 +213,7 @@ def _trace_at(
     hints: Mapping[str, int],
     flatten_outputs: Flatten,
 ) -> Trace:
-    tracer, structures = Tracer(), []
+    tracer, structures = Tracer(_ObliviousSizes() if examples.size_oblivious else None), []
 
     def flat(*tensors: torch.Tensor) -> list[Any]:
         call = Call.unflatten(tensors, examples.signature.structure)

@@ -11,7 +11,7 @@ import torch
 
 from porosx.capture import Source
 from porosx.capture.stored_inputs import stored_inputs
-from porosx.frontends import compiler, peers
+from porosx.frontends import compiler, generation, peers
 from porosx.frontends.backend import backend
 from porosx.frontends.module import PorosModule
 from porosx.options import PorosOptions
@@ -31,11 +31,19 @@ def compile(
         return cast(PorosModule, _dry_run(model, explain(model, inputs, options), dryrun))
     if ir == "torch_compile" and not inputs:
         return cast(PorosModule, torch.compile(model, backend=functools.partial(backend, options=options)))
+    if generation.is_for_steps(model, inputs):
+        from porosx.frontends.generation.compiling import compile_steps  # It imports transformers.
+
+        return compile_steps(model, options)
     return compiler.compile(model, stored_inputs(model) if inputs is None else inputs, options)
 
 
 def explain(model: Any, inputs: Any = None, options: PorosOptions | None = None) -> Report:
     """The report that `compile` would give if every engine built and matched. Nothing is built."""
+    if generation.is_for_steps(model, inputs):
+        from porosx.frontends.generation.compiling import compile_steps
+
+        return compile_steps(model, options, only_plan=True).report
     return compiler.explain(model, stored_inputs(model) if inputs is None else inputs, options)
 
 

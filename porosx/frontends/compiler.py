@@ -45,19 +45,19 @@ _SHELL = "shell"
 def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> PorosModule:
     """Compile `model` for calls like `inputs`. docs/api.md gives every form of both."""
     options = checked_options(options)
-    _check_dump_dir(options)
+    check_dump_dir(options)
     with compile_lock:
         start = time.perf_counter()
         module = (compile_onnx if _is_onnx(model) else _compile_torch)(model, inputs, options)
     module.report.compile_seconds = time.perf_counter() - start
-    _publish(module.report, options)
+    publish(module.report, options)
     return module
 
 
 def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Report:
     """The report that `compile` would give if every engine built and matched. Nothing is built."""
     options = checked_options(options)
-    _check_dump_dir(options)
+    check_dump_dir(options)
     if _is_onnx(model):
         from porosx.lowering.onnx import OnnxLowerer, OnnxSource  # ONNX is slow to import.
 
@@ -67,7 +67,7 @@ def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Rep
         with compile_lock, _compiling(model, inputs, options, building=False) as job:
             verifier = next(job.faithful_captures())
             report, _ = job.lower(verifier.captured, job.lowerer(verifier).plan)
-    _publish(report, options)
+    publish(report, options)
     return report
 
 
@@ -112,7 +112,7 @@ def _is_onnx(model: Any) -> bool:
 
 @contextlib.contextmanager
 def _compiling(model: Any, inputs: Any, options: PorosOptions, *, building: bool) -> Iterator[_Job]:
-    home = model_device(model)
+    home = model.device if isinstance(model, Source) else model_device(model)
     device = choose_device(options, home, inputs, building=building)
     with (
         Progress(options.debug) as progress,
@@ -124,7 +124,7 @@ def _compiling(model: Any, inputs: Any, options: PorosOptions, *, building: bool
         yield _Job(model, inputs, options, device, home or examples_device(inputs), progress.stage, building)
 
 
-def _publish(report: Report, options: PorosOptions) -> None:
+def publish(report: Report, options: PorosOptions) -> None:
     shorten_in_report(report)
     if options.dump_dir is not None:
         for suffix in ("txt", "json", "dot", "html"):
@@ -133,7 +133,7 @@ def _publish(report: Report, options: PorosOptions) -> None:
         print(report)
 
 
-def _check_dump_dir(options: PorosOptions) -> None:
+def check_dump_dir(options: PorosOptions) -> None:
     try:
         if options.dump_dir is not None:
             outputs.check_folder(options.dump_dir)
@@ -161,7 +161,7 @@ class _Job:
         self.rejected: list[str] = []
         self.cache = None if options.cache_dir is None else EngineCache(options.cache_dir)
         self.inputs = inputs
-        self.source = Source.open(model, device)
+        self.source = model if isinstance(model, Source) else Source.open(model, device)
         self.binder = Binder(self.source.parameters)
 
     @functools.cached_property

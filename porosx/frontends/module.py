@@ -19,6 +19,7 @@ from porosx.calls.signature import Call
 from porosx.capture import Source
 from porosx.capture.retracing import retrace
 from porosx.errors import PorosError
+from porosx.frontends.generation import generator_of
 from porosx.frontends.state.access import ModelAccess
 from porosx.options import PorosOptions
 from porosx.process import compile_lock, reentrant_lock
@@ -43,7 +44,9 @@ class PorosModule(nn.Module):
         self.report = report
         self.options = options
         self.stats = Stats()
-        self._served = self._forward = serve(compiled, self.stats, options.on_shape_miss, retrace)
+        self._generator = generator_of(compiled, report, options, self.stats)
+        served = serve(compiled, self.stats, options.on_shape_miss, retrace)
+        self._served = self._forward = self._generator.serving(served) if self._generator else served
         self._access: ModelAccess | None = None
         self._compiled = compiled
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -48,6 +48,8 @@ class Compiled:
     """Where the user's model is, if not on `device`. Arguments are moved from there, and results back."""
     attributes: Sequence[str] = ()
     """After loading, the names of the model's attributes, which the file may not hold."""
+    generation: dict[str, list[Program]] = field(default_factory=dict)
+    """The programs that `generate` calls, by the name of the part. It is replaced, and never changed."""
 
     def __post_init__(self) -> None:
         self.offloaded = False
@@ -112,7 +114,7 @@ def serve(
     `retrace` is a `Retrace` that first takes a model and its state.
     """
     slots = make_slots(compiled.programs, compiled.device, stats)
-    on_miss = _miss_handler(compiled, stats, on_shape_miss)
+    on_miss = miss_handler(compiled, stats, on_shape_miss)
     if compiled.shell is None:
         again = _retrace_of(compiled, compiled.original, compiled.programs, retrace)
         forward: Callable[..., Any] = Dispatcher(
@@ -146,7 +148,7 @@ def _retrace_of(
     return again
 
 
-def _miss_handler(compiled: Compiled, stats: Stats, policy: str) -> OnMiss:
+def miss_handler(compiled: Compiled, stats: Stats, policy: str) -> OnMiss:
     first = threading.Lock()
 
     def on_miss(call: Call, reason: str) -> Any:

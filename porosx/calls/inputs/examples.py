@@ -37,8 +37,10 @@ def gather_examples(
     """One group for each signature: the user's calls, one with other values, and the ends of the ranges.
 
     `run` calls the model and leaves its state as it was. `place` moves an example to where the model runs,
-    and an `Input` is made on `device`.
+    and an `Input` is made on `device`. `Examples` that porosx has made itself stand as they are.
     """
+    if isinstance(inputs, Examples):
+        return [inputs]
     maker = _ExampleMaker(binder, run, place, device, float_dtype)
     form, calls = _resolve(input_forms(inputs, binder), maker)
     specs = [leaf for call in form.calls for leaf in flatten(tuple(call), (Input,))[0]]

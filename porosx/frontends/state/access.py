@@ -88,7 +88,16 @@ class ModelAccess:
 
     def call(self, name: str, method: Callable[..., Any], module: nn.Module, call: Call) -> Any:
         redirect, watch = self.redirect, self.watch
-        if why := why_not_accelerated(self.model, name, method):
+        why = why_not_accelerated(self.model, name, method)
+        if name == "generate" and (generator := vars(module).get("_generator")):
+            if path := watch.change():
+                why = f"{path} has changed since the model was compiled"
+            else:
+                with redirect.suspended():
+                    generator.prepare()  # Before the model is recorded, since it reads more of it.
+                    with watch.running_method():
+                        return call.run(generator.generate)
+        if why:
             redirect.warn_once(f"{name}() is not accelerated, and runs in PyTorch: {why}")
         with watch.running_method():
             with self._lock:

@@ -1,0 +1,213 @@
+"""Probe a model's cache, check its step against it, and compile the step and its companions."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from porosx.calls.signature import Call, Examples, Range, Signature
+from porosx.calls.structure import flatten
+from porosx.errors import CaptureError, summary
+from porosx.frontends.generation.caches import LayerSpec, Miss
+from porosx.frontends.generation.decoder import CHUNK, Decoder, new_cache
+from porosx.frontends.generation.step import CrossAttentionCache, Encoded, Encoder, Keywords, Step
+from porosx.verify.measure import FLOORS, MARGIN, Trial, judge
+
+Build = Callable[[str, nn.Module, Examples], None]
+"""Compiles a module under a name. Raises `CaptureError`."""
+
+STEP, CROSS, ENCODER = "step", "cross-attention cache", "encoder"
+_LARGEST = {"batch": 1 << 12, "new": CHUNK, "kept": CHUNK}
+_LONGEST = 1 << 20
+"""No engine on a CPU allocates by these bounds."""
+_SOURCE_LENGTH = 7
+_PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+def probe(model: Any) -> Decoder:
+    """The model's decoder, which runs in PyTorch. Raises `Miss` if its cache is not keys and values."""
+    names = Keywords.of(model)
+    try:
+        if names.cache not in names.parameters:
+            raise Miss("its forward takes no key-value cache")
+        *_, (_, cache) = _conversation(model, names, lambda given: model(**given), padded=False)
+        layers = getattr(cache, "self_attention_cache", cache).layers
+        while not getattr(layers[-1], "is_initialized", True):
+            layers.pop()
+        specs = list(map(LayerSpec.of, layers))
+        counts = names.positions is not None and not _difference(
+            _results(model, names, lambda given: model(**given), positions=None),
+            _results(model, names, lambda given: model(**given), positions="counted"),
+        )
+    except (Miss, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Miss(f"its forward does not run on tokens and a cache alone ({summary(error)})") from error
+    return Decoder(model, names, specs, counts, _unbuilt, CrossAttentionCache(model), _unbuilt)
+
+
+def _unbuilt(*args: Any) -> Any:
+    raise Miss("it has not been compiled")
+
+
+def build_decoder(decoder: Decoder, build: Build) -> None:
+    """Raises `Miss` if no form of the step is both faithful and a graph."""
+    reasons = []
+    for by_size in (False, True):
+        step = Step(decoder.model, [spec.window for spec in decoder.layers], by_size)
+        try:
+            calls = _checked_calls(decoder, step)
+            if decoder.names.has_encoder:
+                states = [Call((call.args[-1].states,), {}) for call in (calls[0], calls[-1])]
+                build(
+                    CROSS,
+                    CrossAttentionCache(decoder.model),
+                    _examples(states, ["states"], [("batch", "source")]),
+                )
+            build(STEP, step, _step_examples(decoder, calls))
+            return
+        except CaptureError as error:
+            reasons.append(str(error).partition(". Set preprocess_mode")[0])
+    raise Miss(reasons[-1])
+
+
+def _checked_calls(decoder: Decoder, step: Step) -> list[Call]:
+    """Calls of `step`, with which it gave what the model gives with a cache of its own.
+
+    Compiling then holds the engines to `step` on these: a part of a prompt, and decode steps.
+    """
+    model, names = decoder.model, decoder.names
+    calls: list[Call] = []
+
+    def recorded(*args: Any) -> Any:
+        calls.append(Call(args, {}).map(lambda t: t.clone(memory_format=torch.contiguous_format)))
+        return step(*args)
+
+    ours = dataclasses.replace(decoder, step=recorded, chunk=3)
+    for padded in (True, False):
+        try:
+            got = _results(model, names, ours, padded=padded)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise CaptureError(f"it does not run on a cache of buffers ({summary(error)})") from error
+        if detail := _difference(got, _results(model, names, lambda given: model(**given), padded=padded)):
+            raise CaptureError(f"its results differ on a cache of buffers, as {detail}")
+    return [calls[0], calls[1], calls[3], calls[-1]]
+
+
+def _conversation(
+    model: Any,
+    names: Keywords,
+    forward: Callable[[dict[str, Any]], Any],
+    padded: bool = True,
+    positions: str | None = "from the mask",
+) -> Iterator[tuple[Any, Any]]:
+    """A prompt and two decode steps, as in `generate`: of a padded batch, or of one row with no mask."""
+    generator = torch.Generator().manual_seed(0)
+    batch, cache, device = 2 if padded else 1, new_cache(model), model.device
+    tokens = _tokens(model.config.get_text_config(decoder=True), (batch, 7), generator).to(device)
+    mask = torch.ones_like(tokens)
+    mask[1:, :2] = 0
+    places = (mask if positions == "from the mask" else torch.ones_like(mask)).cumsum(1).sub(1).clamp(min=0)
+    shared = {names.cache: cache, "use_cache": True, "return_dict": True}
+    if names.has_encoder:
+        shape = (batch, _SOURCE_LENGTH, model.get_encoder().config.hidden_size)
+        shared["encoder_outputs"] = (torch.randn(shape, generator=generator).to(device, model.dtype),)
+        shared["attention_mask"] = mask.flip(1) if padded else None
+    for first, last in ((0, 5), (5, 6), (6, 7)):
+        given = {names.tokens: tokens[:, first:last], names.mask: mask[:, :last] if padded else None}
+        if names.positions and positions:
+            given[names.positions] = places[:, first:last]
+        yield forward(shared | given), cache
+
+
+def _tokens(config: Any, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    return torch.randint(min(config.vocab_size, 1000), shape, generator=generator)
+
+
+def _results(model: Any, names: Keywords, forward: Callable[..., Any], **how: Any) -> list[list[Tensor]]:
+    """Each call's tensors. What a model gives for padding is arbitrary, and left out."""
+    results = (result for result, _ in _conversation(model, names, forward, **how))
+    return [[result[0][:, -3:], *flatten(result.to_tuple()[1:])[0]] for result in results]
+
+
+def _difference(got: list[list[Tensor]], expected: list[list[Tensor]]) -> str | None:
+    """Both sides ran in PyTorch, though not always in the same kernels."""
+    floor = MARGIN * FLOORS[_PRECISIONS.get(expected[0][0].dtype, "fp32")]
+    check = judge([Trial(*pair, None) for pair in zip(got, expected, strict=True)], floor)
+    return check.detail if check.verdict == "mismatch" else None
+
+
+def _step_examples(decoder: Decoder, calls: list[Call]) -> Examples:
+    rows = [("total" if one.window is None else f"window_{one.window}", "batch") for one in decoder.layers]
+    *_, positions, keep, encoded = calls[-1].args
+    axes: list[tuple[str | None, ...]] = [("batch", "new"), ("batch", "total"), (), *rows, *rows]
+    axes += [("batch", "new")] * (positions is not None) + [("kept",)] * (keep is not None)
+    if isinstance(encoded, Encoded):
+        axes += [("batch", "source"), ("batch", "source_mask")]
+        axes += [("batch", None, "source")] * 2 * len(encoded.keys)
+    parameters = ["tokens", "mask", "position", "keys", "values", "position_ids", "logits_to_keep", "encoded"]
+    return _examples(calls, parameters, axes)
+
+
+def _examples(calls: list[Call], names: list[str], axes: Sequence[Sequence[str | None]]) -> Examples:
+    """`axes` names the leading axes of each tensor that take any size."""
+    signature = Signature.of(calls[-1:], names)
+    sizes: dict[str, int] = {}
+    for call in calls:
+        for tensor, named in zip(call.flatten()[0], axes, strict=True):
+            sizes |= {
+                name: max(n, sizes.get(name, 2)) for name, n in zip(named, tensor.shape, strict=False) if name
+            }
+    tensors = tuple(
+        dataclasses.replace(
+            spec,
+            shape=(
+                *(name or n for name, n in zip(named, spec.shape, strict=False)),
+                *spec.shape[len(named) :],
+            ),
+        )
+        for spec, named in zip(signature.tensors, axes, strict=True)
+    )
+    symbols = {name: Range(1, size, _LARGEST.get(name, _LONGEST)) for name, size in sizes.items()}
+    return Examples(Signature(signature.structure, tensors, symbols), calls, size_oblivious=True)
+
+
+def token_examples(model: Any) -> dict[str, Tensor] | None:
+    """Inputs for an encoder of text. Nothing tells the shapes that another takes, until it is called."""
+    if model.main_input_name != "input_ids":
+        return None
+    tokens = _tokens(model.get_encoder().config, (2, _SOURCE_LENGTH), torch.Generator().manual_seed(0))
+    mask = torch.ones_like(tokens)
+    mask[1, -2:] = 0
+    return {"attention_mask": mask.to(model.device), "input_ids": tokens.to(model.device)}
+
+
+def build_encoder(model: Any, inputs: dict[str, Tensor], known: Signature | None, build: Build) -> None:
+    """For any batch, for any length of text, and for any size of an axis on which `known` differs."""
+    is_text = "input_ids" in inputs
+    axes = []
+    for index, tensor in enumerate(inputs.values()):
+        old = known.tensors[index].shape if known else tensor.shape
+        varies = (is_text or a != b for a, b in zip(old[1:], tensor.shape[1:], strict=False))
+        axes.append(
+            (
+                "batch",
+                *(f"size_{n}" if one else None for n, one in zip(tensor.shape[1:], varies, strict=False)),
+            )
+        )
+
+    def first(count: int, tensor: Tensor) -> Tensor:
+        return tensor[:count].detach().clone(memory_format=torch.contiguous_format)
+
+    counts = (2, 1) if len(next(iter(inputs.values()))) > 1 else (1,)
+    calls = [Call((inputs,), {}).map(functools.partial(first, count)) for count in counts]
+    if is_text:
+        calls.insert(1, calls[0].map(lambda tensor: tensor[:, :1].clone()))
+    build(ENCODER, Encoder(model.get_encoder()), _examples(calls, ["inputs"], axes))
