@@ -79,6 +79,16 @@ def test_on_each_engine(engine, form):
         assert_near(module(x, mask), model(x, mask), 6e-3)
 
 
+@pytest.mark.parametrize("form", ["fused", "added"])
+def test_in_openvinos_own_bf16(form):
+    pytest.importorskip("openvino")
+    model, x = Attention(form), torch.randn(2, 2, 8, 16)
+    module = compiled(model, (x, left_padded(0.0)), use_bf16=True, engine="openvino")
+    assert not in_torch(module)
+    for mask in map(left_padded, (MIN, -1e4)):
+        assert_near(module(x, mask), model(x, mask), 3e-2)
+
+
 def two_layers(x, mask, weight):
     for _ in range(2):
         x = F.scaled_dot_product_attention(x @ weight, x, x, mask)

@@ -27,7 +27,7 @@ def version() -> str:
     return f"onnxscript {importlib.metadata.version('onnxscript')}"
 
 
-def export(segment: fx.GraphModule, runtime: str) -> bytes:
+def export(segment: fx.GraphModule, runtime: str, **metadata: str) -> bytes:
     """With the repairs that the engine named `runtime` needs. Raises `EngineError`."""
     from porosx.engines.onnx.ops.translator import Translator
 
@@ -47,6 +47,7 @@ def export(segment: fx.GraphModule, runtime: str) -> bytes:
         for node in ir.outputs(segment):
             translator.add_output(translator.values[node], node.meta["val"])
     translator.simplify()
+    translator.model.metadata_props.update(metadata)
     expose_scatters(translator.model)
     return serialise(translator.model)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from porosx import ir
 from porosx.engines.base import Executable, Session
 from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.engine import OnnxEngine, shape_difference
@@ -18,10 +19,12 @@ from porosx.engines.onnx.openvino_limits import fits_int32, inexact
 from porosx.engines.onnx.saturation import SAFE_WEIGHT, saturates
 from porosx.errors import EngineError, OutOfProfileError, summary
 from porosx.ir.quantization import Kernels
+from porosx.passes.attention_masks import masked_scores
 from porosx.process import PerProcess
 
-_PRECISIONS = {torch.float16: ("FP16", "f16"), torch.bfloat16: ("BF16", "bf16")}
 _CACHED_PER_OP, _LEAST_CACHED, _MOST_CACHED = 4, 64, 1024
+_MASKED = "masked_scores"
+"""In the metadata of a plan that adds a mask to scores, which bf16 would round away."""
 
 
 def library() -> Any:
@@ -44,9 +47,22 @@ def _read(plan: bytes) -> Any:
 
 
 def _hint(precision: torch.dtype | None) -> str:
-    """Left alone, or asked for a type that the processor lacks, OpenVINO takes bf16 wherever it can."""
-    capability, hint = _PRECISIONS[precision] if precision else ("", "")
-    return hint if capability in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") else "f32"
+    """Left alone, OpenVINO takes bf16 wherever it can.
+
+    It is never asked for f16, in which it would also compute what the plan keeps in float32 for its range.
+    """
+    capabilities = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return "bf16" if precision == torch.bfloat16 and "BF16" in capabilities else "f32"
+
+
+def _order_comparisons(model: Any) -> None:
+    """`a > b` as `b < a`. With AVX-512, OpenVINO computes it as "not less or equal", which is true of NaN."""
+    from openvino import opset13 as ops
+
+    mirrored = {"Greater": ops.less, "GreaterEqual": ops.less_equal}
+    for node in model.get_ordered_ops():
+        if node.get_type_name() in mirrored and node.get_input_element_type(0).is_real():
+            node.output(0).replace(mirrored[node.get_type_name()](*node.input_values()[::-1]).output(0))
 
 
 def _bind(model: Any, weights: dict[str, torch.Tensor]) -> None:
@@ -84,7 +100,7 @@ def _compile(
     """The compiled model, and whether it has one more output, which reports a bad index."""
     model, threads = _read(plan), torch.get_num_threads()
     settings = {
-        "INFERENCE_PRECISION_HINT": _hint(precision),
+        "INFERENCE_PRECISION_HINT": _hint(None if model.has_rt_info(["framework", _MASKED]) else precision),
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
@@ -99,6 +115,7 @@ def _compile(
     try:
         _bind(model, weights)
         _check_integer_sums(model)
+        _order_comparisons(model)
         checks_indices = check_indices(model)
         return _core().compile_model(model, "CPU", settings), checks_indices
     except Exception as error:
@@ -148,6 +165,10 @@ class OpenVinoEngine(OnnxEngine):
 
     def version(self) -> str:
         return f"openvino {library().get_version()}, {export.version()}"
+
+    def build(self, segment: fx.GraphModule) -> bytes:
+        masked = any("softmax" in ir.op_name(user) for node in masked_scores(segment) for user in node.users)
+        return export.export(segment, self.name, **({_MASKED: "1"} if masked else {}))
 
     def load_with(
         self, plan: bytes, weights: Sequence[torch.Tensor], kernel_cache: bytes | None = None
