@@ -40,6 +40,10 @@ class ShapeMissError(PorosError):
     """A call differs from what was compiled, and falling back is forbidden or impossible."""
 
 
+class RefitError(PorosError):
+    """New weights were refused, and the old ones go on serving."""
+
+
 class FileError(PorosError):
     """A file is missing, damaged or of the wrong kind."""
 

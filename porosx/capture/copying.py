@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import io
 import types
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -127,6 +128,7 @@ def _can_copy(one: Any) -> bool:
 def _copy_script(module: torch.jit.ScriptModule, move: Move) -> torch.jit.ScriptModule:
     if move.target is None:
         copied = copy.deepcopy(module)
+        _share_alike(copied, module, move)
     else:  # Only a round trip gives it code of its own, and moves the tensors inside that code.
         copied = torch.jit.load(io.BytesIO(module.save_to_buffer()), map_location=move.target)
         retarget_script(copied, move)
@@ -134,6 +136,22 @@ def _copy_script(module: torch.jit.ScriptModule, move: Move) -> torch.jit.Script
         if isinstance(one, torch.Tensor) and one.requires_grad:
             one.detach_()
     return copied
+
+
+def _share_alike(copied: torch.jit.ScriptModule, module: torch.jit.ScriptModule, move: Move) -> None:
+    """TorchScript's `deepcopy` gives each view memory of its own."""
+    old, new = (
+        {
+            path: one
+            for path, one in reachable(root, shared=False)
+            if isinstance(one, torch.Tensor) and is_dense(one)
+        }
+        for root in (module, copied)
+    )
+    views = Counter(map(storage, old.values()))
+    for path in old.keys() & new.keys():
+        if views[storage(old[path])] > 1:
+            new[path].data = move.tensor(old[path])
 
 
 def _outer_values(function: types.FunctionType) -> list[Any]:

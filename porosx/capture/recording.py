@@ -135,6 +135,7 @@ class RecordingMode(TorchFunctionMode):
             return torch._check(args[0])
         if func in _READS and self._is_constant(args[0]):
             with self._tracer.suspended():
+                self._tracer.read.add(storage(args[0]))
                 return func(*args)
         last = next(iter(reversed(self._graph.nodes)), None)
         self._in_python = False

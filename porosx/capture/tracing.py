@@ -93,7 +93,7 @@ class Tracer(FakeEvaluator):
         with isolated_trace():
             graph = proxy_tensor.make_fx(recorded, tracing_mode="symbolic", pre_dispatch=True)(*inputs)
         graph.graph.set_codegen(fx.graph.CodeGen())
-        graph.meta["fake_mode"] = self.mode
+        graph.meta.update(fake_mode=self.mode, read=self.read)
         self._tidy(graph)
         self._attach_constants(graph, state)
         graph.recompile()

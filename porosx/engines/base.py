@@ -67,6 +67,8 @@ class Engine(ABC):
     """Whether its plan is only a graph, and so of no use to another program."""
     external_weights: ClassVar[bool] = False
     """Whether its plan refers to the segment's constants instead of holding them. See `load_with`."""
+    refittable: ClassVar[bool] = False
+    """Whether it has `refit`. Otherwise new weights mean a new build."""
     reads_onnx: ClassVar[bool] = False
     """Whether it has `build_onnx`."""
     backup: ClassVar[str | None] = None
@@ -100,6 +102,10 @@ class Engine(ABC):
         Sizes are computed inside the graph, from `aten.sym_size` of its own tensors. `ir.shape_range` of each
         placeholder gives the range to build for. A placeholder may serve for its size alone.
         """
+
+    def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
+        """The plan for `new`, which is `old` with other constants. An `EngineError` says why to build it."""
+        raise NotImplementedError
 
     def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
         """The plan for an ONNX model. `ranges` has its dynamic inputs by name. Raises `EngineError`."""

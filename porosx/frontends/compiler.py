@@ -8,16 +8,18 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from porosx import ir
 from porosx.calls.binding import Binder
 from porosx.calls.inputs import concrete_calls, gather_examples, with_static_optima
 from porosx.calls.signature import Call, Examples
 from porosx.capture import Source, captures, file_kind, model_device
+from porosx.capture.weights import named_tensors
 from porosx.cuda.driver import empty_cache
 from porosx.engines.selection import choose_device, choose_engine, examples_device
 from porosx.errors import CaptureError, FileError, OptionError, warn
@@ -35,6 +37,9 @@ from porosx.report.progress import Progress
 from porosx.report.records import TORCH, Check, Op, Segment
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, CompiledRegion, preserved
+from porosx.runtime.program import Program
+from porosx.runtime.stored_trace import StoredTrace
+from porosx.storage import Bundle
 from porosx.storage.model_cache import ModelCache
 from porosx.utils import outputs
 from porosx.verify import Verifier
@@ -80,6 +85,18 @@ def _compile_torch(model: Any, inputs: Any, options: PorosOptions) -> PorosModul
             collect()  # FX graphs are full of cycles, and these hold copies of the weights.
             empty_cache()
     return module
+
+
+def compile_again(source: Source, groups: list[Examples], old: Bundle, previous: Sequence[Program]) -> Bundle:
+    """For a changed copy of a compiled model's own. It is neither timed nor cached."""
+    options, device = old.options.replace(cache_dir=None, dump_dir=None), old.compiled.device
+    job = _Job(source, None, options, device, old.compiled.home, lambda stage: None, True)
+    job.groups, job.previous = groups, previous
+    for group in groups:  # To learn what it reads now.
+        job._run_original(group.calls[-1].clone())
+    module, _ = job._build()
+    module.report.cuda_graph = old.report.cuda_graph
+    return Bundle(module._compiled, module.report, old.options)
 
 
 def compile_onnx(model: Any, inputs: Any, options: PorosOptions) -> PorosModule:
@@ -161,6 +178,7 @@ class _Job:
         self.rejected: list[str] = []
         self.cache = None if options.cache_dir is None else EngineCache(options.cache_dir)
         self.inputs = inputs
+        self.previous: Sequence[Program] = ()
         self.source = model if isinstance(model, Source) else Source.open(model, device)
         self.binder = Binder(self.source.parameters)
 
@@ -214,18 +232,29 @@ class _Job:
         while True:
             verifier = next(routes)
             capture = verifier.captured
-            lowerer = self.lowerer(verifier)
+            lowerer, stored = self.lowerer(verifier), self._stored(capture)
             report, lowered = self.lower(capture, lowerer.lower)
             report.notes += lowerer.notes
             if len(used := {segment.engine for segment in report.segments} - {TORCH}) == 1:
                 (report.engine,) = used
+            for trace, one in zip(stored, lowered[0], strict=False):
+                cast(Program, one.program).trace = trace
             if self.options.require_full_compilation:
                 require_full(report.segments)
             module = PorosModule(self._link(capture, lowered), report, self.options)
-            report.check = self._check_whole(verifier, module, [one for region in lowered for one in region])
+            self.stage("verifying the whole model")
+            report.check = check_whole(verifier, module, [one for region in lowered for one in region])
             if report.check.verdict != "mismatch":
                 return module, [line for region in lowered for one in region for line in one.failures]
             self.rejected.append(f"{capture.route}: the compiled model differs, as {report.check.detail}")
+
+    def _stored(self, capture: Capture) -> list[StoredTrace | None]:
+        """What lets new weights skip capture."""
+        if capture.shell is not None or self.options.quantize:
+            return []
+        graphs = [trace.graph for trace in capture.regions[0].traces]
+        named = named_tensors(self.source.module, [tensor for graph in graphs for tensor in ir.state(graph)])
+        return [StoredTrace.of(graph, named, self.device) for graph in graphs] if named else []
 
     def _make_ready(self, module: PorosModule, calls: list[Call], *, timed: bool) -> None:
         self.stage("warming up")
@@ -263,7 +292,9 @@ class _Job:
         raise CaptureError("\n".join([f"{self.source.name} cannot be captured faithfully", *self.rejected]))
 
     def lowerer(self, verifier: Verifier) -> Lowerer:
-        return Lowerer(self.options, self.device, self.engine, verifier, self.cache, self.stage)
+        return Lowerer(
+            self.options, self.device, self.engine, verifier, self.cache, self.stage, previous=self.previous
+        )
 
     def lower(self, capture: Capture, lower: Callable[..., Lowered]) -> tuple[Report, list[list[Lowered]]]:
         """Apply `lower` to each trace of each region, and report on them in execution order."""
@@ -323,28 +354,10 @@ class _Job:
             capture.shell,
             self.source,
             self.home,
+            examples=[
+                one._replace(calls=[call.map(torch.Tensor.cpu) for call in one.calls]) for one in self.groups
+            ],
         )
-
-    def _check_whole(self, verifier: Verifier, module: PorosModule, lowered: list[Lowered]) -> Check:
-        if not self.options.verify:
-            return Check()
-        capture, bound = verifier.captured, 0.0
-        if capture.shell is None:  # Each program is then the whole model, for its shapes.
-            if all(one.cached for one in lowered):
-                return max((one.check for one in lowered), key=lambda c: (c.verdict != "verified", c.error))
-            bound = max(one.check.bound or 0.0 for one in lowered)
-        self.stage("verifying the whole model")
-        check = verifier.model(module, bound if math.isfinite(bound) else 0.0)
-        doubts = [one.check for one in lowered if one.check.verdict == "inconclusive"]
-        if check.verdict == "mismatch" and (capture.shell is not None or doubts) and check.error is not None:
-            # The capture is faithful and each graph matches it, so rounding has changed a decision.
-            detail = (
-                f"each graph matches PyTorch, but rounding changes a later decision, so that {check.detail}"
-            )
-            return Check("inconclusive", check.error, check.bound, doubts[0].detail if doubts else detail)
-        if check.verdict == "verified" and doubts and capture.shell is None:
-            return Check("inconclusive", check.error, doubts[0].bound, doubts[0].detail)
-        return check
 
     def _warn(self, report: Report, failures: list[str]) -> None:
         if isinstance(self.engine, str):
@@ -359,6 +372,25 @@ class _Job:
             warn(f"nothing was lowered to {report.engine}: {reason}. See compiled.report")
         elif speedup.is_slower(report):
             warn(speedup.advice(report, self.options))
+
+
+def check_whole(verifier: Verifier, forward: Callable[..., Any], lowered: list[Lowered]) -> Check:
+    if not verifier.options.verify:
+        return Check()
+    capture, bound = verifier.captured, 0.0
+    if capture.shell is None:  # Each program is then the whole model, for its shapes.
+        if all(one.cached for one in lowered):
+            return max((one.check for one in lowered), key=lambda c: (c.verdict != "verified", c.error))
+        bound = max(one.check.bound or 0.0 for one in lowered)
+    check = verifier.model(forward, bound if math.isfinite(bound) else 0.0)
+    doubts = [one.check for one in lowered if one.check.verdict == "inconclusive"]
+    if check.verdict == "mismatch" and (capture.shell is not None or doubts) and check.error is not None:
+        # The capture is faithful and each graph matches it, so rounding has changed a decision.
+        detail = f"each graph matches PyTorch, but rounding changes a later decision, so that {check.detail}"
+        return Check("inconclusive", check.error, check.bound, doubts[0].detail if doubts else detail)
+    if check.verdict == "verified" and doubts and capture.shell is None:
+        return Check("inconclusive", check.error, doubts[0].bound, doubts[0].detail)
+    return check
 
 
 def _shell_segments(capture: Capture, before: int) -> list[Segment]:

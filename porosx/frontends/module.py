@@ -6,6 +6,7 @@ import contextlib
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -28,6 +29,7 @@ from porosx.runtime.compiled import Compiled, serve
 from porosx.runtime.profile import profile
 from porosx.runtime.program import plain_inference
 from porosx.runtime.stats import Stats
+from porosx.utils.compat import IncompatibleKeys
 
 _reaching = reentrant_lock()
 _WARM_UP_CALLS = (
@@ -35,20 +37,57 @@ _WARM_UP_CALLS = (
 )
 
 
+_ADAPTER_METHODS = frozenset(
+    {"set_adapter", "disable_adapter", "enable_adapters", "disable_adapters"}
+    | {"enable_adapter_layers", "disable_adapter_layers"}
+)
+Serving = dict[str, Any]
+"""The attributes of a `PorosModule` that new weights replace."""
+
+
+def serving_of(bundle: storage.Bundle, stats: Stats) -> Serving:
+    compiled, report, options = bundle
+    generator = generator_of(compiled, report, options, stats)
+    served = serve(compiled, stats, options.on_shape_miss, retrace)
+    served = generator.serving(served) if generator else served
+    made = {"_generator": generator, "_served": served, "_forward": served, "_access": None}
+    return made | {"report": report, "_compiled": compiled}
+
+
+def warm_up(compiled: Compiled, served: Callable[..., Any], calls: Sequence[Call]) -> None:
+    graphs_only = compiled.shell is None and all(map(compiled.accepts, calls))
+    for call in calls:
+        for _ in range(_WARM_UP_CALLS):  # Each from the same state, which may have room for only one.
+            with torch.no_grad(), compiled.graphs_preserved() if graphs_only else compiled.preserved():
+                call.clone().run(served)
+
+
+@dataclass
+class _Adapters:
+    blocks: int = 0
+    """How many `disable_adapter()` blocks are open."""
+    other: Serving | None = None
+    """The model without its adapters, or inside a block the one with them."""
+    held: Any = None
+    """PEFT's own block on that model, which must not end."""
+
+
 class PorosModule(nn.Module):
     """The model's `forward`, compiled. Its other methods and attributes are those of a private copy."""
+
+    report: Report
+    _compiled: Compiled
+    _access: ModelAccess | None
+    _served: Callable[..., Any]
+    _forward: Callable[..., Any]
 
     def __init__(self, compiled: Compiled, report: Report, options: PorosOptions) -> None:
         super().__init__()
         self.training = False
-        self.report = report
         self.options = options
         self.stats = Stats()
-        self._generator = generator_of(compiled, report, options, self.stats)
-        served = serve(compiled, self.stats, options.on_shape_miss, retrace)
-        self._served = self._forward = self._generator.serving(served) if self._generator else served
-        self._access: ModelAccess | None = None
-        self._compiled = compiled
+        self._adapters = _Adapters()
+        vars(self).update(serving_of(storage.Bundle(compiled, report, options), self.stats))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # A graph break, so that `torch.compile` calls the engines.
@@ -77,12 +116,7 @@ class PorosModule(nn.Module):
             return None if compiled.original is None else call.run(compiled.original)
 
     def _warm_up(self, calls: Sequence[Call]) -> None:
-        compiled = self._compiled
-        graphs_only = compiled.shell is None and all(map(compiled.accepts, calls))
-        for call in calls:
-            for _ in range(_WARM_UP_CALLS):  # Each from the same state, which may have room for only one.
-                with torch.no_grad(), compiled.graphs_preserved() if graphs_only else compiled.preserved():
-                    call.clone().run(self._served)
+        warm_up(self._compiled, self._served, calls)
 
     def profile(self, *args: Any, **kwargs: Any) -> Report:
         """Time each segment on one call's arguments. Returns `report`, with `milliseconds` filled in."""
@@ -104,13 +138,22 @@ class PorosModule(nn.Module):
         self, path: str | os.PathLike[str] | BinaryIO, _extra_files: Mapping[str, Any] | None = None
     ) -> None:
         """As `porosx.save`. `torch.jit.save` calls this for a path, and `save_to_buffer` for a file."""
+        with compile_lock, self._staying_offloaded():
+            storage.save(self._bundle, path, _extra_files)
+
+    @contextlib.contextmanager
+    def _staying_offloaded(self) -> Iterator[None]:
         compiled, misses = self._compiled, self.stats.misses
         offloaded = compiled.offloaded
         try:
-            with compile_lock:
-                storage.save(self._bundle, path, _extra_files)
+            yield
         finally:
-            if offloaded and not compiled.offloaded and self.stats.misses == misses:
+            if (
+                offloaded
+                and compiled is self._compiled
+                and not compiled.offloaded
+                and self.stats.misses == misses
+            ):
                 compiled.offload()
 
     def save_to_buffer(self, _extra_files: Mapping[str, Any] | None = None) -> bytes:
@@ -149,11 +192,15 @@ class PorosModule(nn.Module):
 
     def _reach(self) -> ModelAccess:
         """From here on each call first checks what has been handed out."""
-        if self._access is None:
+        if (access := self._access) is None:
             with _reaching:
-                if self._access is None:
-                    self._share(ModelAccess(self._compiled, cast(Source, self._compiled.source)))
-        return cast(ModelAccess, self._access)
+                if (access := self._access) is None:
+                    self._share(access := ModelAccess(self._compiled, cast(Source, self._compiled.source)))
+        return access
+
+    def _change(self) -> str | None:
+        """The path of something in the model that is no longer as it was compiled."""
+        return access.watch.change() if (access := self._access) else None
 
     def _share(self, access: ModelAccess) -> None:
         self._forward = access.guarded(self._served, self.stats, self.options.on_shape_miss)
@@ -177,7 +224,14 @@ class PorosModule(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if self._is_models(name) and hasattr(self._model(), name):
+            if name in _ADAPTER_METHODS and hasattr(self._model(), "peft_config"):
+                from porosx.frontends.refit import adapters
+
+                return adapters.method(self, name)
             return self._reach().get(name, self)
+        info = getattr(vars(self).get("_compiled"), "info", None)
+        if info is not None and name in info.NAMES and hasattr(info, name):
+            return getattr(info, name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -243,12 +297,27 @@ class PorosModule(nn.Module):
     @contextlib.contextmanager
     def _unchanged(self, action: str) -> Iterator[None]:
         """For what works on the engines, and so needs the model to be as it was compiled."""
-        if self._access is not None and (path := self._access.watch.change()):
+        if path := self._change():
             raise _refusal(f"{path} has changed, so the module cannot be {action}", "change your own model")
         with self._access.redirect.suspended() if self._access else contextlib.nullcontext():
             yield
 
-    # The engines hold a snapshot of the weights, so whatever would replace them all is refused.
+    # The engines hold a snapshot of the weights, which only `load_state_dict` replaces.
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Put new weights into the engines, and check the result. On any error the old ones go on serving."""
+        from porosx.frontends.refit.swapping import load_state  # It compiles, and so makes these modules.
+
+        return IncompatibleKeys(*load_state(self, state_dict, strict))
+
+    def _exchange(self, serving: Serving) -> Serving:
+        """A call reads only `_forward`, so it has all of the old model or all of the new."""
+        with _reaching:
+            old = {name: vars(self)[name] for name in serving}
+            vars(self).update(serving)
+        return old
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         device = self._compiled.home or self._compiled.device
@@ -260,11 +329,13 @@ class PorosModule(nn.Module):
             )
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        own = self._model().state_dict()
-        for key, value in state_dict.items():
-            name = key.removeprefix(prefix)
-            if key.startswith(prefix) and not (name in own and _same(own[name], value)):
-                raise _refusal(f"load_state_dict would change {name}", "load the weights into the model")
+        """For a parent's `load_state_dict`. A loaded module shows it no keys, so none counts as missing."""
+        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        if own:
+            unexpected_keys = args[3]
+            unexpected_keys += [
+                prefix + key for key in self.load_state_dict(own, strict=False).unexpected_keys
+            ]
 
     def train(self, mode: bool = True) -> PorosModule:
         if mode:
@@ -300,12 +371,6 @@ def from_bytes(
     """Pickles name this function."""
     with compile_lock:
         return PorosModule(*storage.read(io.BytesIO(data), options, name))
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return a.shape == b.shape and torch.allclose(a.cpu(), b.to("cpu", a.dtype), 0, 0, equal_nan=True)
-    return bool(a == b)
 
 
 def _refusal(what: str, instead: str) -> PorosError:

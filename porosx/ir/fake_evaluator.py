@@ -29,6 +29,8 @@ class FakeEvaluator:
         self.sizes = sizes or SymbolicSizes()
         self.mode = FastFakeMode(shape_env=self.sizes.env, allow_fallback_kernels=False)
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.read: set[int] = set()
+        """The storages of the model's tensors whose values have been looked at."""
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         with self.mode:

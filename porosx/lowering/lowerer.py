@@ -17,6 +17,7 @@ from porosx.engines import Engine, make_engine
 from porosx.errors import PassError, PorosError
 from porosx.ir.captured import Trace
 from porosx.ir.quantization import REFERENCES
+from porosx.lowering import refit
 from porosx.lowering.autotune import Autotuner
 from porosx.lowering.bisection import Bisector
 from porosx.lowering.build import Builder, Built, Samples, may_be_rounding
@@ -67,6 +68,8 @@ class Lowerer:
     """Which engine was chosen and why, and how it runs."""
     optimised: bool = False
     """Whether the graphs have been through the passes already."""
+    previous: Sequence[Program] = ()
+    """The same model with other weights, whose partitions and plans are kept where they fit."""
 
     def __post_init__(self) -> None:
         first = make_engine(self.options.engine, self.options, self.device)
@@ -178,6 +181,8 @@ class Lowerer:
         if isinstance(engine, str):
             return groups, [], []
         builder = Builder(engine, self.verifier if self.options.verify else None, self.cache, examples_key)
+        if self.previous and (kept := refit.refit(partitioner, builder, self.previous, samples, self.notes)):
+            return *kept, []
         bisector = Bisector(partitioner, builder, samples, self.stage)
         groups, engines = bisector.run()
         self.notes += bisector.notes
@@ -232,6 +237,7 @@ class Lowerer:
             needs_dense=stride_dependent_inputs(trace.graph),
             views=trace.views,
         )
+        program.partition = refit.record(partitioner, groups)
         return segments, program
 
     def _examples_key(self, trace: Trace, samples: Samples) -> str | None:

@@ -1,6 +1,6 @@
 """All that touches process-wide state. Other threads must not notice it, nor a forked child inherit it."""
 
-from porosx.process.collector import keeping_young, no_garbage_collection
+from porosx.process.collector import keeping_young, no_garbage_collection, release_memory
 from porosx.process.forking import PerProcess, lock, reentrant_lock
 from porosx.process.generators import may_draw, no_rewinding, own_generators, preserved_generators, timing
 from porosx.process.precision import exact_float32
@@ -24,5 +24,6 @@ __all__ = [
     "preserved_generators",
     "quiet",
     "reentrant_lock",
+    "release_memory",
     "timing",
 ]

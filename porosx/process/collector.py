@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -44,6 +46,12 @@ def keeping_young() -> Iterator[Callable[[], Any]]:
             yield collect
     finally:
         _owner.release()
+
+
+def release_memory() -> None:
+    """Return to the system the free memory that glibc's malloc keeps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _promotions() -> int:

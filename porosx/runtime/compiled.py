@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +13,11 @@ import torch
 
 from porosx import ir
 from porosx.calls.binding import Binder
-from porosx.calls.signature import Call, Signature
+from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import map_tensors
 from porosx.errors import ShapeMissError, warn
 from porosx.ir.captured import ModelCopy, Shell
+from porosx.ir.weights import Weight
 from porosx.process import lock
 from porosx.runtime.dispatch import Dispatcher, Guard, Inherent, OnMiss, Retrace, active_tracer
 from porosx.runtime.misses import RegionMisses, run_original, untraced, without_gradients
@@ -50,6 +52,12 @@ class Compiled:
     """After loading, the names of the model's attributes, which the file may not hold."""
     generation: dict[str, list[Program]] = field(default_factory=dict)
     """The programs that `generate` calls, by the name of the part. It is replaced, and never changed."""
+    examples: Sequence[Examples] = ()
+    """On the host, to check new weights with. A file has none."""
+    weights: dict[str, Weight] = field(default_factory=dict)
+    """After loading, if there is no `source`."""
+    info: Any = None
+    """After loading, what stands for a Hugging Face model's attributes (`storage/huggingface.py`)."""
 
     def __post_init__(self) -> None:
         self.offloaded = False
@@ -139,7 +147,7 @@ def _retrace_of(
     compiled: Compiled, original: Any, programs: Sequence[Program], retrace: Callable[..., Any] | None
 ) -> Retrace | None:
     if retrace is None or original is None:
-        return None
+        return compiled.info and functools.partial(compiled.info.retrace, compiled.binder.names)
 
     def again(*arguments: Any) -> Signature | None:
         compiled.reload()
@@ -163,7 +171,10 @@ def miss_handler(compiled: Compiled, stats: Stats, policy: str) -> OnMiss:
         if policy == "error":
             raise ShapeMissError(f'{message}. {advice}, or set on_shape_miss="fallback"')
         if compiled.original is None:
-            raise ShapeMissError(f"{message}, and there is no original model to fall back on. {advice}")
+            raise ShapeMissError(
+                f"{message}, and the file holds no original model to fall back on. "
+                f"{advice}. Or give such calls a model, with porosx.load(path, model=model)"
+            )
         if first.acquire(blocking=False):
             warn(f"{message}. Such calls run the original model, and are counted in stats.misses. {advice}")
         untraced(compiled.reload)

@@ -23,6 +23,7 @@ from porosx.ir import donation, engine_call
 from porosx.runtime import analysis
 from porosx.runtime.replay import Replayer
 from porosx.runtime.slots import Run, Workspace
+from porosx.runtime.stored_trace import StoredTrace
 
 
 @dataclass(eq=False)
@@ -125,6 +126,10 @@ class Program:
         )
         """Why the program cannot replay as one CUDA graph."""
         self._donated = donation.donations(graph, [part.graph for part in self.parts])
+        self.partition: dict[str, Any] = {}
+        """For a refit: how its graph was cut into segments (`lowering/refit.py`)."""
+        self.trace: StoredTrace | None = None
+        """For a refit: the graph that it was captured as, where it is the whole model."""
         self._code = _with_sessions(graph)
 
     def bind(self, session: Callable[[Executable], Session], *, forked: bool = False) -> Run:

@@ -49,7 +49,7 @@ def _copy(compiled: Compiled) -> Compiled:
     def program(one: Program) -> Program:
         if not one.state:
             return one
-        return Program(
+        copied = Program(
             with_own_state(one.graph),
             one.parts,
             one.signature,
@@ -60,11 +60,18 @@ def _copy(compiled: Compiled) -> Compiled:
             props=one.props,
             views=one.views and with_own_state(one.views),
         )
+        copied.partition, copied.trace = one.partition, one.trace
+        return copied
 
     regions = [
         CompiledRegion(region.name, list(map(program, region.programs)), fallback)
         for region, fallback in zip(compiled.regions, originals, strict=True)
     ]
     result = dataclasses.replace(compiled, regions=regions, original=original, shell=shell, source=source)
+    result.weights = {
+        key: weight._replace(tensor=copies.get(id(weight.tensor), weight.tensor))
+        for key, weight in compiled.weights.items()
+    }
+    result.info = copy.deepcopy(compiled.info)
     result.offload()
     return result

@@ -13,6 +13,7 @@ from porosx.calls.structure import from_json
 from porosx.ir import serialization
 from porosx.runtime.analysis import GraphProperties
 from porosx.runtime.program import Part, Program
+from porosx.runtime.stored_trace import StoredTrace
 from porosx.storage.script_module import StoredPart
 
 
@@ -40,7 +41,20 @@ def encode(
         "views": program.views and serialization.encode(program.views, table),
         "written": program.props.written,
         "obstacle": program.props.capture_blocker,
+        "partition": program.partition,
+        "trace": program.trace and _encode_trace(program.trace, table),
     }
+
+
+def _encode_trace(trace: StoredTrace, table: serialization.TensorTable) -> dict[str, Any]:
+    return vars(trace) | {
+        "tensors": [one if isinstance(one, str) else table.add(one) for one in trace.tensors]
+    }
+
+
+def _decode_trace(data: dict[str, Any], tensors: Sequence[torch.Tensor]) -> StoredTrace:
+    held = tuple(one if isinstance(one, str) else tensors[one].cpu() for one in data["tensors"])
+    return StoredTrace(data["text"], held, tuple(data["pinned"]), data["device"])
 
 
 def decode_signature(data: dict[str, Any], place: serialization.Place) -> Signature:
@@ -58,7 +72,7 @@ def decode(
     use_cuda_graph: bool,
 ) -> Program:
     signature = decode_signature(data["signature"], place)
-    return Program(
+    program = Program(
         serialization.decode(data["graph"], tensors, place),
         [load_part(part, signature) for part in data["parts"]],
         signature,
@@ -69,3 +83,6 @@ def decode(
         props=GraphProperties(tuple(data["written"]), data["obstacle"]),
         views=serialization.decode(data["views"], tensors, place) if data.get("views") else None,
     )
+    program.partition = data.get("partition", {})
+    program.trace = _decode_trace(data["trace"], tensors) if data.get("trace") else None
+    return program

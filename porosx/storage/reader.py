@@ -28,7 +28,7 @@ from porosx.process import quiet
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, CompiledRegion
 from porosx.runtime.program import Program
-from porosx.storage import checksum, programs
+from porosx.storage import checksum, huggingface, programs, weights
 from porosx.storage.bundle import Bundle
 from porosx.storage.engines import PartLoader
 from porosx.storage.writer import LOCAL_OPTIONS
@@ -175,6 +175,10 @@ class _Reader:
         ]
         compiled = Compiled(self.device, binder, signatures, regions, original, shell, source, self._home())
         compiled.attributes = metadata.get("attributes", ())
+        compiled.weights = weights.decode(metadata.get("weights", {}), self.tensors)
+        if described := metadata.get("huggingface"):
+            compiled.info = huggingface.ModelInfo(described, compiled.home or self.device)
+        huggingface.import_output_classes(program.outputs for program in compiled.programs)
         compiled.offload()
         self.report.device = str(self.device)
         self.parts.update(self.report, compiled.programs)

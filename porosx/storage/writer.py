@@ -22,7 +22,7 @@ from porosx.process import quiet
 from porosx.report import paths
 from porosx.runtime.compiled import Compiled, CompiledRegion
 from porosx.runtime.program import Part, with_constants_on
-from porosx.storage import checksum, programs, script_parameters
+from porosx.storage import checksum, huggingface, programs, script_parameters, weights
 from porosx.storage.archive import Archive
 from porosx.storage.bundle import Bundle
 from porosx.storage.script_module import MISS, ScriptWriter, StoredPart
@@ -155,6 +155,8 @@ class _Writer:
                 }
                 for region in compiled.regions
             ],
+            "weights": {} if self.original else weights.encode(compiled, self.table),
+            "huggingface": huggingface.encode(compiled),
         }
 
     def _root(self, attributes: dict[str, Any], script_error: str | None) -> torch.jit.ScriptModule:

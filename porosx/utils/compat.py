@@ -78,6 +78,7 @@ disabled_torch_function = _find("_C._disabled_torch_function_impl")
 dispatch_mode_count = _find("_C._len_torch_dispatch_stack", lambda: 0)
 enter_autocast = _find("amp._enter_autocast")
 exit_autocast = _find("amp._exit_autocast")
+IncompatibleKeys = _find("nn.modules.module._IncompatibleKeys")
 is_any_autocast_enabled = _find("_C._is_any_autocast_enabled")
 set_grad_enabled = _find("_C._set_grad_enabled")
 SYM_MATH = {

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import porosx
-from porosx.frontends.backend import backend, variants
+from porosx.frontends.backend import backend, dispatch, variants
 
 
 class Net(nn.Module):
@@ -85,7 +85,18 @@ def test_changed_weights_and_other_instances_are_never_stale(device, built):
         assert_close(fast(x), model(x))
     other = Net().to(device)
     assert_close(compiled(other)(x), other(x))
-    assert len(built) == 5 and len(built[-1].report.inputs) > 1
+    assert len(built) == 2 and len(built[-1].report.inputs) > 1
+
+
+def test_weights_that_change_now_and_then_are_refitted_for_good(built, monkeypatch):
+    monkeypatch.setattr(dispatch, "_CALLS_TO_REPAY", 2)
+    model, x = Net(), image()
+    fast = compiled(model)
+    for _ in range(6):
+        model.load_state_dict(Net().state_dict())
+        for _ in range(2):
+            assert_close(fast(x), model(x))
+    assert len(built) == 1
 
 
 def test_sizes_and_numbers_that_vary(device, built, monkeypatch):

@@ -66,7 +66,6 @@ def test_the_weights_are_a_snapshot(pair, device):
         module.half,
         module.train,
         lambda: module.to("meta"),
-        lambda: module.load_state_dict(model.state_dict()),
     ):
         with pytest.raises(PorosError, match="snapshot"):
             change()

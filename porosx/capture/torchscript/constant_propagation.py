@@ -37,14 +37,20 @@ class ConstantPropagation:
     A trace does its arithmetic on sizes with 0-d tensors, which must become symbolic numbers again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, read: set[int]) -> None:
+        """`read` gains the storage of each weight that a value is computed from."""
+        self._read = read
         # By storage first, since a write through any view changes them all.
         self._thunks: dict[int, dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]]] = {}
         self._numbers: dict[int, tuple[torch.Tensor, Any]] = {}
         self._weights: dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]] = {}
 
     def add_constant(self, fake: torch.Tensor, real: torch.Tensor) -> None:
-        self._weights[id(fake)] = fake, real.detach
+        def value() -> torch.Tensor:
+            self._read.add(storage(real))
+            return real.detach()
+
+        self._weights[id(fake)] = fake, value
 
     def forget_derived(self) -> None:
         self._thunks.clear()

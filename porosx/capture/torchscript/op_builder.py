@@ -23,7 +23,7 @@ class DataDependentShape(GraphBreak):
 
 class OpBuilder:
     def __init__(self, fakes: FakeEvaluator, state: set[int]) -> None:
-        self.fakes, self.constants, self._state = fakes, ConstantPropagation(), state
+        self.fakes, self.constants, self._state = fakes, ConstantPropagation(fakes.read), state
 
     def op(self, op: ir.OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Run one op as it is."""

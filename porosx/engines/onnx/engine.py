@@ -15,6 +15,7 @@ from porosx.engines.base import Engine, Executable
 from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.ops.limits import limit
 from porosx.errors import EngineError, summary
+from porosx.ir.aliasing import as_bytes
 from porosx.ir.quantization import Kernels
 from porosx.options import PorosOptions
 
@@ -24,7 +25,7 @@ class OnnxEngine(Engine):
 
     suffix = ".onnx"
     devices = ("cpu",)
-    reads_onnx = external_weights = True
+    reads_onnx = external_weights = refittable = True
 
     def __init__(self, options: PorosOptions, device: torch.device) -> None:
         super().__init__(options, device)
@@ -43,6 +44,12 @@ class OnnxEngine(Engine):
 
     def build(self, segment: fx.GraphModule) -> bytes:
         return export.export(segment, self.name)
+
+    def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
+        for before, after in zip(ir.constants(old), ir.constants(new), strict=True):
+            if not plans.is_external(after) and not torch.equal(as_bytes(before), as_bytes(after)):
+                raise EngineError("a single number or an index that is inside a plan has changed")
+        return plan
 
     def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
         return model

@@ -23,11 +23,12 @@ from porosx.engines.onnx.saturation import saturates
 from porosx.errors import EngineError, OutOfProfileError, summary
 from porosx.ir.aliasing import as_bytes
 from porosx.ir.quantization import Kernels
-from porosx.process import PerProcess
+from porosx.process import PerProcess, release_memory
 
 _BFLOAT16 = "tensor(bfloat16)"
 _ONNX_BFLOAT16 = 16
 _FATAL = 4
+_WORTH_RELEASING = 32 << 20
 _GROUP = 128
 _OUTSIDE = re.compile(
     "invalid dimensions for input|invalid rank for input|invalid ind|out of (data bounds|range)",
@@ -90,6 +91,8 @@ class OnnxRuntimeExecutable(Executable):
         plan, named = fuse_attention(plan) if fused else plan, plans.by_name(weights)
         self._session = PerProcess(lambda: open_session(plan, torch.get_num_threads(), optimise, named))
         inputs, outputs = self._session.get().get_inputs(), self._session.get().get_outputs()
+        if sum(weight.nbytes for weight in named.values()) > _WORTH_RELEASING:
+            release_memory()  # It has transposed each weight, packed that, and freed it.
         self._inputs = [value.name for value in inputs]
         self._outputs = [value.name for value in outputs]
         self._has_bfloat16 = any(value.type == _BFLOAT16 for value in [*inputs, *outputs])

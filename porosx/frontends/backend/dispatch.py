@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
@@ -19,17 +20,20 @@ from porosx.process import compile_lock, lock
 
 # Dynamo has settled these by the time it hands over a graph.
 _SETTLED = {"device": None, "device_id": -1, "is_dynamic": False, "preprocess_mode": None}
-# One graph serves every instance of a class, and every step of training. After this many sets of weights it
-# is compiled once more, with the weights as inputs.
+# One graph serves every instance of a class, and every step of training. It keeps so many sets of weights. A
+# further one replaces a set that has repaid its refit, or else the graph takes its weights as inputs.
 _WEIGHT_SETS = 4
+_CALLS_TO_REPAY = 100
 
 
-class _Specialisations(NamedTuple):
+@dataclass
+class _Specialisations:
     """The compiled graphs that have the same weights built in."""
 
     weights: Fingerprint | None
     """None where the weights are inputs."""
     variants: Variants
+    calls: int = 0
 
 
 class GraphDispatcher:
@@ -83,7 +87,11 @@ class GraphDispatcher:
         with self._lock:
             entry = self._specialisations_for(args)
         runner = entry.variants.find(args)
-        return entry.variants.add(args, self._options()) if runner is None and compiling else runner
+        entry.calls += runner is not None or compiling
+        if runner is None and compiling:
+            others = [other.variants for other in reversed(self._specialisations) if other is not entry]
+            return entry.variants.add(args, self._options(), others)
+        return runner
 
     def _specialisations_for(self, args: Sequence[Any]) -> _Specialisations:
         if self._specialisations and self._specialisations[0].weights is None:
@@ -92,6 +100,8 @@ class GraphDispatcher:
         for entry in self._specialisations:
             if entry.weights == weights:
                 return entry
+        if len(self._specialisations) == _WEIGHT_SETS and self._specialisations[0].calls >= _CALLS_TO_REPAY:
+            del self._specialisations[0]
         if len(self._specialisations) < _WEIGHT_SETS:
             self._specialisations.append(_Specialisations(weights, self._variants(self._weights)))
         else:

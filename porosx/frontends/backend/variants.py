@@ -17,7 +17,7 @@ from torch import fx
 from porosx import ir
 from porosx.calls.signature import Call, Signature
 from porosx.engines.selection import choose_engine, examples_device
-from porosx.errors import CaptureError, PorosError, summary
+from porosx.errors import CaptureError, PorosError, RefitError, summary
 from porosx.frontends.backend.effects import autocast_state, observe
 from porosx.frontends.backend.graphs import Place, Role, specialise
 from porosx.frontends.backend.ranges import Example, GraphSizes, RangeExamples
@@ -44,6 +44,9 @@ class _Variant(NamedTuple):
     signatures: list[Signature]
     ends: list[Point]
     """Sizes that it serves, the extremes among them. Empty if it is for one shape."""
+    compiled: PorosModule | None = None
+    code: str = ""
+    """Of the graph that was compiled. It has the value of each weight that is read as a number."""
 
 
 class Variants:
@@ -89,8 +92,11 @@ class Variants:
             )
         return None
 
-    def add(self, args: Sequence[Any], options: PorosOptions) -> Runner:
-        """Compile for a call, and release the variants that this makes needless. One thread at a time."""
+    def add(self, args: Sequence[Any], options: PorosOptions, others: Sequence[Variants] = ()) -> Runner:
+        """Compile for a call, and release the variants that this makes needless. One thread at a time.
+
+        `others` are for other weights. One of theirs that fits the call is refitted instead.
+        """
         if not self._free:
             return self._graph
         numbers = {index: self._form(index, args) for index in self._numbers}
@@ -105,8 +111,13 @@ class Variants:
             aliases = observe(module, example).aliases
             # A replayed CUDA graph returns copies, and code after a graph break may write through a view.
             options = options.replace(use_cuda_graph=False) if aliases else options
+            kept = None
             try:
-                compiled, ends = self._compile(module, tensors, point, alike, options)
+                donors = [old for other in others for old in other._kept if old.numbers == numbers]
+                compiled, ends = _refit(donors, module, example) or self._compile(
+                    module, tensors, point, alike, options
+                )
+                kept = compiled
                 signatures = compiled._compiled.signatures
                 if aliases and observe(compiled, example).aliases != aliases:
                     run = self._decline("its results share memory with each other or with its inputs")
@@ -116,7 +127,7 @@ class Variants:
                     run = self._graph
             except CaptureError as error:
                 run, signatures, ends = self._decline(summary(error)), [Signature.of([Call(example, {})])], []
-        new = _Variant(run, numbers, signatures, ends)
+        new = _Variant(run, numbers, signatures, ends, None if run is self._graph else kept, str(module.code))
         needless = {
             id(old)
             for old in alike
@@ -172,6 +183,18 @@ class Variants:
                             end for end in (*ends, point) if fits(self._sizes.shaped(tensors, end))
                         ]
         return compile_model(module, example, _with_own_dump(options)), []
+
+
+def _refit(
+    donors: Sequence[_Variant], module: torch.nn.Module, example: Example
+) -> tuple[PorosModule, list[Point]] | None:
+    for old in donors:
+        if old.compiled is not None and old.code == module.code and _fits(old.signatures, example):
+            refitted = PorosModule(*old.compiled._bundle)
+            with contextlib.suppress(RefitError):
+                refitted.load_state_dict(module.state_dict())
+                return refitted, old.ends
+    return None
 
 
 def _fits(signatures: Sequence[Signature], tensors: Example) -> bool:

@@ -44,7 +44,7 @@ class Redirect:
         _redirects[id(model)] = self
         if isinstance(model, torch.jit.ScriptModule):
             return
-        weakref.finalize(self, _uninstall, weakref.ref(model))
+        weakref.finalize(self, uninstall, weakref.ref(model))
         attributes["_compiled_call_impl"] = types.MethodType(_call, model)
         own = attributes.get("forward")
         if not hasattr(own, "redirects"):  # A copy of a model has it already.
@@ -81,7 +81,7 @@ class Redirect:
             return plain(*args, **kwargs)
 
 
-def _uninstall(reference: weakref.ref[nn.Module]) -> None:
+def uninstall(reference: weakref.ref[nn.Module]) -> None:
     """Its bound methods make a cycle, in which the weights would wait for the garbage collector."""
     if (model := reference()) is not None:
         attributes = vars(model)

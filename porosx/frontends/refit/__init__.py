@@ -1,0 +1,1 @@
+"""New weights for a compiled model. Each step works on a copy, so the old one serves until all is well."""

@@ -1,0 +1,250 @@
+"""From a compiled model and other weights to another compiled model, by the shortest way that is sound."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from porosx import ir
+from porosx.calls.signature import Call, Examples
+from porosx.calls.structure import unflatten
+from porosx.capture import Source
+from porosx.capture.scripting import Reshaped, ReshapedShell
+from porosx.engines.selection import choose_engine
+from porosx.errors import PorosError, RefitError, summary, warn
+from porosx.frontends import compiler
+from porosx.frontends.refit.examples import examples_of
+from porosx.frontends.refit.state import Loaded, into_model, into_weights, listing
+from porosx.ir.captured import Capture, Region, Trace
+from porosx.lowering import Lowerer
+from porosx.lowering.refit import NOTE
+from porosx.process import compile_lock, preserved_generators, quiet
+from porosx.report.paths import shorten_in_report
+from porosx.report.records import TORCH, Check
+from porosx.runtime.compiled import Compiled, CompiledRegion, serve
+from porosx.runtime.program import Program, plain_inference
+from porosx.runtime.stats import Stats
+from porosx.storage import Bundle
+from porosx.storage.writer import unwrap
+from porosx.verify import Verifier
+
+_WITH_MODEL = "pass the original model to porosx.load as model=, or compile it again"
+
+
+@contextlib.contextmanager
+def working_on(compiled: Compiled) -> Iterator[None]:
+    device = compiled.device
+    with (
+        compile_lock,
+        torch.inference_mode(False),
+        plain_inference(device),
+        preserved_generators(),
+        torch.cuda.device(device.index if device.type == "cuda" else -1),
+    ):
+        yield
+
+
+def with_state(
+    old: Bundle, state: Mapping[str, Any], strict: bool, change: str | None = None
+) -> tuple[Bundle | None, Loaded]:
+    """None if nothing would change. `change` is what has been done to the model since it was compiled."""
+    if not isinstance(state, Mapping):
+        raise RefitError(f"load_state_dict takes a state dict, not a {type(state).__name__}")
+    compiled, start = old.compiled, time.perf_counter()
+    if compiled.source is None and not compiled.weights:
+        raise RefitError(
+            "this module has no list of its weights, as it comes from an ONNX model or a file of format 1; "
+            "compile the model again"
+        )
+    with working_on(compiled):
+        loaded = (into_model if compiled.source else into_weights)(compiled, state, strict)
+        change = change or loaded.beyond_weights
+        if not loaded.changed and not change:
+            return None, loaded
+        reason = f"{change} has changed" if change else _why_capture_again(old, loaded.changed)
+        if reason is None:
+            new = _refitted(old, loaded)
+        elif loaded.source is None:
+            raise RefitError(f"the file cannot take these weights, since {reason}; {_WITH_MODEL}")
+        else:
+            new = recompiled(old, loaded.source, reason)
+    new.report.compile_seconds = time.perf_counter() - start
+    return new, loaded
+
+
+def _why_capture_again(old: Bundle, changed: Sequence[str]) -> str | None:
+    compiled = old.compiled
+    if not compiled.signatures:
+        return "it only generates"
+    if old.options.quantize:
+        return "quantising depends on the weights"
+    if compiled.shell is not None:
+        return "the model has control flow around its graphs"
+    if compiled.source is not None and unwrap(compiled.original) is not compiled.source.module:
+        return "the model was scripted"
+    for program in compiled.programs:
+        if program.trace is None:
+            return "its captured graph was not kept"
+        if pinned := [key for key in changed if key in program.trace.pinned]:
+            return f"the value of {listing(pinned)} is built into its graph"
+    return None
+
+
+def _refitted(old: Bundle, loaded: Loaded) -> Bundle:
+    """Only the result is checked. If that fails, each step is checked and mended as in `compile`."""
+    compiled, source = old.compiled, loaded.source
+    stored: list[Any] = [program.trace for program in compiled.programs]
+    if absent := [name for trace in stored for name in trace.names if name not in loaded.named]:
+        raise RefitError(
+            f"the file holds {listing(dict.fromkeys(absent))} only as compiled; "
+            f"give those weights too, or {_WITH_MODEL}"
+        )
+    try:
+        graphs = [trace.graph(loaded.named, compiled.device) for trace in stored]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Another torch may disagree with the one that wrote the graph.
+        reason = f"its graph cannot be restored ({summary(error)})"
+        if source is None:
+            raise RefitError(f"the file cannot take new weights, since {reason}; {_WITH_MODEL}") from error
+        return recompiled(old, source, reason)
+    traces = [
+        Trace(graph, one.signature, one.outputs, [])
+        for graph, one in zip(graphs, compiled.programs, strict=True)
+    ]
+    original: Any = functools.partial(_interpret, [dataclasses.replace(one) for one in traces])
+    if source is not None:
+        before = compiled.original
+        original = (
+            Reshaped(source.module, before.reshaping) if isinstance(before, Reshaped) else source.module
+        )
+
+    def keep_state() -> Any:
+        return ir.preserving(graphs, compiled.device)
+
+    def run(call: Call) -> Any:
+        with quiet(), keep_state():
+            return call.run(original)
+
+    calls = [call for group in examples_of(compiled, run) for call in group.calls]
+    for trace in traces:
+        fits = (call for call in calls if not trace.signature.mismatch(*call.flatten()))
+        trace.examples = list(fits)
+    capture = Capture(old.report.route, [Region("forward", traces, original)], original)
+    verifier = Verifier(old.options, compiled.device, capture, calls, keep_state)
+    new = _lowered(old, loaded, verifier, checked=False)
+    if new.report.check.verdict == "mismatch":
+        del new
+        new = _lowered(old, loaded, verifier, checked=True)
+    return _accepted(old, new)
+
+
+def _interpret(traces: Sequence[Trace], *args: Any, **kwargs: Any) -> Any:
+    tensors, structure = Call(args, kwargs).flatten()
+    fitting = [one for one in traces if not one.signature.mismatch(tensors, structure)]
+    trace = next((one for one in fitting if not one.signature.broken(tensors)), fitting[0])
+    return unflatten(ir.execute(trace.graph, tensors), trace.outputs)
+
+
+def _lowered(old: Bundle, loaded: Loaded, verifier: Verifier, *, checked: bool) -> Bundle:
+    compiled, capture, device = old.compiled, verifier.captured, old.compiled.device
+    options = old.options.replace(verify=checked and old.options.verify)
+    lowerer = Lowerer(options, device, choose_engine(options, device), verifier, None, lambda stage: None)
+    lowerer.previous = () if checked else compiled.programs
+    report = copy.deepcopy(old.report)
+    labels, report.segments, report.passes = list(dict.fromkeys(s.region for s in report.segments)), [], []
+    lowered, programs = [], list[Program]()
+    for number, (trace, before) in enumerate(zip(capture.regions[0].traces, compiled.programs, strict=True)):
+        label = labels[number] if number < len(labels) else ""
+        lowered.append(one := lowerer.lower(trace, label, len(report.segments), None))
+        assert one.program is not None
+        one.program.trace = before.trace
+        programs.append(one.program)
+        report.segments += one.segments
+        report.passes += [dataclasses.replace(record, region=label) for record in one.passes]
+    new = dataclasses.replace(
+        compiled,
+        regions=[CompiledRegion(compiled.regions[0].name, programs, None)],
+        original=capture.original if loaded.source else None,
+        source=loaded.source,
+        weights=loaded.weights,
+    )
+    failures = [line for one in lowered for line in one.failures]
+    kept = [note for note in report.notes if not note.startswith(NOTE)]
+    report.notes = [
+        *kept,
+        *(n for n in lowerer.notes if n.startswith(NOTE)),
+        *(NOTE + line for line in failures),
+    ]
+    if not old.options.verify:
+        report.check = Check()
+    elif not all(trace.examples for trace in capture.regions[0].traces):
+        report.check = Check("inconclusive", detail="the model accepts none of the inputs that were made up")
+    else:
+        forward = serve(new, Stats(), "fallback")
+        report.check = (
+            compiler.check_whole(verifier, forward, lowered) if checked else verifier.model(forward)
+        )
+    for segment in report.segments if not checked else ():
+        if segment.engine != TORCH:
+            segment.check = dataclasses.replace(report.check, detail="as part of the whole model")
+    return Bundle(new, report, old.options)
+
+
+def recompiled(old: Bundle, source: Source, reason: str) -> Bundle:
+    """Capture the model again. A graph whose ops are as before keeps its partition and its plans."""
+    compiled, options = old.compiled, old.options
+    if not compiled.signatures:  # It has only the programs of `generate`, which are built as it is adopted.
+        report, regions = copy.deepcopy(old.report), [CompiledRegion("forward", [], source.module)]
+        report.notes = [note for note in report.notes if not note.startswith(NOTE)]
+        return Bundle(
+            dataclasses.replace(compiled, regions=regions, original=source.module, source=source),
+            report,
+            options,
+        )
+    if options.quantize and not compiled.examples:
+        raise RefitError("a quantised file has no calibration data for new weights; compile the model again")
+
+    def run(call: Call) -> Any:
+        with quiet(), source.preserved():
+            return call.run(source.module)
+
+    groups: list[Examples] = examples_of(compiled, run)
+    if len(groups) < len(compiled.examples or compiled.signatures):
+        raise RefitError(f"{reason}, and the model accepts no made-up input; compile it again with examples")
+    try:
+        new = compiler.compile_again(source, groups, old, () if options.quantize else compiled.programs)
+    except RefitError:
+        raise
+    except PorosError as error:
+        raise RefitError(f"the changed model does not compile: {error}") from error
+    new.compiled.examples, new.compiled.info = compiled.examples, compiled.info
+    if isinstance(compiled.original, Reshaped) and isinstance(source.module, torch.jit.ScriptModule):
+        if new.compiled.shell is None:  # A file's script, whose results the Python model gave other classes.
+            raise RefitError(f"the file cannot take these weights, since {reason}; compile the model again")
+        reshaping = compiled.original.reshaping
+        new.compiled.original = Reshaped(source.module, reshaping)
+        new.compiled.shell = ReshapedShell(new.compiled.shell, reshaping)
+    new.report.notes.append(f"{NOTE}the model was captured again, since {reason}")
+    return _accepted(old, new)
+
+
+def _accepted(old: Bundle, new: Bundle) -> Bundle:
+    """`compile` would leave what fails in PyTorch. A model that is serving must not slow down so."""
+    report = new.report
+    shorten_in_report(report)
+    if report.check.verdict == "mismatch":
+        raise RefitError(f"with the new weights the model does not match PyTorch: {report.check.detail}")
+    faults = [note for note in report.notes if " in PyTorch, since " in note and note not in old.report.notes]
+    if faults and report.coverage < old.report.coverage:
+        raise RefitError(f"with the new weights {faults[0].removeprefix(NOTE)}; compile the model with them")
+    if faults:
+        warn(faults[0].removeprefix(NOTE))
+    return new

@@ -1,0 +1,114 @@
+"""A state dict, loaded into a copy of the model, or into the list of weights of a file that has no model."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from porosx.capture import Source
+from porosx.capture.copying import Move, private_copy
+from porosx.capture.state import Snapshot, is_dense, same
+from porosx.capture.weights import UNLISTED, named_tensors
+from porosx.errors import RefitError
+from porosx.frontends.state.methods import uninstall
+from porosx.ir.aliasing import storage
+from porosx.ir.weights import Weight
+from porosx.runtime.compiled import Compiled
+from porosx.storage.weights import digest_of
+
+_MOST_NAMED = 5
+
+
+class Loaded(NamedTuple):
+    source: Source | None
+    """The new model, where there is a model."""
+    weights: dict[str, Weight]
+    """The new list of weights, where there is none."""
+    named: dict[str, torch.Tensor]
+    changed: list[str]
+    beyond_weights: str | None
+    """What else loading has changed, so that the model must be captured again."""
+    missing: list[str]
+    unexpected: list[str]
+
+
+def copy_of(compiled: Compiled) -> Source:
+    """Of its model, on its device."""
+    old: Any = compiled.source
+    compiled.reload()
+    model = private_copy(old.module, Move(None, None))
+    uninstall(weakref.ref(model))
+    source = Source(model, old.name)
+    source.reads = old.reads
+    return source
+
+
+def into_model(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Loaded:
+    """By the model's own `load_state_dict`, with its hooks and its rules."""
+    assert compiled.source is not None
+    source = copy_of(compiled)
+    before = Snapshot([source.module])
+    try:
+        missing, unexpected = source.module.load_state_dict(state, strict)
+    except RuntimeError as error:
+        raise RefitError(" ".join(str(error).split())) from None
+    old, new = compiled.source.module.state_dict(), source.module.state_dict()
+    changed = [key for key in new if not _equal(old.get(key), new[key])]
+    named = named_tensors(source.module)
+    listed = {storage(tensor) for key, tensor in named.items() if key in new}
+    others = [*before.python_changes(), *(key for key in changed if key not in named)]
+    others += [path for path, tensor in before.written().items() if storage(tensor) not in listed]
+    return Loaded(source, {}, named, changed, next(iter(others), None), missing, unexpected)
+
+
+def _equal(old: Any, new: Any) -> bool:
+    if all(isinstance(one, torch.Tensor) and is_dense(one) for one in (old, new)):
+        return old.device == new.device and torch.equal(old, new)
+    return not isinstance(new, torch.Tensor | tuple) and same(old, new)
+
+
+def into_weights(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Loaded:
+    """By the rules of `nn.Module.load_state_dict`."""
+    weights = compiled.weights
+    missing = [key for key in weights if key not in state and not key.startswith(UNLISTED)]
+    unexpected = [key for key in state if key not in weights]
+    faults = [
+        f"{kind} keys: {listing(keys)}"
+        for kind, keys in (("missing", missing), ("unexpected", unexpected))
+        if keys and strict
+    ]
+    given = {weight.name: (key, state[key]) for key, weight in weights.items() if key in state}
+    for name, (key, value) in given.items():
+        if not isinstance(value, torch.Tensor) or value.is_meta:
+            faults.append(
+                f"{key} is {'on the meta device' if isinstance(value, torch.Tensor) else 'no tensor'}"
+            )
+        elif value.shape != weights[name].shape:
+            faults.append(f"{key} has the shape {list(value.shape)}, not {list(weights[name].shape)}")
+    if faults:
+        raise RefitError(f"the state dict does not fit the model: {'; '.join(faults[:_MOST_NAMED])}")
+
+    def renewed(weight: Weight) -> Weight:
+        is_state = weight.digest is None
+        value = given[weight.name][1] if weight.name in given else weight.tensor
+        if value is None or (value is weight.tensor and not is_state):
+            return weight
+        device = "cpu" if weight.tensor is None else weight.tensor.device
+        tensor = torch.empty_strided(weight.shape, weight.strides, dtype=weight.dtype, device=device)
+        tensor.copy_(value.to_dense())
+        return weight._replace(tensor=tensor, digest=None if is_state else digest_of(tensor))
+
+    new = {key: renewed(weight) for key, weight in weights.items() if key == weight.name}
+    changed = [name for name in given if new[name].digest is None or new[name].digest != weights[name].digest]
+    named = {name: weight.tensor for name, weight in new.items() if weight.tensor is not None}
+    every = {key: new[weight.name] for key, weight in weights.items()}
+    return Loaded(None, every, named, changed, None, missing, unexpected)
+
+
+def listing(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(str, names[:_MOST_NAMED])) + more

@@ -1,0 +1,85 @@
+"""Put another compiled model behind a `PorosModule`, in one step, while other threads call it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import fx
+
+from porosx.errors import RefitError
+from porosx.frontends.module import PorosModule, Serving, serving_of, warm_up
+from porosx.frontends.refit.compiling import with_state
+from porosx.frontends.refit.examples import examples_of
+from porosx.lowering.refit import NOTE
+from porosx.process import compile_lock, keeping_young, quiet, release_memory
+from porosx.runtime.compiled import Compiled
+from porosx.storage import Bundle
+
+_retired: list[weakref.ref[Any]] = []
+"""What the last swap has replaced. It should go as soon as the calls that are under way end."""
+
+
+def load_state(module: PorosModule, state: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
+    """Returns the keys that are missing, and those that are unexpected."""
+    with replacing(module) as old:
+        new, loaded = with_state(old, state, strict, module._change())
+        if new is not None:
+            adopt(module, new)
+        del old, new
+    return loaded.missing, loaded.unexpected
+
+
+@contextlib.contextmanager
+def replacing(module: PorosModule) -> Iterator[Bundle]:
+    with compile_lock:
+        if module._adapters.blocks:
+            raise RefitError("the weights cannot change inside a disable_adapter() block; leave it first")
+        if any(one() for one in _retired):  # A full collection stops every thread, so it is the last resort.
+            gc.collect()
+        _retired.clear()
+        with keeping_young() as collect, module._staying_offloaded():
+            yield Bundle(module._compiled, module.report, module.options)
+            collect()
+    release_memory()
+
+
+def prepared(module: PorosModule, new: Bundle) -> Serving:
+    """With all done that its first calls would otherwise wait for."""
+    compiled = dataclasses.replace(new.compiled, generation={})
+    serving = serving_of(new._replace(compiled=compiled), module.stats)
+    if module._compiled.generation and (generator := serving["_generator"]):
+        new.report.notes = [note for note in new.report.notes if not note.startswith("generate: ")]
+        if isinstance(reason := generator.prepare(), str):
+            raise RefitError(f"with the new weights generate() would run in PyTorch: {reason}")
+        new.report.notes.append(f"{NOTE}the engines of generate() were rebuilt")
+    if compiled.device.type == "cuda" and compiled.examples:
+        calls = (group.calls[-1] for group in examples_of(compiled, lambda call: None))
+        with quiet():
+            warm_up(compiled, serving["_served"], list(filter(compiled.accepts, calls)))
+    compiled.offload()
+    return serving
+
+
+def adopt(module: PorosModule, new: Bundle) -> None:
+    _retire(module._exchange(prepared(module, new))["_compiled"])
+    module._adapters.other = module._adapters.held = None
+
+
+def _retire(compiled: Compiled) -> None:
+    """FX graphs are full of cycles, in which their weights would wait for a full collection."""
+    programs = [*compiled.programs, *(one for some in compiled.generation.values() for one in some)]
+    for program in programs:
+        weakref.finalize(program, _drop_tensors, program.graph, program._code).atexit = False
+        for part in program.parts:
+            weakref.finalize(part, _drop_tensors, part.graph).atexit = False
+    _retired.extend(map(weakref.ref, [*programs, *([compiled.source.module] if compiled.source else [])]))
+
+
+def _drop_tensors(*graphs: fx.GraphModule | None) -> None:
+    for graph in filter(None, graphs):
+        graph._buffers.clear()
