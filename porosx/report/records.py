@@ -140,6 +140,9 @@ class ReportData:
     quantization: list[LayerFormat] = field(default_factory=list)
     """Each convolution and linear layer, where `quantize` is set or the model is quantised already."""
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"quantization": []} | state)  # A released pickle has no such field.
+
     @property
     def baseline(self) -> str:
         """What `speedup` is measured against."""
