@@ -62,10 +62,11 @@ class Service(litserve.LitAPI):
             raise SystemExit(f"compile {self.path} for one range of shapes, with a batch that starts at 1")
         self.dtypes = {name: one.dtype for name, one in ranges.items()}
         self.most_rows = min(one.max_shape[0] for one in ranges.values())
+        self.ranges = ranges
+        self.model.warmup(ranges)
         if self.weights:
             seen = self.reload(None)
             threading.Thread(target=self.watch, args=[seen], daemon=True).start()
-        self.model.warmup(ranges)
 
     def watch(self, seen: object) -> None:
         while True:
@@ -80,6 +81,7 @@ class Service(litserve.LitAPI):
             status = self.weights.stat()
             if seen != (seen := (status.st_ino, status.st_mtime_ns, status.st_size)):
                 self.model.load_state_dict(load_file(self.weights))
+                self.model.warmup(self.ranges)
                 print(f"took the weights in {self.weights}", flush=True)
         except Exception as error:  # Whatever is wrong with the file, the old weights go on serving.
             print(f"kept the old weights: {error}", flush=True)

@@ -70,6 +70,8 @@ class _Adapters:
     """The model without its adapters, or inside a block the one with them."""
     held: Any = None
     """PEFT's own block on that model, which must not end."""
+    lasting: bool = False
+    """Whether the model without its adapters can serve the next block too."""
 
 
 class PorosModule(nn.Module):

@@ -44,7 +44,10 @@ def _disabled(module: PorosModule) -> Iterator[None]:
     adapters = module._adapters
     with compile_lock:
         if not adapters.blocks:
-            if adapters.other is None or module._change():
+            adapters.lasting = not module._change() and not any(
+                one.state for one in module._compiled.programs
+            )
+            if adapters.other is None or not adapters.lasting:
                 held = contextlib.ExitStack()
                 with replacing(module) as old:
                     new = _changed(
@@ -59,4 +62,5 @@ def _disabled(module: PorosModule) -> Iterator[None]:
         with compile_lock:
             adapters.blocks -= 1
             if not adapters.blocks and adapters.other is not None:
-                adapters.other = module._exchange(adapters.other)
+                lasting, without = adapters.lasting and not module._change(), module._exchange(adapters.other)
+                adapters.other = without if lasting else None

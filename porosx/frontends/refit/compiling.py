@@ -25,7 +25,7 @@ from porosx.frontends.refit.state import Loaded, into_model, into_weights, listi
 from porosx.ir.captured import Capture, Region, Trace
 from porosx.lowering import Lowerer
 from porosx.lowering.refit import NOTE
-from porosx.process import compile_lock, preserved_generators, quiet
+from porosx.process import compile_lock, quiet
 from porosx.report.paths import shorten_in_report
 from porosx.report.records import TORCH, Check
 from porosx.runtime.compiled import Compiled, CompiledRegion, serve
@@ -45,7 +45,6 @@ def working_on(compiled: Compiled) -> Iterator[None]:
         compile_lock,
         torch.inference_mode(False),
         plain_inference(device),
-        preserved_generators(),
         torch.cuda.device(device.index if device.type == "cuda" else -1),
     ):
         yield

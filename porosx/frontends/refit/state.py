@@ -16,6 +16,7 @@ from porosx.errors import RefitError
 from porosx.frontends.state.methods import uninstall
 from porosx.ir.aliasing import storage
 from porosx.ir.weights import Weight
+from porosx.process import preserved_generators
 from porosx.runtime.compiled import Compiled
 from porosx.storage.weights import digest_of
 
@@ -50,17 +51,19 @@ def into_model(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Lo
     """By the model's own `load_state_dict`, with its hooks and its rules."""
     assert compiled.source is not None
     source = copy_of(compiled)
-    before = Snapshot([source.module])
-    try:
-        missing, unexpected = source.module.load_state_dict(state, strict)
-    except RuntimeError as error:
-        raise RefitError(" ".join(str(error).split())) from None
+    with preserved_generators():
+        before = Snapshot([source.module])
+        try:
+            missing, unexpected = source.module.load_state_dict(state, strict)
+        except RuntimeError as error:
+            raise RefitError(" ".join(str(error).split())) from None
+        assigned, written = before.python_changes(), before.written()
     old, new = compiled.source.module.state_dict(), source.module.state_dict()
     changed = [key for key in new if not _equal(old.get(key), new[key])]
     named = named_tensors(source.module)
     listed = {storage(tensor) for key, tensor in named.items() if key in new}
-    others = [*before.python_changes(), *(key for key in changed if key not in named)]
-    others += [path for path, tensor in before.written().items() if storage(tensor) not in listed]
+    others = [*assigned, *(key for key in changed if key not in named)]
+    others += [path for path, tensor in written.items() if storage(tensor) not in listed]
     return Loaded(source, {}, named, changed, next(iter(others), None), missing, unexpected)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import fx
 
+from porosx.cuda.driver import empty_cache
 from porosx.errors import RefitError
 from porosx.frontends.module import PorosModule, Serving, serving_of, warm_up
 from porosx.frontends.refit.compiling import with_state
@@ -46,6 +47,8 @@ def replacing(module: PorosModule) -> Iterator[Bundle]:
             yield Bundle(module._compiled, module.report, module.options)
             collect()
     release_memory()
+    if module._compiled.device.type == "cuda":
+        empty_cache()
 
 
 def prepared(module: PorosModule, new: Bundle) -> Serving:
