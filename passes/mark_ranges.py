@@ -28,8 +28,8 @@ Symbols = dict[sympy.Symbol, Range]
 
 
 def mark_ranges(graph: fx.GraphModule, context: PassContext) -> None:
-    symbols = _input_symbols(graph)
-    span = functools.cache(lambda expression: _span(expression, symbols))
+    symbols = input_symbols(graph)
+    span = functools.cache(lambda expression: span_of(expression, symbols))
     for node in graph.graph.nodes:
         if node.op == "call_function":
             for symbol in new_symbols(node) - symbols.keys():
@@ -47,7 +47,7 @@ def _shape_range(tensor: torch.Tensor, span: Callable[[sympy.Expr], Range | None
     return ShapeRange(*zip(*bounded, strict=True)) if len(bounded) == len(spans) else None
 
 
-def _input_symbols(graph: fx.GraphModule) -> Symbols:
+def input_symbols(graph: fx.GraphModule) -> Symbols:
     symbols: Symbols = {}
     for node in ir.placeholders(graph):
         if node.meta.get("range") is None:
@@ -86,7 +86,7 @@ def _data_dependent(graph: fx.GraphModule, node: fx.Node, symbol: sympy.Symbol) 
     return Range(int(low), int(low + high + 1) // 2, int(high))
 
 
-def _span(size: sympy.Expr, symbols: Symbols) -> Range | None:
+def span_of(size: sympy.Expr, symbols: Symbols) -> Range | None:
     """The least, tuned and greatest value of a size. The ends are never too tight."""
     if not size.free_symbols <= symbols.keys():
         return None

@@ -1,10 +1,10 @@
-"""Conditions on sizes, such as `d1 % 32 == 0`: Python expressions that are evaluated without `eval`."""
+"""Conditions on sizes, such as `d1 % 32 == 0`: Python expressions of arithmetic and nothing else."""
 
 import ast
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -36,6 +36,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "math.trunc": math.trunc,
     "math.sqrt": math.sqrt,
 }
+_SYNTAX = (ast.Name, ast.Load, ast.UnaryOp, ast.BinOp, ast.Compare, ast.BoolOp, ast.And, ast.Or, ast.IfExp)
+_GLOBALS = {name: one for name, one in FUNCTIONS.items() if "." not in name} | {
+    "math": math,
+    "__builtins__": {},
+}
 
 
 def holds(condition: str, sizes: Mapping[str, int]) -> bool:
@@ -44,6 +49,27 @@ def holds(condition: str, sizes: Mapping[str, int]) -> bool:
         return bool(_evaluate(_parse(condition), sizes))
     except ZeroDivisionError:
         return False
+
+
+def names(formula: str) -> set[str]:
+    """The sizes that a formula uses."""
+    return {node.id for node in ast.walk(_parse(formula)) if isinstance(node, ast.Name)} - _GLOBALS.keys()
+
+
+def compiled(formulas: Sequence[str], sizes: Sequence[str]) -> Callable[..., tuple[Any, ...]]:
+    """The formulas as one fast function of the sizes. Raises ValueError for anything outside the language."""
+    for node in (node for formula in formulas for node in ast.walk(_parse(formula))):
+        if isinstance(node, ast.Attribute | ast.Call):
+            known = ast.unparse(node.func if isinstance(node, ast.Call) else node) in FUNCTIONS
+        else:
+            is_number = isinstance(node, ast.Constant) and isinstance(node.value, int | float)
+            known = is_number or type(node) in (*_OPERATORS, *_SYNTAX)
+        if not known:
+            raise ValueError(f"{ast.unparse(node)!r} is not part of a formula of sizes")
+    if not all(map(str.isidentifier, sizes)) or not set().union(*map(names, formulas)) <= set(sizes):
+        raise ValueError(f"the formulas are not those of {list(sizes)}")
+    body = "".join(f"({ast.unparse(_parse(formula))}), " for formula in formulas)
+    return eval(f"lambda {', '.join(sizes)}: ({body})", dict(_GLOBALS))
 
 
 @functools.lru_cache(maxsize=1024)

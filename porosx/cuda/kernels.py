@@ -68,9 +68,13 @@ class BoundKernel:
         arguments: Sequence[int | TensorMap],
     ) -> None:
         # The driver reads as many bytes as each parameter has, and the low ones come first.
-        self._values = [one if isinstance(one, TensorMap) else ctypes.c_int64(one) for one in arguments]
+        self._maps = [one for one in arguments if isinstance(one, TensorMap)]
+        numbers = [0 if isinstance(one, TensorMap) else one for one in arguments]
+        self.numbers = (ctypes.c_int64 * len(numbers))(*numbers)
+        """The arguments, which may be changed between launches."""
         places = (
-            one.address if isinstance(one, TensorMap) else ctypes.addressof(one) for one in self._values
+            one.address if isinstance(one, TensorMap) else ctypes.addressof(self.numbers) + 8 * index
+            for index, one in enumerate(arguments)
         )
         self._function, self._arguments = function, (ctypes.c_void_p * len(arguments))(*places)
         self._config = config = driver.struct("CUlaunchConfig")
@@ -79,7 +83,9 @@ class BoundKernel:
         if overlap:
             config.attrs, config.numAttrs = [_dependent_launch()], 1
 
-    def __call__(self, stream: int) -> None:
+    def __call__(self, stream: int, blocks: int = 0) -> None:
+        if blocks:
+            self._config.gridDimX = blocks
         self._config.hStream = stream
         driver.call("cuLaunchKernelEx", driver.address(self._config), self._function, self._arguments, None)
 

@@ -147,8 +147,8 @@ class SymbolicSizes:
         self._forget_guards()
         kept = [guard for guard in kept if not self._becomes_range(guard)]
         names = {symbol: sympy.Symbol(name, integer=True) for symbol, name in free.items()}
-        written = [_as_condition(guard.xreplace(names)) for guard in kept]
-        written += [f"{name} == {_as_condition(expr.xreplace(names))}" for name, expr in equations.items()]
+        written = [as_formula(guard.xreplace(names)) for guard in kept]
+        written += [f"{name} == {as_formula(expr.xreplace(names))}" for name, expr in equations.items()]
         tensors = tuple(
             dataclasses.replace(spec, shape=tuple(dimensions.get(d, d) for d in spec.shape))  # type: ignore[arg-type]
             for spec in signature.tensors
@@ -241,23 +241,28 @@ class SymbolicSizes:
         self.env._update_version_counter()
 
     def _points(self, symbols: Iterable[sympy.Symbol]) -> tuple[Points, bool]:
-        """Every combination of sizes and True, or where those are too many, a fixed sample and False."""
-        ordered = sorted(symbols, key=str)
-        spans = [self.ranges[symbol] for symbol in ordered]
-        if math.prod(span.max - span.min + 1 for span in spans) <= _GRID_LIMIT:
-            grid = np.meshgrid(*(np.arange(span.min, span.max + 1) for span in spans), indexing="ij")
-            return {symbol: axis.ravel() for symbol, axis in zip(ordered, grid, strict=True)}, True
-        random = np.random.default_rng(0)
-        marks = [
-            (span.min, self.hints[symbol], span.max) for symbol, span in zip(ordered, spans, strict=True)
-        ]
-        corners = np.array(list(itertools.islice(itertools.product(*marks), 4096))).T
-        points = {}
-        for symbol, span, mark, corner in zip(ordered, spans, marks, corners, strict=True):
-            anywhere = random.integers(span.min, span.max + 1, 8192)
-            mixed = np.where(random.random(8192) < 0.5, anywhere, random.choice(mark, 8192))
-            points[symbol] = np.concatenate([corner, [span.max], mixed])
-        return points, False
+        return sample_points({symbol: self.ranges[symbol] for symbol in symbols}, self.hints)
+
+
+def sample_points(ranges: Mapping[sympy.Symbol, Range], hints: Point | None = None) -> tuple[Points, bool]:
+    """Every combination of sizes and True, or where those are too many, a fixed sample and False."""
+    ordered = sorted(ranges, key=str)
+    spans = [ranges[symbol] for symbol in ordered]
+    if math.prod(span.max - span.min + 1 for span in spans) <= _GRID_LIMIT:
+        grid = np.meshgrid(*(np.arange(span.min, span.max + 1) for span in spans), indexing="ij")
+        return {symbol: axis.ravel() for symbol, axis in zip(ordered, grid, strict=True)}, True
+    random = np.random.default_rng(0)
+    marks = [
+        (span.min, hints[symbol] if hints else span.opt, span.max)
+        for symbol, span in zip(ordered, spans, strict=True)
+    ]
+    corners = np.array(list(itertools.islice(itertools.product(*marks), 4096))).T
+    points = {}
+    for symbol, span, mark, corner in zip(ordered, spans, marks, corners, strict=True):
+        anywhere = random.integers(span.min, span.max + 1, 8192)
+        mixed = np.where(random.random(8192) < 0.5, anywhere, random.choice(mark, 8192))
+        points[symbol] = np.concatenate([corner, [span.max], mixed])
+    return points, False
 
 
 def _renamed(condition: str, dimensions: Mapping[str, int | str]) -> str:
@@ -275,7 +280,7 @@ def _without_minus(relation: sympy.Rel) -> sympy.Basic:
     return relation.func(left, right, evaluate=False)
 
 
-def _as_condition(expr: sympy.Basic) -> str:
+def as_formula(expr: sympy.Basic) -> str:
     text = PythonPrinter().doprint(expr.replace(lambda part: part.is_Relational, _without_minus))
     text = re.sub(r"torch\.(?:sym_|_sym_(?=sqrt))", "", text).replace("math.sqrt", "sqrt")
     text = text.replace("sqrt", "math.sqrt")

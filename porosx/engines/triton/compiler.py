@@ -46,7 +46,8 @@ def _types(launch: Launch) -> dict[str, Any]:
             return f"tensordesc<{_TYPES[arg.tensor.dtype]}{list(arg.block)}>"
         if isinstance(arg, list):
             return tuple(kind(one, annotation) for one in arg)
-        return "i32" if launch.generic and annotation == "Size" else "constexpr"
+        is_size = launch.generic and annotation == "Size"
+        return "i32" if is_size or annotation == "Terms" else "constexpr"
 
     pairs = zip(inspect.signature(launch.kernel.fn).parameters.values(), launch.args, strict=True)
     return {parameter.name: kind(arg, parameter.annotation) for parameter, arg in pairs}

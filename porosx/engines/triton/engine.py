@@ -14,6 +14,7 @@ from porosx.engines.triton.executor import TritonExecutable
 from porosx.engines.triton.plan import Plan, Target
 from porosx.errors import EngineError
 from porosx.ir import aliasing
+from porosx.passes.editing import new_symbols
 
 _READ_MEMORY = ("aten::as_strided", "aten::view_as", "aten::_reshape_alias")
 
@@ -23,7 +24,6 @@ class TritonEngine(Engine):
     suffix = ".launches"
     devices = ("cuda",)
     speed_passes = True
-    dynamic_shapes = False
 
     def unavailable(self) -> str | None:
         if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) < (8, 0):
@@ -32,7 +32,7 @@ class TritonEngine(Engine):
 
     def version(self) -> str:
         release = ".".join(torch.__version__.split(".")[:2])  # A plan may call ATen's ops.
-        return f"launch plan 1 for torch {release} on {torch.cuda.get_device_name(self.device)}"
+        return f"launch plan 2 for torch {release} on {torch.cuda.get_device_name(self.device)}"
 
     def supports(self, node: fx.Node) -> str | None:
         if (
@@ -51,7 +51,7 @@ class TritonEngine(Engine):
         strict = not self.options.use_nvidia_tf32 and not self.options.compute_dtype
         if strict and ir.is_product(node) and any(tensor.dtype == torch.float32 for tensor in values):
             return "its kernels multiply float32 as TF32, and use_nvidia_tf32 is off"
-        return None if all(map(ir.is_static, values)) else "its kernels are tuned for fixed shapes"
+        return "the size of its result depends on data" if new_symbols(node) else None
 
     def build(self, segment: fx.GraphModule) -> bytes:
         from porosx.engines.triton import fusion, tuning  # These import Triton, which loading does not need.
@@ -66,4 +66,4 @@ class TritonEngine(Engine):
             raise EngineError(
                 f"its kernels are for sm_{found.target.capability}, and this GPU is sm_{here.capability}"
             )
-        return TritonExecutable(found, self.device)
+        return TritonExecutable(found, self.device, use_cuda_graph=self.options.use_cuda_graph)

@@ -11,9 +11,10 @@ from torch import fx
 
 from porosx.cuda import driver, kernels
 from porosx.engines.base import Executable, Session
+from porosx.engines.triton import dynamic
 from porosx.engines.triton.plan import START, Plan, Step, View
 from porosx.ir import aliasing
-from porosx.utils.compat import raw_stream, tree_leaves
+from porosx.utils.compat import is_capturing, raw_stream, tree_leaves
 
 ALIGNMENT = 16
 """Of every buffer, in bytes."""
@@ -23,28 +24,28 @@ Memory = dict[int, torch.Tensor]
 class TritonExecutable(Executable):
     capturable = True
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(self, plan: Plan, device: torch.device, *, use_cuda_graph: bool = True) -> None:
+        self.use_cuda_graph, self._sizes = use_cuda_graph, plan.range and dynamic.Sizes(plan)
         self.plan, self.device, self.scratch_bytes, self.summary = (
             plan,
             device,
             plan.arena_bytes,
             plan.summary,
         )
-        self.fused_share = 1 - len(plan.unfused) / max(1, len(plan.steps))
+        self.fused_share = 1 - len(plan.unfused) / max(1, len(plan.usual_steps))
         self.functions = [
             kernels.load(device.index, one.cubin, one.name, one.shared_bytes) for one in plan.kernels
         ]
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
+        if self._sizes:
+            return self._dynamic_session(self._sizes, scratch)
         bound: dict[int, tuple[list[int], kernels.BoundKernel]] = {}
 
         def launch(step: Step, memory: Memory) -> None:
-            values = [
-                memory[one.buffer].data_ptr() + one.offset if isinstance(one, View) else one
-                for one in step.args
-            ]
+            values = _addresses(step, memory)
             if id(step) not in bound or bound[id(step)][0] != values:
-                bound[id(step)] = values, self._bind(step, values)
+                bound[id(step)] = values, self.bind(step, values, step.programs)
             bound[id(step)][1](raw_stream(self.device.index))
 
         def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -53,7 +54,19 @@ class TritonExecutable(Executable):
 
         return run
 
-    def _bind(self, step: Step, values: list[int]) -> kernels.BoundKernel:
+    def _dynamic_session(self, sizes: dynamic.Sizes, arena: torch.Tensor | None) -> Session:
+        if arena is None:
+            arena = torch.empty(self.plan.arena_bytes, dtype=torch.uint8, device=self.device)
+        memory = dict(enumerate([arena, *self.plan.constants]))
+        session = dynamic.DynamicSession(self.plan, sizes, memory, _GraphLauncher(self, memory))
+
+        def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            with torch.cuda.device(self.device):
+                return session(inputs)
+
+        return run
+
+    def bind(self, step: Step, values: list[int], programs: int, overlap: bool = True) -> kernels.BoundKernel:
         assert isinstance(step.work, int)
         kernel, arguments = self.plan.kernels[step.work], list[int | kernels.TensorMap]()
         boxes = iter(kernel.boxes)
@@ -64,8 +77,55 @@ class TritonExecutable(Executable):
             else:
                 arguments.append(value)
         arguments += [0] * (kernel.parameters - len(arguments))
-        grid = (step.programs, kernel.threads, kernel.shared_bytes)
-        return kernels.BoundKernel(self.functions[step.work], *grid, self.plan.target.is_hopper, arguments)
+        grid = (programs, kernel.threads, kernel.shared_bytes)
+        return kernels.BoundKernel(
+            self.functions[step.work], *grid, overlap and self.plan.target.is_hopper, arguments
+        )
+
+
+def _addresses(step: Step, memory: Memory) -> list[Any]:
+    return [memory[one.buffer].data_ptr() + one.offset if isinstance(one, View) else one for one in step.args]
+
+
+class _GraphLauncher:
+    """A kernel reads the size table before it waits for its inputs. So neither the kernel that writes the
+    table, nor the first of a run, may start early.
+    """
+
+    def __init__(self, executable: TritonExecutable, memory: Memory) -> None:
+        self._executable, self._memory, self._index = executable, memory, executable.device.index
+        self._bound: dict[int, kernels.BoundKernel] = {}
+        first = executable.plan.steps[0]
+        self._writer = executable.bind(
+            first, _addresses(first, memory)[:1] + [0] * len(first.args[1:]), 1, False
+        )
+        self._calls = 0
+
+    def write_sizes(self, terms: list[int]) -> None:
+        self._calls += 1
+        self._writer.numbers[1 : 1 + len(terms)] = terms
+        self._writer(raw_stream(self._index))
+
+    def launch(self, steps: Sequence[Step], grids: Sequence[int]) -> None:
+        stream = raw_stream(self._index)
+        for step, programs in zip(steps, grids, strict=True):
+            if id(step) not in self._bound:
+                values = _addresses(step, self._memory)
+                self._bound[id(step)] = self._executable.bind(step, values, programs, step is not steps[0])
+            self._bound[id(step)](stream, programs)
+
+    def replays(self) -> bool:
+        """A session that is recorded in an outer graph is called only once before."""
+        return self._executable.use_cuda_graph and self._calls > 1 and not is_capturing()
+
+    def record(self, steps: Sequence[Step], grids: Sequence[int]) -> Callable[[], None]:
+        stream, index = driver.take_stream(self._index), self._index
+        try:
+            with torch.cuda.stream(stream):
+                graph = driver.Graph(lambda: self.launch(steps, grids)).instantiate()
+        finally:
+            driver.return_stream(stream)
+        return lambda: graph.launch(raw_stream(index))
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from torch import fx
 from porosx import ir
 from porosx.engines.triton.kernels.pointwise import MAX_ROW_LENGTH
 from porosx.engines.triton.patterns import HALVES, activation, fake, is_cast, is_float
+from porosx.engines.triton.symbolic import largest
 from porosx.passes.editing import source
 
 _MAX_STRIDED_LENGTH = 1024
@@ -33,7 +34,10 @@ def _op(template: str) -> Callable[..., Expression]:
 
 
 _add, _sub, _mul, _div = (_op(f"{{}} {sign} {{}}") for sign in "+-*/")
-_exp, _log, _sqrt, _rsqrt, _erf = (_op(f"tl.{name}({{}})") for name in ("exp", "log", "sqrt", "rsqrt", "erf"))
+_UNARY = {
+    name: _op(f"tl.{name}({{}})") for name in ("exp", "log", "sqrt", "rsqrt", "erf", "abs", "sin", "cos")
+}
+_exp, _log, _sqrt, _rsqrt, _erf, *_ = _UNARY.values()
 _maximum, _minimum = (_op(f"tl.{name}({{}}, {{}}, tl.PropagateNan.ALL)") for name in ("maximum", "minimum"))
 _where, _leaky = _op("tl.where({} != 0, {}, {})"), _op("tl.where({0} > 0, {0}, {0} * {1})")
 
@@ -79,6 +83,10 @@ def _amax(x: Any, axis: int) -> Expression:
     return _add(_largest(x, axis), _sum(_op("tl.where({0} == {0}, 0.0, {0})")(x), axis))
 
 
+def _norm(x: Any, axis: int) -> Expression:
+    return _sqrt(_sum(_mul(x, x), axis))
+
+
 def _softmax(x: fx.Node, axis: int, log: bool = False) -> Expression:
     shifted = _sub(x, _largest(x, axis))
     total = _sum(_exp(shifted), axis)
@@ -103,7 +111,7 @@ def _over(rule: Callable[..., Expression]) -> Callable[..., Expression | None]:
         axis = axes[0] % len(shape)
         return (
             rule(x, axis, *rest)
-            if shape[axis] <= (MAX_ROW_LENGTH if axis == len(shape) - 1 else _MAX_STRIDED_LENGTH)
+            if largest(shape[axis]) <= (MAX_ROW_LENGTH if axis == len(shape) - 1 else _MAX_STRIDED_LENGTH)
             else None
         )
 
@@ -121,8 +129,8 @@ def _rms_norm(x: fx.Node, shape: Any, weight: Any, eps: float | None) -> Express
 
 # Each takes the op's arguments in the order of its schema.
 _RULES: dict[str, Callable[..., Any]] = {
-    **{"mul": _mul, "maximum": _maximum, "minimum": _minimum, "abs": _op("tl.abs({})")},
-    **{"exp": _exp, "log": _log, "sqrt": _sqrt, "rsqrt": _rsqrt, "erf": _erf, "leaky_relu": _leaky},
+    **_UNARY,
+    **{"mul": _mul, "maximum": _maximum, "minimum": _minimum, "leaky_relu": _leaky},
     "_prelu_kernel": _leaky,
     "add": lambda a, b, alpha: _add(a, _scaled(b, alpha)),
     "sub": lambda a, b, alpha: _sub(a, _scaled(b, alpha)),
@@ -141,6 +149,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda x, mask, value: _where(mask, value, x),
     "sum": _over(lambda x, axis, *_: _sum(x, axis)),
     "mean": _over(lambda x, axis, *_: _div(_sum(x, axis), fake(x).shape[axis])),
+    "linalg_vector_norm": lambda x, order, axes, *_: _over(_norm)(x, axes) if order == 2 else None,
     "amax": _over(lambda x, axis, *_: _amax(x, axis)),
     "amin": _over(lambda x, axis, *_: _mul(_amax(_mul(x, -1), axis), -1)),
     **dict.fromkeys(("softmax", "_softmax"), _over(lambda x, axis, *_: _softmax(x, axis))),
@@ -154,6 +163,8 @@ def expression_of(node: fx.Node) -> Expression | None:
     if not isinstance(node.target, ir.OpOverload) or not is_float(node):
         return None
     if not all(is_float(used) or _is_mask(used) for used in node.all_input_nodes):
+        return None
+    if any(isinstance(one, ir.SYMBOLIC) for one in ir.arguments(node).values()):
         return None
     if is_cast(node):
         dtype = fake(node).dtype

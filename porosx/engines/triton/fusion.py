@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +11,15 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.engines.triton import indexing
+from porosx.engines.triton.expressions import expression_of
 from porosx.engines.triton.kernels.attention import MAX_HEAD, Attention, WideAttention
 from porosx.engines.triton.kernels.common import FusedOp
 from porosx.engines.triton.kernels.concat import Concat
 from porosx.engines.triton.kernels.depthwise import MAX_TAPS, Depthwise
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.gemm import FEW_CHANNELS, Gemm, UpsampledConvolution
+from porosx.engines.triton.kernels.index_map import IndexMap
 from porosx.engines.triton.kernels.layout import Embedding, LayoutTransform
 from porosx.engines.triton.kernels.pointwise import Pointwise
 from porosx.engines.triton.kernels.reductions import GlobalAvgPool, GroupStatistics
@@ -32,6 +36,7 @@ from porosx.engines.triton.patterns import (
     is_cast,
     is_constant_or_none,
     is_doubling,
+    is_dynamic,
     is_float,
     is_layout_op,
     only_user,
@@ -39,30 +44,38 @@ from porosx.engines.triton.patterns import (
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of, group_ending_at, program_of
 from porosx.engines.triton.rewrites import rewrite
+from porosx.engines.triton.symbolic import VariesError, over_range, varies
 from porosx.ir import aliasing, serialization
 from porosx.passes.average_in_stages import is_mean_of_image
 from porosx.passes.editing import aten, names, replace, source
 from porosx.passes.simplify_attention import open_keys
+from porosx.process import quiet
 
 _CONVOLUTIONS = names("conv1d conv2d conv3d convolution _convolution")
+_ON_ROWS = names("linear embedding scaled_dot_product_attention")
 _MAX_GROUP = 4096
 
 
+@quiet()  # FX warns of symbolic sizes among a node's arguments.
 def fuse(segment: fx.GraphModule) -> fx.GraphModule:
     """A fused copy of a segment. Through its JSON form, every static size in it is a plain number."""
-    table = serialization.TensorTable()
-    graph = serialization.decode(serialization.encode(segment, table), table.tensors, torch.device)
-    serialization.infer_values(graph)
+    if (graph := over_range(segment)) is None:
+        table = serialization.TensorTable()
+        graph = serialization.decode(serialization.encode(segment, table), table.tensors, torch.device)
+        serialization.infer_values(graph)
     for node in ir.calls(graph):
         if ir.is_scalar(node):
             replace(node, fake(node))
     rewrite(graph)
     fuser = _Fuser(graph)
-    stages = (fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1), (fuser.concats, -1)
+    stages = [(fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1), (fuser.concats, -1)]
+    if "sizes" in graph.meta:
+        stages.insert(1, (fuser.indexing, -1))
     for rules, direction in stages:
         for node in list(ir.calls(graph))[::direction]:
-            if node.users and is_float(node) and not node._erased:
-                rules(node)
+            if node.users and (is_float(node) or rules == fuser.indexing) and not node._erased:
+                with contextlib.suppress(VariesError):
+                    rules(node)
     return graph
 
 
@@ -112,12 +125,15 @@ class _Fuser:
             "aten::linear": self._linear,
             "aten::embedding": self._embedding,
             "aten::scaled_dot_product_attention": self._attention,
-        }.get(ir.op_name(node))
-        if rule is not None and is_float(source(node)):
+        }.get(name := ir.op_name(node))
+        if rule is None or not is_float(source(node)):
+            return
+        if name in _ON_ROWS or not varies(*fake(source(node)).shape[1:2]):  # An image's channels are fixed.
             rule(node, ir.arguments(node))
 
     def _embedding(self, node: fx.Node, given: dict[str, Any]) -> None:
-        self._fuse(node, Embedding, [given["weight"], given["indices"]])
+        if not is_dynamic(node):
+            self._fuse(node, Embedding, [given["weight"], given["indices"]])
 
     def _resize(self, node: fx.Node, given: dict[str, Any]) -> None:
         user = only_user(node)
@@ -161,6 +177,21 @@ class _Fuser:
         if name.startswith("aten::max"):
             least = torch.full(fake(x).shape[1:2], -math.inf, dtype=fake(x).dtype, device=fake(x).device)
             return self._fuse(node, Depthwise, [x], None, least, window)
+        if varies(*fake(x).shape[2:]):
+            if not (any(window.padding) or given["ceil_mode"]):
+                share = 1 / (given["divisor_override"] or math.prod(window.taps))
+                weight = torch.full(
+                    (fake(x).shape[1], 1, *window.taps), share, dtype=torch.float32, device=fake(x).device
+                )
+                self._fuse(
+                    node,
+                    Depthwise,
+                    [without_casts(x, exact=True)],
+                    weight,
+                    weight.new_zeros(len(weight)),
+                    window,
+                )
+            return
         # What each sum is divided by depends on several options, and an image of ones shows it.
         ones, channels = torch.ones(1, 1, *fake(x).shape[2:], dtype=torch.float64), fake(x).shape[1]
         pool: Any = node.target
@@ -216,7 +247,7 @@ class _Fuser:
         operands = [given[name] for name in ("query", "key", "value")]
         q, k, v = (fake(one).shape for one in operands)
         plain = len(q) == 4 and k == v and (q[0], q[3:]) == (k[0], k[3:]) and fake(node).dtype in HALVES
-        if not plain or q[1] % k[1] or given["dropout_p"] or q[3] % 8:
+        if not plain or varies(q[3]) or q[1] % k[1] or given["dropout_p"] or q[3] % 8:
             return
         scale, last = q[3] ** -0.5 if given["scale"] is None else given["scale"], node
         if q[3] > MAX_HEAD:
@@ -237,6 +268,16 @@ class _Fuser:
             Epilogue(fake(node).dtype), scale, (q[0], q[1]), given["is_causal"], _reachable(node)
         )
         self._replace(last, fused_op, [*operands, given["attn_mask"]])
+
+    def indexing(self, node: fx.Node) -> None:
+        """What the pointwise and layout kernels leave, where it could not be folded as a constant."""
+        if not (is_layout_op(node) or expression_of(node)) and (nodes := indexing.group_ending_at(node)):
+            element, sources = indexing.element_of(nodes)
+            settings = (tuple(fake(node).shape), element, ir.op_name(node) in RESIZES)
+            if is_float(node):
+                self._fuse(node, IndexMap, sources, *settings)
+            else:
+                self._replace(node, IndexMap(Epilogue(fake(node).dtype), *settings), sources)
 
     def pointwise(self, node: fx.Node) -> None:
         nodes, axis = group_ending_at(node)
@@ -263,7 +304,15 @@ class _Fuser:
 
         last = (epilogue_of(chain[-1]) or chain)[-1]
         for_images = any(_works_on_images(user) and user.args[0] is last for user in last.users)
-        self._fuse(chain[-1], LayoutTransform, [source(node)], transform, for_images)
+        if not any(map(is_dynamic, chain)):
+            self._fuse(chain[-1], LayoutTransform, [source(node)], transform, for_images)
+        elif all(map(indexing.has_rule, chain)):
+            by_index = (tuple(fake(chain[-1]).shape), indexing.element_of(chain)[0], for_images)
+
+            def either(epilogue: Epilogue) -> FusedOp:
+                return LayoutTransform(epilogue, transform, for_images, IndexMap(epilogue, *by_index))
+
+            self._fuse(chain[-1], either, [source(node)])
 
     def concats(self, node: fx.Node) -> None:
         if node.target is not aten.cat.default:
@@ -271,7 +320,7 @@ class _Fuser:
         parts, axis = ir.arguments(node).values()
         roots, chains = zip(*map(_as_chain, parts), strict=True)
         of_one = len(parts) > 1 and len(set(roots)) == 1 and fake(roots[0]).dtype == fake(node).dtype
-        if of_one and is_float(roots[0]):
+        if of_one and is_float(roots[0]) and not (is_dynamic(node) or is_dynamic(roots[0])):
 
             def join(tensor: torch.Tensor) -> torch.Tensor:
                 return torch.cat([chain(tensor) for chain in chains], axis)
@@ -330,7 +379,7 @@ def _follows_doubling(node: fx.Node) -> bool:
 def _reachable(node: fx.Node) -> torch.Tensor | None:
     """Which keys each query may see in any head, where a constant mask hides most of them."""
     given = ir.arguments(node)
-    seen = None if given["is_causal"] else open_keys(given["attn_mask"])
+    seen = None if given["is_causal"] or is_dynamic(node) else open_keys(given["attn_mask"])
     if seen is None:
         return None
     shape = (fake(given["query"]).shape[-2], fake(given["key"]).shape[-2])

@@ -9,8 +9,10 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.kernels.depthwise import ConvGeometry
-from porosx.engines.triton.kernels.pointwise import FLOATS
+from porosx.engines.triton.kernels.pointwise import FLOATS, is_addressable
+from porosx.engines.triton.symbolic import varies
 from porosx.passes.editing import aten, names, source
+from porosx.utils.compat import tree_leaves
 
 HALVES = (torch.float16, torch.bfloat16)
 _ACTIVATIONS = names("relu relu6 hardsigmoid hardswish sigmoid tanh silu gelu")
@@ -30,10 +32,24 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def is_float(node: fx.Node) -> bool:
-    """Whether a value is a tensor that the kernels can read and write: they index in 32 bits."""
+def fits_kernels(node: fx.Node) -> bool:
     value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and value.dtype in FLOATS and 0 < value.numel() < 2**30
+    return isinstance(value, torch.Tensor) and is_addressable(value)
+
+
+def is_float(node: fx.Node) -> bool:
+    """Whether a value is a tensor that all the kernels can read and write."""
+    return (
+        isinstance(value := node.meta.get("val"), torch.Tensor)
+        and value.dtype in FLOATS
+        and is_addressable(value)
+    )
+
+
+def is_dynamic(node: fx.Node) -> bool:
+    """Whether an op's result, or any number or tensor that it takes, has a size that varies."""
+    values = tree_leaves(ir.value((node, node.args, node.kwargs)))
+    return any(varies(*one.shape) if isinstance(one, torch.Tensor) else varies(one) for one in values)
 
 
 def is_cast(node: fx.Node) -> bool:
@@ -51,6 +67,8 @@ def is_layout_op(node: fx.Node) -> bool:
     if ir.op_name(node) not in _LAYOUT_OPS:
         return is_cast(node)
     if len(node.all_input_nodes) != 1 or not (is_float(node) and is_float(source(node))):
+        return False
+    if "pixel" in ir.op_name(node) and is_dynamic(node):
         return False
     given = ir.arguments(node)
     return not given.get("value") and given.get("mode", "constant") == "constant"
@@ -101,13 +119,17 @@ def geometry_of(node: fx.Node, taps: Any, stride: Any, given: dict[str, Any]) ->
         numbers = [numbers] if isinstance(numbers, int) else list(numbers)
         return tuple(map(int, numbers * (len(out) // len(numbers))))
 
-    return ConvGeometry(*map(each, (taps, stride, given["padding"], given.get("dilation", 1), out)))
+    return ConvGeometry(*map(each, (taps, stride, given["padding"], given.get("dilation", 1))), tuple(out))
 
 
 def interpolation_matrices(node: fx.Node) -> list[torch.Tensor] | None:
     """A resize as a matrix [before, after] for each axis, found by having PyTorch resize the identity."""
     x, op = fake(source(node)), node.target
-    if len(node.all_input_nodes) != 1 or max(x.shape[2:]) > _MAX_RESIZED:
+    if (
+        len(node.all_input_nodes) != 1
+        or varies(*x.shape[2:], *fake(node).shape[2:])
+        or max(x.shape[2:]) > _MAX_RESIZED
+    ):
         return None
     matrices = []
     for axis in (0, 1):

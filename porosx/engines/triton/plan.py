@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -15,9 +15,15 @@ from porosx.errors import EngineError, summary
 from porosx.ir import packing, serialization
 
 ARENA = 0
-"""Buffers are numbered: the arena, the inputs, the constants, the outputs, and then the results of calls."""
+"""Buffers are numbered: the arena, the inputs, the constants, the outputs, and then the results of calls.
+
+With dynamic shapes there are only the arena and the constants.
+"""
+Number: TypeAlias = Any
+"""An `int`, or with dynamic shapes also a `Formula`."""
 START = -1
 """What a stream's first step waits for, if no step comes before it."""
+_ENCODED = ("args", "results", "programs")
 
 
 class Target(NamedTuple):
@@ -53,13 +59,20 @@ class Kernel(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Formula:
+    """A number that depends on the shapes, by its place in `ShapeDomain.formulas`."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class View:
     """A tensor in a buffer, `offset` bytes from its start."""
 
     buffer: int
-    offset: int
-    shape: Sequence[int]
-    strides: Sequence[int]
+    offset: Number
+    shape: Sequence[Number]
+    strides: Sequence[Number]
     dtype: torch.dtype
     mapped: bool = False
     """Whether a kernel takes it as a tensor map, with its sizes and strides, and not as a pointer."""
@@ -72,13 +85,28 @@ class Step:
     work: int | ir.OpOverload
     args: Sequence[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
-    programs: int = 0
+    programs: Number = 0
     results: Sequence[View | None] = ()
     stream: int = 0
     waits: Sequence[int] = ()
     """The steps on other streams that it follows."""
     frees: Sequence[int] = ()
     """The results of calls that no later step needs."""
+    tiers: Sequence[int] = ()
+    """The tuning points near which it runs, unless that is all of them."""
+
+
+class ShapeDomain(NamedTuple):
+    """The shapes that a dynamic plan serves. Its first step writes the size table."""
+
+    symbols: dict[str, Sequence[int]]
+    """The least and the greatest value of each."""
+    formulas: list[str]
+    shapes: list[list[Number]]
+    inputs: list[View | None]
+    """Where each is copied to, unless it only conveys a size."""
+    volumes: list[int]
+    """The product of the symbols at each tuning point."""
 
 
 @dataclass
@@ -91,33 +119,46 @@ class Plan:
     arena_bytes: int
     unfused: list[str]
     """The op of each call that stands in for a kernel which the engine lacks."""
+    range: ShapeDomain | None = None
+
+    @property
+    def usual_steps(self) -> list[Step]:
+        """Those that run at the optimum shape."""
+        return [step for step in self.steps if not step.tiers or 0 in step.tiers]
 
     @property
     def summary(self) -> str:
-        launches = sum(isinstance(step.work, int) for step in self.steps)
+        steps = self.usual_steps
+        launches = sum(isinstance(step.work, int) for step in steps)
         listing = ", ".join(f"{count} {name}" for name, count in Counter(self.unfused).most_common())
         return (
-            f"of {len(self.steps)} steps, {launches} are Triton kernels, "
-            f"{len(self.steps) - launches - len(self.unfused)} are library calls that measured faster, "
+            f"of {len(steps)} steps, {launches} are Triton kernels, "
+            f"{len(steps) - launches - len(self.unfused)} are library calls that measured faster, "
             f"and {len(self.unfused)} are ATen's kernels{listing and f' ({listing})'}"
         )
 
     def to_bytes(self) -> bytes:
-        def view(one: View) -> list[Any]:
-            return [one.buffer, one.offset, one.shape, one.strides, dtype_name(one.dtype), one.mapped]
+        def reference(one: View | Formula) -> Any:
+            if isinstance(one, Formula):
+                return one.index
+            return [
+                one.buffer,
+                *value([one.offset, one.shape, one.strides]),
+                dtype_name(one.dtype),
+                one.mapped,
+            ]
 
         def value(one: Any) -> Any:
-            return serialization.encode_argument(one, View, view)
+            return serialization.encode_argument(one, View | Formula, reference)  # type: ignore[arg-type]
 
         def step(one: Step) -> dict[str, Any]:
             work = one.work if isinstance(one.work, int) else str(one.work)
             kwargs = {name: value(item) for name, item in one.kwargs.items()}
-            return vars(one) | {
-                "work": work,
-                "args": value(one.args),
-                "kwargs": kwargs,
-                "results": value(one.results),
-            }
+            return (
+                vars(one)
+                | {name: value(getattr(one, name)) for name in _ENCODED}
+                | {"work": work, "kwargs": kwargs}
+            )
 
         data = {
             "target": self.target,
@@ -126,25 +167,29 @@ class Plan:
             "steps": list(map(step, self.steps)),
             "arena_bytes": self.arena_bytes,
             "unfused": self.unfused,
+            "range": self.range and [self.range.symbols, *value(self.range[1:])],
         }
         cubins = [serialization.bytes_tensor(one.cubin) for one in self.kernels]
         return b"".join(packing.pack(data, [*cubins, *self.constants]))
 
     @staticmethod
     def from_bytes(packed: bytes, device: torch.device) -> Plan:
-        def view(one: list[Any]) -> View:
-            buffer, offset, shape, strides, dtype, mapped = one
+        def reference(one: Any) -> View | Formula:
+            if isinstance(one, int):
+                return Formula(one)
+            buffer, *layout, dtype, mapped = one
+            offset, shape, strides = value(layout)
             return View(buffer, offset, shape, strides, getattr(torch, dtype), mapped)
 
         def value(one: Any) -> Any:
             return serialization.decode_argument(
-                one, view, lambda saved: saved if saved.type == "cpu" else device
+                one, reference, lambda saved: saved if saved.type == "cpu" else device
             )
 
         def step(one: dict[str, Any]) -> Step:
             work = one["work"] if isinstance(one["work"], int) else serialization.find_operator(one["work"])
             kwargs = {name: value(item) for name, item in one["kwargs"].items()}
-            decoded = {name: value(one[name]) for name in ("args", "results")}
+            decoded = {name: value(one[name]) for name in _ENCODED}
             return Step(**one | decoded | {"work": work, "kwargs": kwargs})  # type: ignore[arg-type]
 
         try:
@@ -152,9 +197,9 @@ class Plan:
             pairs = zip(data["kernels"], tensors, strict=False)
             kernels = [Kernel(*one)._replace(cubin=serialization.tensor_bytes(cubin)) for one, cubin in pairs]
             steps, outputs = list(map(step, data["steps"])), value(data["outputs"])
+            shapes = data["range"] and ShapeDomain(data["range"][0], *value(data["range"][1:]))
         except (ValueError, KeyError, TypeError) as error:
             raise EngineError(f"it is no launch plan of this porosx: {summary(error)}") from error
         constants = [tensor.to(device) for tensor in tensors[len(kernels) :]]
-        return Plan(
-            Target(*data["target"]), kernels, constants, outputs, steps, data["arena_bytes"], data["unfused"]
-        )
+        target = Target(*data["target"])
+        return Plan(target, kernels, constants, outputs, steps, data["arena_bytes"], data["unfused"], shapes)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,15 +19,20 @@ from porosx.engines.triton.compiler import run_time_arguments
 from porosx.engines.triton.kernels.common import FusedOp, span
 from porosx.engines.triton.kernels.concat import Destinations
 from porosx.engines.triton.kernels.pointwise import copy, reshape
+from porosx.engines.triton.kernels.sizes import read_sizes_from_table
 from porosx.engines.triton.patterns import is_float
-from porosx.engines.triton.plan import ARENA, START, Kernel, Plan, Step, View
+from porosx.engines.triton.plan import ARENA, START, Formula, Kernel, Plan, ShapeDomain, Step, View
 from porosx.engines.triton.recorder import Call, Descriptor, Launch, Recorder, Work, empty, tensors_of
+from porosx.engines.triton.symbolic import RangeEnv, VariesError, always, largest, varies
+from porosx.errors import EngineError
 from porosx.ir.aliasing import storage
-from porosx.utils.compat import tree_leaves, tree_map, tree_map_only
+from porosx.ir.symbols import as_formula
+from porosx.utils.compat import enable_python_dispatcher, tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
 _MAX_FORKED = 64 << 20
 """Bytes that a fork may write. Past them the rest runs in order, since such tensors fill the GPU alone."""
+_MAX_SEARCHED = 1 << 16
 
 
 @dataclass
@@ -39,6 +46,19 @@ class Schedule:
 
 
 def record(graph: fx.GraphModule, recorder: Recorder) -> Schedule:
+    """With dynamic shapes all runs on one stream."""
+    if recorder.sizes is None:
+        schedule, steps = _record(graph, recorder)
+        _assign_streams(graph, steps, len(recorder.work), schedule)
+        return schedule
+    with enable_python_dispatcher():  # Only there can meta tensors have symbolic sizes.
+        schedule, _ = _record(graph, recorder)
+        read_sizes_from_table(recorder, recorder.sizes)
+    schedule.streams, schedule.waits = [0] * len(recorder.work), [[] for _ in recorder.work]
+    return schedule
+
+
+def _record(graph: fx.GraphModule, recorder: Recorder) -> tuple[Schedule, dict[fx.Node, range]]:
     schedule = Schedule([empty(one.shape, one.dtype) for one in ir.value(ir.placeholders(graph))])
     values: dict[fx.Node, Any] = dict(zip(ir.placeholders(graph), schedule.inputs, strict=True))
     values |= {node: recorder.constant(ir.attribute(node)) for node in graph.graph.find_nodes(op="get_attr")}
@@ -52,20 +72,25 @@ def record(graph: fx.GraphModule, recorder: Recorder) -> Schedule:
         else:
             values[node] = _unfused(recorder, node, args, kwargs)
         steps[node] = range(start, len(recorder.work))
+        if recorder.sizes and isinstance(values[node], torch.Tensor):
+            pairs = zip(values[node].shape, node.meta["val"].shape, strict=True)
+            if not all(always(found == captured) for found, captured in pairs):
+                raise VariesError(f"the shape of {node.name} has no one formula over the range")
     taken = {*map(storage, schedule.inputs), *recorder.constants}
     for result in map(values.__getitem__, ir.outputs(graph)):
-        whole = result.is_contiguous() and result.nbytes == result.untyped_storage().nbytes()
+        whole = (
+            result.is_contiguous() and result.numel() * result.itemsize == result.untyped_storage().nbytes()
+        )
         if storage(result) in taken or not whole or result.is_conj() or result.is_neg():
             result = copy(recorder, _addressable(recorder, result), empty(result.shape, result.dtype))
         schedule.outputs.append(result)
         taken.add(storage(result))
-    _assign_streams(graph, steps, len(recorder.work), schedule)
-    return schedule
+    return schedule, steps
 
 
 def _addressable(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
     """The kernels' offsets have 32 bits, which a small view of a large tensor can pass."""
-    if span(tensor) < 2**31:
+    if largest(span(tensor)) < 2**31:
         return tensor
     dense = empty(tensor.shape, tensor.dtype)
     recorder.call(aten.clone.default, [tensor], {"memory_format": torch.contiguous_format}, dense)
@@ -105,7 +130,7 @@ def _unfused(recorder: Recorder, node: fx.Node, args: Any, kwargs: Any) -> Any:
         return empty(
             fake.shape,
             fake.dtype,
-            sorted(range(fake.ndim), key=lambda axis: -like.stride()[axis]) if alike else None,
+            sorted(range(fake.ndim), key=lambda axis: -largest(like.stride()[axis])) if alike else None,
         )
 
     results = tree_map(new, node.meta["val"])
@@ -176,16 +201,21 @@ def assemble(
     work = recorder.work if work is None else work
     extent = {step: (fork[0], fork[-1]) for fork in schedule.forks for step in fork}
     lifetimes: dict[int, arena.Lifetime] = {}
-    for index, one in enumerate(work):
-        first, last = extent.get(index, (index, index))
-        for tensor in tensors_of(one):
-            new = arena.Lifetime(first, last, tensor.untyped_storage().nbytes())
+    uses = [(*extent.get(index, (index, index)), tensors_of(one)) for index, one in enumerate(work)]
+    formulas = _Formulas(recorder.sizes) if recorder.sizes and work is recorder.work else None
+    if formulas:  # A graph's launches cannot follow the caller's tensors, so those are copied.
+        read = {storage(tensor) for *_, tensors in uses for tensor in tensors}
+        inputs = [one for one in schedule.inputs if storage(one) in read]
+        uses = [(0, 0, inputs), *uses, (len(work), len(work), schedule.outputs)]
+    for first, last, tensors in uses:
+        for tensor in tensors:
+            new = arena.Lifetime(first, last, largest(tensor.untyped_storage().nbytes()))
             lifetimes[storage(tensor)] = lifetimes.get(storage(tensor), new)._replace(last=last)
     constants = [key for key in recorder.constants if key in lifetimes]
     results = [storage(r) for one in work if isinstance(one, Call) for r in one.results if r is not None]
-    results = [key for key in results if key not in set(map(storage, schedule.outputs))]
+    results = [] if formulas else [key for key in results if key not in set(map(storage, schedule.outputs))]
     keys = [*map(storage, schedule.inputs), *constants, *map(storage, schedule.outputs), *results]
-    numbers = {key: number for number, key in enumerate(keys, ARENA + 1)}
+    numbers = {key: number for number, key in enumerate(constants if formulas else keys, ARENA + 1)}
     offsets, size = arena.place({key: one for key, one in lifetimes.items() if key not in numbers})
     frees: dict[int, list[int]] = {}
     for key in results:
@@ -194,9 +224,10 @@ def assemble(
     def view(value: Any) -> Any:
         tensor = value.tensor if isinstance(value, Descriptor) else value
         if not isinstance(tensor, torch.Tensor):
-            return value
-        offset = offsets.get(storage(tensor), 0) + int(tensor.storage_offset()) * tensor.itemsize
-        layout = (list(tensor.shape), list(tensor.stride()), tensor.dtype, tensor is not value)
+            return formulas.of(value) if formulas else value
+        offset = view(offsets.get(storage(tensor), 0) + tensor.storage_offset() * tensor.itemsize)
+        shape = list(map(view if tensor is value else largest, tensor.shape))
+        layout = (shape, list(map(view, tensor.stride())), tensor.dtype, tensor is not value)
         return View(numbers.get(storage(tensor), ARENA), offset, *layout)
 
     distinct: dict[int, tuple[int, Kernel]] = {}
@@ -204,7 +235,8 @@ def assemble(
     for index, one in enumerate(work):
         if isinstance(one, Launch):
             number, _ = distinct.setdefault(id(kernels[one]), (len(distinct), kernels[one]))
-            step = Step(number, list(map(view, run_time_arguments(one))), programs=one.programs)
+            args = list(map(view, run_time_arguments(one)))
+            step = Step(number, args, programs=view(one.programs), tiers=one.tiers)
         else:
             args, kwargs = tree_map(view, (list(one.args), one.kwargs))
             step = Step(one.op, args, kwargs, results=list(map(view, one.results)))
@@ -217,4 +249,37 @@ def assemble(
     tensors, outputs = [recorder.constants[key] for key in constants], list(map(view, schedule.outputs))
     used = [kernel for _, kernel in distinct.values()]
     unfused = [one.op._schema.name for one in work if isinstance(one, Call) and one.choice is None]
-    return Plan(recorder.target, used, tensors, outputs, steps, size, unfused)
+    plan = Plan(recorder.target, used, tensors, outputs, steps, size, unfused)
+    if formulas:
+        shapes = [list(map(view, one.shape)) for one in schedule.inputs]
+        copies = [view(one) if storage(one) in lifetimes else None for one in schedule.inputs]
+        volumes = [math.prod(point.values()) for point in recorder.points]
+        plan.range = ShapeDomain(
+            formulas.symbols(schedule.inputs), list(formulas.places), shapes, copies, volumes
+        )
+    return plan
+
+
+class _Formulas:
+    """The distinct formulas of a plan, which the host evaluates for each call."""
+
+    def __init__(self, sizes: RangeEnv) -> None:
+        self._ranges = sizes.ranges
+        self._texts = functools.cache(as_formula)
+        self.places: dict[str, int] = {}
+
+    def of(self, value: Any) -> Any:
+        if not isinstance(value, ir.SYMBOLIC):
+            return value
+        if not varies(value):
+            return (int if isinstance(value, torch.SymInt) else float)(value)
+        return Formula(self.places.setdefault(self._texts(value.node.expr), len(self.places)))
+
+    def symbols(self, inputs: Sequence[torch.Tensor]) -> dict[str, Sequence[int]]:
+        """Each must be found again from the axes that depend on it alone."""
+        axes = [size.node.expr for one in inputs for size in one.shape if varies(size)]
+        for symbol, (low, _, high) in self._ranges.items():
+            alone = any(axis.free_symbols == {symbol} for axis in axes)
+            if symbol not in axes and not (alone and high - low < _MAX_SEARCHED):
+                raise EngineError("one of its dynamic sizes cannot be told from the shapes of its inputs")
+        return {str(symbol): (low, high) for symbol, (low, _, high) in self._ranges.items()}

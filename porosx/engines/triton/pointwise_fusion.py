@@ -12,6 +12,7 @@ from porosx import ir
 from porosx.engines.triton.expressions import Expression, expression_of, reduced_axis
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.patterns import fake, is_cast, without_casts
+from porosx.engines.triton.symbolic import source_of
 from porosx.passes.editing import names, source
 
 _MAX_OPS, _MAX_TENSORS, _MAX_EXTRAS = 32, 8, 4
@@ -105,6 +106,8 @@ def program_of(nodes: list[fx.Node], root: fx.Node | None = None) -> tuple[Epilo
             return variables[value]
         if isinstance(value, Expression):
             return lines.setdefault(value.template.format(*map(name_of, value.args)), f"v{len(lines)}")
+        if isinstance(value, torch.SymInt):
+            return lines.setdefault(f"tl.zeros((), tl.float32) + {source_of(value)}", f"v{len(lines)}")
         # As a tensor, so that Triton neither folds it as a Python number nor widens it to float64.
         number = torch.tensor(float(value), dtype=torch.float32, device="cpu").item()
         return lines.setdefault(f'tl.full((), float("{number!r}"), tl.float32)', f"v{len(lines)}")

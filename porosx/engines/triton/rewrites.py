@@ -111,8 +111,8 @@ def _as_plain_convolution(graph: fx.GraphModule, node: fx.Node) -> None:
     for size, stride, padding, length, out in zip(
         sizes, strides, paddings, fake(source(node)).shape[2:], wanted, strict=True
     ):
-        count = max(math.ceil(size / stride), math.ceil((padding + out) / stride) - length + 1)
-        spare = (length + count - 1) * stride - padding - out
+        count = max(math.ceil(size / stride), int(math.ceil((padding + out) / stride) - length + 1))
+        spare = int((length + count - 1) * stride - padding - out)
         unread = min(padding // stride, spare // stride, count - 1)
         taps.append(count)
         margins.append(count - 1 - unread)

@@ -29,7 +29,7 @@ def build(
     """The plan of a fused graph. Without a GPU nothing is timed, and each layer takes the first that fits."""
     rankings, compiler = _rankings.setdefault((device, target), {}), compiler or KernelCompiler(target)
     while True:
-        recorder = Recorder(target, device, rankings)
+        recorder = Recorder(target, device, rankings, graph.meta.get("sizes"))
         schedule = planner.record(graph, recorder)
         if recorder.untuned:  # A choice may change a layout, and with it a later problem.
             rankings |= _rank(recorder, compiler)

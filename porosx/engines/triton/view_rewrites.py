@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines.triton.patterns import fake, is_float
+from porosx.engines.triton.patterns import fake, is_dynamic, is_float
+from porosx.engines.triton.symbolic import varies
 from porosx.passes.editing import aten, names, replace, source
 
 _SPLITS = names("split split_with_sizes chunk")
@@ -21,6 +22,8 @@ def rewrite_views(graph: fx.GraphModule) -> None:
             node.target = aten.reshape.default
         elif node.target in (aten.contiguous.default, aten.clone.default):
             replace(node, source(node))
+        elif node.target is aten.expand_as.default and is_dynamic(node):
+            node.target, node.args = aten.expand.default, (source(node), list(fake(node).shape))
         elif ir.op_name(node) in _SPLITS and all(map(ir.is_getitem, node.users)):
             _split_as_slices(graph, node)
         elif node.target is aten.cat.default and is_float(node):
@@ -43,7 +46,7 @@ def _slice_of(node: fx.Node, axis: int) -> tuple[fx.Node, int, int] | None:
     if node.target is not aten.slice.Tensor or len(node.all_input_nodes) != 1:
         return None
     x, along, start, end, step = ir.arguments(node).values()
-    if step != 1 or (along - axis) % fake(x).ndim:
+    if step != 1 or (along - axis) % fake(x).ndim or varies(fake(x).shape[axis], start, end):
         return None
     return x, *slice(start, end).indices(fake(x).shape[axis])[:2]  # type: ignore[return-value]
 

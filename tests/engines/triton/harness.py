@@ -1,9 +1,12 @@
 """Plan and run a graph: on a GPU, and else with each launch in Triton's interpreter."""
 
+import dataclasses
+import functools
+
 import torch
 
 from porosx import ir
-from porosx.engines.triton import executor, fusion, tuning
+from porosx.engines.triton import dynamic, executor, fusion, tuning
 from porosx.engines.triton.compiler import run_time_arguments
 from porosx.engines.triton.plan import Kernel, Plan, Target
 from porosx.engines.triton.recorder import Descriptor
@@ -21,7 +24,7 @@ class Interpreter:
         self.launches = list(launches)
         return {one: Kernel(str(index), b"", 0, 0, 0, []) for index, one in enumerate(self.launches)}
 
-    def launch(self, plan, step, memory):
+    def launch(self, plan, step, memory, programs=None, numbers=None):
         from triton.tools.tensor_descriptor import TensorDescriptor
 
         launch = self.launches[int(plan.kernels[step.work].name)]
@@ -29,16 +32,35 @@ class Interpreter:
 
         def real(arg):
             if type(arg) is list:
-                return tuple(map(real, arg))
+                return tuple(numbers or map(real, arg))
             if not isinstance(arg, torch.Tensor | Descriptor):
                 return arg
-            tensor = executor.tensor_of(views[id(arg)], memory)
+            view = views[id(arg)]
             if isinstance(arg, Descriptor):
-                return TensorDescriptor.from_tensor(tensor, list(arg.block))
+                return TensorDescriptor.from_tensor(executor.tensor_of(view, memory), list(arg.block))
+            tensor = executor.tensor_of(dataclasses.replace(view, shape=[], strides=[]), memory)
             return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 
         # The interpreter has none of Hopper's inline assembly.
-        launch.kernel[(step.programs,)](*map(real, launch.args[:-1]), False)
+        launch.kernel[(programs or step.programs,)](*map(real, launch.args[:-1]), False)
+
+
+class Launcher:
+    """A recording keeps its grids, as a CUDA graph does."""
+
+    def __init__(self, interpreter, plan, memory):
+        self.run = lambda step, *how: interpreter.launch(plan, step, memory, *how)
+        self.write_sizes = functools.partial(self.run, plan.steps[0], 1)
+
+    def launch(self, steps, grids):
+        for step, programs in zip(steps, grids, strict=True):
+            self.run(step, programs)
+
+    def replays(self):
+        return True
+
+    def record(self, steps, grids):
+        return functools.partial(self.launch, steps, grids)
 
 
 def planned(graph, device, target=AMPERE):
@@ -55,6 +77,10 @@ def planned(graph, device, target=AMPERE):
     arena = torch.full((plan.arena_bytes,), 0xFF, dtype=torch.uint8, device=device)  # NaN
     if compiler is None:
         return names, plan, executor.TritonExecutable(plan, device).session(arena)
+    if plan.range:
+        memory = dict(enumerate([arena, *plan.constants]))
+        launcher = Launcher(compiler, plan, memory)
+        return names, plan, dynamic.DynamicSession(plan, dynamic.Sizes(plan), memory, launcher)
     return (
         names,
         plan,

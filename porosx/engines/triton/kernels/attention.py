@@ -15,6 +15,7 @@ from porosx.engines.triton.kernels.common import (
     Pointer,
     Size,
     Tile,
+    alignment,
     kernel,
     multiple,
     wait_for_inputs,
@@ -23,12 +24,15 @@ from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.pointwise import MAX_ROW_LENGTH, Pointwise, copy, memory_order, reshape
 from porosx.engines.triton.kernels.tma import can_map
 from porosx.engines.triton.recorder import Recorder, empty
+from porosx.engines.triton.symbolic import always, largest, varies
 
 MAX_HEAD = 256
 _MAX_SCORES = 2**28
 _CUDNN, _FLASH = "cudnn", "flash"
 _LIBRARY_FROM = 512
 """Keys. With fewer, a library gains less than its launch costs."""
+_SKIP_FROM, _MAX_PADDING = 512, 8192
+"""The numbers of keys at which a padding mask is first scanned for its open part."""
 
 
 @kernel
@@ -39,12 +43,16 @@ def _attention(
     v_batch: Size, v_head: Size, v_row: Size, mask_batch: Size, mask_head: Size,
     mask_row: tl.constexpr, mask_column: tl.constexpr, mask_vec: tl.constexpr,
     queries: tl.constexpr, keys: tl.constexpr, size: tl.constexpr, scale: tl.constexpr,
-    kv_group: tl.constexpr, causal: tl.constexpr,
-    tile_d: tl.constexpr, tile_q: tl.constexpr, tile_k: tl.constexpr, hopper: tl.constexpr,
+    kv_group: tl.constexpr, causal: tl.constexpr, padding: tl.constexpr,
+    tile_d: tl.constexpr, tile_q: tl.constexpr, tile_k: tl.constexpr, ragged: tl.constexpr,
+    hopper: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`kv_group` query heads share each head of keys and values. `spans` has each tile's keys, if not all."""
+    """`kv_group` query heads share each head of keys and values. `spans` has each tile's keys, if not all.
+
+    With `padding` the mask is one row of at most so many booleans, whose closed ends are skipped.
+    """
     log2_e: tl.constexpr = 1.4426950408889634
-    q_tiles: tl.constexpr = (queries + tile_q - 1) // tile_q
+    q_tiles = (queries + tile_q - 1) // tile_q
     pair = tl.program_id(0) // q_tiles
     batch, head = pair // heads, pair % heads
     q_tile = q_tiles - 1 - tl.program_id(0) % q_tiles  # Under a causal mask the last take longest.
@@ -62,6 +70,12 @@ def _attention(
     key_start, key_end = 0, tl.minimum(keys, (q_tile + 1) * tile_q) if causal else keys
     if spans is not None:
         key_start, key_end = tl.load(spans + 2 * q_tile) // tile_k * tile_k, tl.load(spans + 2 * q_tile + 1)
+    if padding:
+        every = tl.arange(0, padding)
+        start = pair // mask_heads * mask_batch + pair % mask_heads * mask_head
+        is_open = tl.load(mask + (start + every * mask_column), every < keys, 0) != 0
+        key_start = tl.min(tl.where(is_open, every, keys)) // tile_k * tile_k
+        key_end = tl.minimum(key_end, tl.max(tl.where(is_open, every + 1, 0)))
     for k0 in range(key_start, key_end, tile_k):
         key = k0 + tl.arange(0, tile_k)
         present = (key[:, None] < keys) & (d < size)
@@ -80,7 +94,7 @@ def _attention(
                 scores = tl.where(given != 0, scores, -float("inf"))
         if causal:
             scores = tl.where(key[None, :] <= row, scores, -float("inf"))
-        if keys % tile_k:
+        if ragged:
             scores = tl.where(key[None, :] < keys, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         safe_max = tl.where(new_max == -float("inf"), 0.0, new_max)
@@ -119,42 +133,57 @@ class Attention(FusedOp):
             *k.stride()[:3],
             *v.stride()[:3],
             *mask_strides,
-            math.gcd(16, *mask_strides[:2]),
+            alignment(*mask_strides[:2], most=16),
         )
         padded = max(16, triton.next_power_of_2(size))
-        sizes = (queries, keys, size, self.scale, heads // k.shape[1], self.causal, padded)
+        most = max(16, triton.next_power_of_2(largest(keys)))
+        one_row = mask is not None and mask.dtype == torch.bool and always(mask_strides[2] == 0)
+        skips = one_row and most <= _MAX_PADDING and (varies(keys) or keys >= _SKIP_FROM)
+        sizes = (queries, keys, size, self.scale, int(heads // k.shape[1]), self.causal, most * skips, padded)
+        result = empty(q.shape, q.dtype, [0, 2, 1, 3])
 
         def run(tile: Tile | str) -> torch.Tensor:
             if isinstance(tile, str):
                 return self._by_library(recorder, tile, q, k, v)
-            (rows, columns, warps, stages), result = tile, empty(q.shape, q.dtype, [0, 2, 1, 3])
+            rows, columns, warps, stages = tile
             pointers = (q, k, v, mask, recorder.constant(self._spans_of(rows)), result)
-            arguments = (*pointers, heads, self.grouping[1], *strides, *sizes, rows, columns)
+            arguments = (
+                *pointers,
+                heads,
+                self.grouping[1],
+                *strides,
+                *sizes,
+                rows,
+                columns,
+                not always(keys % columns == 0),
+            )
             recorder.launch(
                 _attention, batch * heads * math.ceil(queries / rows), *arguments, warps=warps, stages=stages
             )
             return result
 
-        most, few = max(16, triton.next_power_of_2(keys)), batch * heads * queries < 2**14
-        shapes = [
-            (64, 64, 4),
-            (64, 128, 4),
-            *([(16, 128, 4), (32, 128, 2), (64, 256, 4)] if few else [(64, 32, 4), (128, 64, 8)]),
-        ]
-        tiles = [
-            (rows, min(columns, most), warps, 1 if keys <= columns else 3) for rows, columns, warps in shapes
-        ]
-        if size > 64:  # With wide heads and a mask, only a shallow pipeline fits the smaller GPUs.
-            tiles += [(64, min(64, most), 4, 2), (32, min(32, most), 4, 1)]
         whole = (
             mask is None
+            and not varies(batch, queries, keys)
             and keys >= _LIBRARY_FROM
             and (queries == keys or not self.causal)
             and all(map(can_map, (q, k, v)))
         )
-        candidates = [*dict.fromkeys(tiles), *([_CUDNN, _FLASH] if whole else [])]
+
+        def candidates() -> list[Tile | str]:
+            few, usual = recorder.expected(batch * heads * queries) < 2**14, recorder.expected(keys)
+            others = [(16, 128, 4), (32, 128, 2), (64, 256, 4)] if few else [(64, 32, 4), (128, 64, 8)]
+            widest = max(16, triton.next_power_of_2(usual))
+            tiles = [
+                (rows, min(columns, widest), warps, 1 if usual <= columns else 3)
+                for rows, columns, warps in [(64, 64, 4), (64, 128, 4), *others]
+            ]
+            if size > 64:  # With wide heads and a mask, only a shallow pipeline fits the smaller GPUs.
+                tiles += [(64, min(64, widest), 4, 2), (32, min(32, widest), 4, 1)]
+            return [*dict.fromkeys(tiles), *([_CUDNN, _FLASH] if whole else [])]
+
         masking = (mask is not None and mask.dtype, self.causal, self.reachable is None)
-        return recorder.choose(("attention", *q.shape, *k.shape, q.dtype, *masking, whole), candidates, run)
+        return recorder.choose(("attention", *q.shape, *k.shape, q.dtype, *masking), candidates, run)
 
     def _spans_of(self, rows: int) -> torch.Tensor | None:
         """For each tile of queries, where the keys that it may see start and end."""
@@ -181,9 +210,7 @@ class Attention(FusedOp):
 
 
 def _aligned(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
-    aligned = tensor.stride(3) == 1 and not any(
-        step % 8 for step in (tensor.storage_offset(), *tensor.stride()[:3])
-    )
+    aligned = tensor.stride(3) == 1 and alignment(tensor.storage_offset(), *tensor.stride()[:3]) == 8
     return tensor if aligned else copy(recorder, tensor, empty(tensor.shape, tensor.dtype))
 
 
@@ -219,5 +246,5 @@ class WideAttention(FusedOp):
             recorder.call(aten.bmm.default, [softmax(recorder, scores), c], {}, result)
             return result.view(q.shape)
 
-        fits = keys <= MAX_ROW_LENGTH and math.prod(shape) * keys <= _MAX_SCORES
+        fits = not varies(*shape, keys) and keys <= MAX_ROW_LENGTH and math.prod(shape) * keys <= _MAX_SCORES
         return recorder.choose(("wide attention", *q.shape, keys, q.dtype), [False, True][: 1 + fits], run)

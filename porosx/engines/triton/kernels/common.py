@@ -14,12 +14,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.recorder import empty
+from porosx.engines.triton.symbolic import Int, factor
 
 Pointer: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 Blocks: TypeAlias = tl.tuple
 Size: TypeAlias = tl.tensor
-"""An argument while tiles are timed, so that layers share compiled kernels, and a constant afterwards."""
+"""An argument while tiles are timed, so that layers share compiled kernels, and then a constant, if fixed."""
 Tile = tuple[int, ...]
 kernel: Callable[[Callable[..., None]], Any] = triton.jit
 
@@ -59,9 +60,9 @@ def span(tensor: torch.Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def alignment(*numbers: int) -> int:
-    """How many elements, up to 8, one vectorised load can take, given these sizes and strides."""
-    return math.gcd(8, *numbers)
+def alignment(*numbers: Int, most: int = 8) -> int:
+    """How many elements, up to `most`, one vectorised load can take, given these sizes and strides."""
+    return math.gcd(most, *map(factor, numbers))
 
 
 @triton.jit

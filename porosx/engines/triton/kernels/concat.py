@@ -17,6 +17,7 @@ from porosx.engines.triton.kernels.gemm import Gemm
 from porosx.engines.triton.kernels.pointwise import Pointwise, copy
 from porosx.engines.triton.kernels.resize import Resize
 from porosx.engines.triton.recorder import Recorder, empty
+from porosx.engines.triton.symbolic import largest
 from porosx.ir.aliasing import storage
 
 
@@ -68,7 +69,7 @@ class Destinations:
         self._outputs = set(filter(_stores_any_layout, ir.outputs(graph)))
         # The largest comes first: in a dense block, the smaller ones are then slices of it.
         concats = (node for node in ir.calls(graph) if isinstance(node.target, Concat))
-        for node in sorted(concats, key=lambda one: -one.meta["val"].numel()):
+        for node in sorted(concats, key=lambda one: -largest(one.meta["val"].numel())):
             op, start = node.target, 0
             assert isinstance(op, Concat)
             for part in node.args:

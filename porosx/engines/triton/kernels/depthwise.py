@@ -163,7 +163,11 @@ class Depthwise(FusedOp):
         if window.out[1] == 1:
             tiles = [(512, 1, 2), (1024, 1, 4)]
         else:
-            tiles = [(256, 2, 4), (512, 2, 2)] if tensors[0].numel() < 2**19 else [(512, 7, 4), (512, 4, 4)]
+            tiles = (
+                [(256, 2, 4), (512, 2, 2)]
+                if recorder.expected(tensors[0].numel()) < 2**19
+                else [(512, 7, 4), (512, 4, 4)]
+            )
         recorder.choose(
             ("depthwise", *x.shape, window, self.weight is None, self.epilogue.cost(views)), tiles, run
         )

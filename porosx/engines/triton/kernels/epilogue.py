@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import linecache
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
-import xxhash
 
 from porosx.engines.triton.kernels.activations import activate
+from porosx.engines.triton.kernels.generated import jit, size_loads
+from porosx.engines.triton.symbolic import Int, source_of
 
 _TEMPLATE = """
-def {name}(stage: tl.constexpr, acc, early, operands, row, column, row_ok, column_ok, columns,
-           hopper: tl.constexpr):
+def {{name}}(stage: tl.constexpr, acc, early, operands, row, column, row_ok, column_ok, columns,
+             hopper: tl.constexpr):
+    {sizes}
     if early is None:
         loaded = (column, {loads})
     else:
@@ -93,22 +91,8 @@ class Epilogue(NamedTuple):
             ),
             "mask": mask,
         }
-        return list(tensors), _function(**fields)
-
-
-@functools.lru_cache(maxsize=4096)
-def _function(**fields: str) -> Any:
-    name = f"epilogue_{xxhash.xxh3_64_hexdigest(repr(fields).encode())}"
-    source, file = _TEMPLATE.format(name=name, **fields).lstrip(), f"<porosx {name}>"
-    linecache.cache[file] = (
-        len(source),
-        None,
-        source.splitlines(keepends=True),
-        file,
-    )  # Triton reads the source.
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "activate": activate}
-    exec(compile(source, file, "exec", dont_inherit=True), scope)
-    return triton.jit(scope[name])
+        sizes = "\n    ".join(size_loads(" ".join(fields.values()), f"operands[{len(tensors)}]"))
+        return list(tensors), jit("epilogue", _TEMPLATE.format(sizes=sizes, **fields), activate=activate)
 
 
 def _offset(tensor: torch.Tensor, column_axes: int) -> str:
@@ -117,8 +101,8 @@ def _offset(tensor: torch.Tensor, column_axes: int) -> str:
     return " + ".join([*_terms("row", axes[:split]), *_terms("column", axes[split:])]) or "0"
 
 
-def _terms(index: str, axes: Sequence[tuple[int, int]]) -> list[str]:
-    merged: list[tuple[int, int]] = []
+def _terms(index: str, axes: Sequence[tuple[Int, Int]]) -> list[str]:
+    merged: list[tuple[Int, Int]] = []
     for size, stride in reversed(axes):
         if merged and stride == merged[-1][0] * merged[-1][1]:
             merged[-1] = merged[-1][0] * size, merged[-1][1]
@@ -126,11 +110,8 @@ def _terms(index: str, axes: Sequence[tuple[int, int]]) -> list[str]:
             merged.append((size, stride))
     terms, inner = [], 1
     for place, (size, stride) in enumerate(merged, 1):
-        steps = [
-            f" // {inner}" * (inner > 1),
-            f" % {size}" * (place < len(merged)),
-            f" * {stride}" * (stride > 1),
-        ]
-        terms += [index + "".join(steps)] if stride else []
+        steps = (("//", inner), ("%", size if place < len(merged) else 1), ("*", stride))
+        if stride != 0:
+            terms.append(index + "".join(f" {sign} {source_of(by)}" for sign, by in steps if by != 1))
         inner *= size
     return terms

@@ -17,6 +17,7 @@ from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.implicit_gemm import implicit_gemm
 from porosx.engines.triton.kernels.pointwise import copy, dense, pitched, pointwise
 from porosx.engines.triton.recorder import Recorder, empty
+from porosx.engines.triton.symbolic import varies
 
 FEW_CHANNELS = 4
 """With up to this many channels, an image is read in place, in whatever layout and type."""
@@ -77,7 +78,7 @@ class Gemm(FusedOp):
             tensors = self.operands((*x.shape[:-1], filters), None, extras, out)
             result = self._choose(recorder, pitched(recorder, x), None, tensors, free=out is None)
             return tensors[0] if result is None else result
-        shape = (len(x), filters // shuffle**2, *(size * shuffle for size in window.out))
+        shape = (x.shape[0], filters // shuffle**2, *(size * shuffle for size in window.out))
         tensors = self.operands(shape, channels_last(x.ndim), extras, out)
         views = [one.movedim(1, -1) for one in tensors]
         if shuffle > 1:
@@ -111,7 +112,7 @@ class Gemm(FusedOp):
         """`views` are the operands with the filters last. A `free` result may come back elsewhere."""
         filters, depth, window, target = len(self.weight), self._depth, self.window, recorder.target
         channels, group_n = x.shape[-1] // self.groups, filters // self.groups
-        images = 1 if gate is None else len(gate)
+        images = 1 if gate is None else gate.shape[0]
         rows, parts = views[0].numel() // filters // images, images * self.groups
         vec_in = alignment(channels, *x.stride()[:-1]) if x.stride(-1) == 1 else 1
         vec_out, column_axes = alignment(group_n), 3 if self.shuffle > 1 else 1
@@ -135,20 +136,23 @@ class Gemm(FusedOp):
 
         in_halves = x.dtype == weight.dtype != torch.float32
         plain = gate is None and self.groups == 1 and in_halves and vec_in == 8 and tma.can_map(x)
-        size, mapped = (parts, rows, group_n, depth), plain and target.is_hopper
-        candidates = tiles.for_gemm(*size, target, weight.itemsize, mapped and x.ndim == 2 and vec_out == 8)
-        if mapped and window and x.ndim > 2 and set(window.stride) == {1}:
-            candidates = tiles.with_tma_convolutions(
-                candidates, rows, filters, channels, depth, self._fold(x), target
-            )
-        symmetric = window is None or window.is_symmetric(x.shape[1:-1])
-        if plain and symmetric and vec_out == 8 and rows * filters * depth >= _LIBRARY_FROM:
-            candidates = [*candidates, _LIBRARY]
+        mapped = plain and target.is_hopper
+
+        def candidates() -> list[Tile]:
+            size = (*map(recorder.expected, (parts, rows)), group_n, depth)
+            found = tiles.for_gemm(*size, target, weight.itemsize, mapped and x.ndim == 2 and vec_out == 8)
+            if mapped and window and x.ndim > 2 and set(window.stride) == {1}:
+                found = tiles.with_tma_convolutions(
+                    found, size[1], filters, channels, depth, self._fold(x), target
+                )
+            if not plain or vec_out != 8 or varies(rows) or rows * filters * depth < _LIBRARY_FROM:
+                return found
+            return [*found, _LIBRARY] if window is None or window.is_symmetric(x.shape[1:-1]) else found
+
         geometry = window and window._replace(padding=())
         cost = (self.epilogue.cost(views), self.epilogue.dtype, x.dtype, weight.dtype)
-        return recorder.choose(
-            ("gemm", *size, geometry, vec_in, gate is None, cost, *candidates), candidates, run
-        )
+        problem = ("gemm", parts, rows, group_n, depth, geometry, vec_in, gate is None, cost)
+        return recorder.choose(problem, candidates, run)
 
     def _fold(self, x: torch.Tensor) -> int:
         """How many rows of a narrow convolution's result to compute as one, with as many times the filters.
@@ -232,7 +236,7 @@ class UpsampledConvolution(FusedOp):
         extras: Sequence[torch.Tensor] = (),
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        shape = (len(image), len(self.weight), *(2 * size for size in self.window.out))
+        shape = (image.shape[0], len(self.weight), *(2 * size for size in self.window.out))
         tensors = self.operands(shape, channels_last(4), extras, out)
         if image.stride(1) != 1:
             image = copy(recorder, image, empty(image.shape, image.dtype, channels_last(4)))

@@ -26,6 +26,7 @@ from porosx.engines.triton.kernels.common import (
     wait_for_inputs,
 )
 from porosx.engines.triton.kernels.epilogue import Epilogue
+from porosx.engines.triton.kernels.index_map import IndexMap
 from porosx.engines.triton.kernels.pointwise import dense, memory_order, pointwise
 from porosx.engines.triton.recorder import Recorder
 from porosx.ir import aliasing
@@ -96,6 +97,8 @@ class LayoutTransform(FusedOp):
     """The chain without its casts."""
     for_images: bool = False
     """Whether the result is best laid out with its channels last."""
+    by_index: IndexMap | None = None
+    """The copy where sizes vary, and so no table can hold the offsets."""
     _tables: dict[tuple[int, ...], _GatherTable | _Strided] = field(default_factory=dict)
 
     def __call__(
@@ -109,6 +112,8 @@ class LayoutTransform(FusedOp):
         order = memory_order(x) if moved.shape == x.shape and 0 not in x.stride() else list(range(moved.ndim))
         order = channels_last(moved.ndim) if self.for_images else order
         if aliasing.storage(moved) != aliasing.storage(x):
+            if self.by_index:
+                return self.by_index(recorder, x, extras=extras, out=out)
             if x.stride() not in self._tables:
                 self._tables[x.stride()] = self._table(x, order, recorder.device)
             table = self._tables[x.stride()]

@@ -10,9 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
-from porosx.engines.triton.kernels.common import Blocks, FusedOp, Tile, kernel, wait_for_inputs
+from porosx.engines.triton.kernels.common import Blocks, FusedOp, Size, Tile, kernel, wait_for_inputs
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.recorder import Recorder, empty
+from porosx.engines.triton.symbolic import Int, always, largest, varies
 
 MAX_ROW_LENGTH = 16384
 """Of a reduction, whose row is held in registers."""
@@ -22,10 +23,10 @@ _LARGE = 2**19
 
 @kernel
 def _pointwise(
-    operands: Blocks, program: tl.constexpr, rows: tl.constexpr, columns: tl.constexpr,
+    operands: Blocks, program: tl.constexpr, rows: Size, columns: Size,
     tile_r: tl.constexpr, tile_c: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
-    c_tiles: tl.constexpr = (columns + tile_c - 1) // tile_c
+    c_tiles = (columns + tile_c - 1) // tile_c
     row = tl.program_id(0) // c_tiles * tile_r + tl.arange(0, tile_r)[:, None]
     column = tl.program_id(0) % c_tiles * tile_c + tl.arange(0, tile_c)[None, :]
     wait_for_inputs(hopper)
@@ -36,7 +37,7 @@ def _pointwise(
 class Pointwise(FusedOp):
     """Its `epilogue` is the whole program."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Int, ...]
     axis: int | None = None
     """Of the operands once they are broadcast, if the program reduces over one."""
 
@@ -56,7 +57,7 @@ class Pointwise(FusedOp):
             [one.permute(order) for one in (spread, *tensors)], 1, out.shape != leader.shape
         )
         length = leader.shape[axis]
-        rows, padded = leader.numel() // length, triton.next_power_of_2(length)
+        rows, padded = leader.numel() // length, triton.next_power_of_2(largest(length))
 
         def run(tile: Tile) -> None:
             recorder.launch(
@@ -74,7 +75,14 @@ class Pointwise(FusedOp):
             self.epilogue,
             *(one.dtype for one in tensors),
         )
-        recorder.choose(problem, list(dict.fromkeys(tiles)), run)
+        # Its program has the sizes in it, so only fixed ones can be timed.
+        recorder.choose(
+            problem,
+            tiles[:1]
+            if varies(rows, length, *(n for one in bound[0] for n in one.stride()))
+            else list(dict.fromkeys(tiles)),
+            run,
+        )
         return out
 
 
@@ -87,10 +95,10 @@ def pointwise(
     inner = next((axis for axis, size in enumerate(shape) if size > 1 and leader.stride(axis) == 1), -1)
     split = inner + 1 if math.prod(shape[inner + 1 :]) > 1 and not _is_broadcast(leader) else 0
     rows, columns = math.prod(shape[:split]), math.prod(shape[split:])
-    elements, warps = (2048, 4) if out.numel() > _LARGE else (512, 2)
+    elements, warps = (2048, 4) if recorder.expected(out.numel()) > _LARGE else (512, 2)
     # A transposition takes square tiles, so that both its loads and its stores are coalesced.
-    least = elements // min(64, triton.next_power_of_2(shape[inner])) if split else elements
-    tile_c = min(least, triton.next_power_of_2(columns))
+    least = elements // min(64, triton.next_power_of_2(largest(shape[inner]))) if split else elements
+    tile_c = min(least, triton.next_power_of_2(largest(columns)))
     tile_r = elements // tile_c if split else 1
     bound = program.bind_alone(tensors, len(shape) - split, reduced=False)
     programs = math.ceil(rows / tile_r) * math.ceil(columns / tile_c)
@@ -100,7 +108,7 @@ def pointwise(
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """Its axes, from the outermost in memory."""
-    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+    return sorted(range(tensor.ndim), key=lambda axis: -largest(tensor.stride()[axis]))
 
 
 def _is_broadcast(tensor: torch.Tensor) -> bool:
@@ -110,13 +118,21 @@ def _is_broadcast(tensor: torch.Tensor) -> bool:
 def _leader(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """The first of those with the most distinct elements."""
     return max(
-        tensors, key=lambda one: math.prod(n for n, step in zip(one.shape, one.stride(), strict=True) if step)
+        tensors,
+        key=lambda one: math.prod(
+            largest(n) for n, step in zip(one.shape, one.stride(), strict=True) if step
+        ),
     )
+
+
+def is_addressable(x: torch.Tensor) -> bool:
+    """Whether it has elements, and few enough for the kernels, which index in 32 bits."""
+    return always(x.numel() > 0) and largest(x.numel()) < 2**30
 
 
 def copy(recorder: Recorder, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """`out` is a whole new buffer, unless both hold floats."""
-    if x.dtype in FLOATS and 0 < x.numel() < 2**30:
+    if x.dtype in FLOATS and is_addressable(x):
         return pointwise(recorder, Epilogue(out.dtype), [x], out)
     recorder.call(torch.ops.aten.clone.default, [x], {"memory_format": torch.contiguous_format}, out)
     return out

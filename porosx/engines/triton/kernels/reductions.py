@@ -55,7 +55,7 @@ class GlobalAvgPool(FusedOp):
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         x, tensors = dense(recorder, x.movedim(1, -1)), self.operands(self.shape, None, extras, out)
-        images, pixels, channels = len(x), math.prod(x.shape[1:-1]), x.shape[-1]
+        images, pixels, channels = x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]
 
         def run(tile: Tile) -> None:
             bound = self.epilogue.bind(tensors, len(self.shape) - 1, recorder.tuning)
@@ -74,13 +74,13 @@ class GlobalAvgPool(FusedOp):
 
         few = [(64, 16, 4), (64, 64, 4), (256, 16, 4)]
         many = [(256, 32, 4), (1024, 8, 8), (4096, 8, 16), (512, 32, 8)]
-        recorder.choose(("mean", *x.shape, x.dtype), few if pixels <= 256 else many, run)
+        recorder.choose(("mean", *x.shape, x.dtype), few if recorder.expected(pixels) <= 256 else many, run)
         return tensors[0]
 
 
 @kernel
 def _channel_sums(
-    x: Pointer, sums: Pointer, pixels: tl.constexpr, channels: tl.constexpr, pitch: tl.constexpr,
+    x: Pointer, sums: Pointer, pixels: Size, channels: tl.constexpr, pitch: tl.constexpr,
     chunks: tl.constexpr, tile_p: tl.constexpr, tile_c: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """Over a chunk of an image, each channel's sum and sum of squares.
@@ -106,8 +106,8 @@ def _channel_sums(
 
 @kernel
 def _group_affine(
-    x: Pointer, sums: Pointer, weight: Pointer, bias: Pointer, out: Pointer, images: tl.constexpr,
-    pixels: tl.constexpr, channels: tl.constexpr, pitch: tl.constexpr, chunks: tl.constexpr,
+    x: Pointer, sums: Pointer, weight: Pointer, bias: Pointer, out: Pointer, images: Size,
+    pixels: Size, channels: tl.constexpr, pitch: tl.constexpr, chunks: tl.constexpr,
     size: tl.constexpr, eps: tl.constexpr, tile_k: tl.constexpr, tile_c: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """From those sums, the mean, the scale and the shift of one group of `size` channels."""
@@ -150,7 +150,8 @@ class GroupStatistics(FusedOp):
         pixels, size = math.prod(extent), channels // self.groups
         tile_c = min(64, triton.next_power_of_2(channels))
         tile_p, parts = 4096 // tile_c, images * math.ceil(channels / tile_c)
-        chunks = max(1, min(math.ceil(pixels / (2 * tile_p)), 4 * recorder.target.sm_count // parts))
+        most = 4 * recorder.target.sm_count // recorder.expected(parts)
+        chunks = max(1, min(math.ceil(recorder.expected(pixels) / (2 * tile_p)), most))
         sums, out = (
             empty((images, chunks, 2, channels), torch.float32),
             empty((3, images, channels), torch.float32),

@@ -15,6 +15,7 @@ from porosx.engines.triton.kernels.common import (
     Blocks,
     FusedOp,
     Pointer,
+    Size,
     channels_last,
     kernel,
     wait_for_inputs,
@@ -38,7 +39,7 @@ class Taps(NamedTuple):
 @kernel
 def _resize(
     x: Pointer, y_places: Pointer, y_weights: Pointer, x_places: Pointer, x_weights: Pointer,
-    operands: Blocks, epilogue: tl.constexpr, rows: tl.constexpr, channels: tl.constexpr,
+    operands: Blocks, epilogue: tl.constexpr, rows: Size, channels: tl.constexpr,
     height: tl.constexpr, width: tl.constexpr, taps_y: tl.constexpr, taps_x: tl.constexpr,
     image_step: tl.constexpr, channel_step: tl.constexpr, row_step: tl.constexpr, pixel_step: tl.constexpr,
     tile_r: tl.constexpr, tile_c: tl.constexpr, hopper: tl.constexpr,
@@ -73,7 +74,7 @@ class Resize(FusedOp):
     ) -> torch.Tensor:
         (taps_y, height), (taps_x, width) = self.vertical.places.shape, self.horizontal.places.shape
         tensors = self.operands((*x.shape[:2], height, width), channels_last(4), extras, out)
-        rows, channels = len(x) * height * width, x.shape[1]
+        rows, channels = x.shape[0] * height * width, x.shape[1]
         tile_c = min(128 if tensors[0].stride(1) == 1 else 8, triton.next_power_of_2(channels))
         tile_r = 2048 // tile_c
         tables = map(recorder.constant, (*self.vertical, *self.horizontal))

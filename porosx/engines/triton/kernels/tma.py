@@ -22,12 +22,13 @@ from porosx.engines.triton.kernels.common import (
 )
 from porosx.engines.triton.kernels.depthwise import ConvGeometry
 from porosx.engines.triton.recorder import Descriptor, Recorder
+from porosx.engines.triton.symbolic import varies
 
 
 @triton.jit
 def _gemm_tile(
     tile: Size, x: Pointer, weight: Pointer, bias: Pointer, out: Pointer,
-    operands: Blocks, epilogue: tl.constexpr, rows: Size, filters: Size, depth: Size,
+    operands: Blocks, epilogue: tl.constexpr, rows: Size, filters: Size, depth: Size, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     tile_m: tl.constexpr = x.block_shape[0]
     tile_n: tl.constexpr = weight.block_shape[0]
@@ -39,9 +40,9 @@ def _gemm_tile(
     m, n = row + tl.arange(0, tile_m)[:, None], column + tl.arange(0, tile_n)[None, :]
     acc += tl.load(bias + n, n < filters)
     if out is None:
-        epilogue("store", acc, None, operands, m, n, m < rows, n < filters, filters, True)
+        epilogue("store", acc, None, operands, m, n, m < rows, n < filters, filters, hopper)
     else:
-        acc = epilogue("compute", acc, None, operands, m, n, m < rows, n < filters, filters, True)
+        acc = epilogue("compute", acc, None, operands, m, n, m < rows, n < filters, filters, hopper)
         out.store([row, column], acc.to(out.dtype))
 
 
@@ -57,9 +58,9 @@ def _tma_gemm(
     wait_for_inputs(hopper)
     if persistent:
         for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
-            _gemm_tile(tile, x, weight, bias, out, operands, epilogue, rows, filters, depth)
+            _gemm_tile(tile, x, weight, bias, out, operands, epilogue, rows, filters, depth, hopper)
     else:
-        _gemm_tile(tl.program_id(0), x, weight, bias, out, operands, epilogue, rows, filters, depth)
+        _gemm_tile(tl.program_id(0), x, weight, bias, out, operands, epilogue, rows, filters, depth, hopper)
 
 
 @kernel
@@ -104,7 +105,12 @@ def _tma_convolution(
 
 
 def can_map(tensor: torch.Tensor) -> bool:
-    """Whether TMA can address a tensor: its start and all strides but the last are whole 16 bytes."""
+    """Whether TMA can address a tensor: its start and all strides but the last are whole 16 bytes.
+
+    Only its first size may vary, and TMA is given the largest.
+    """
+    if varies(tensor.storage_offset(), *tensor.shape[1:], *tensor.stride()):
+        return False
     outer = (*tensor.stride()[:-1], 0)
     aligned = not any(number * tensor.itemsize % 16 for number in (tensor.storage_offset(), *outer))
     return aligned and tensor.stride(-1) == 1 and 0 not in tensor.stride()
@@ -124,10 +130,13 @@ def gemm(
         out = bound[0][0].view(rows, filters)
     except (RuntimeError, ValueError):
         out = None
+    if out is not None and varies(rows) and out.numel() * out.itemsize != out.untyped_storage().nbytes():
+        out = None  # TMA would store the last tile's surplus rows over what follows.
     stored = Descriptor(out, [m, n]) if out is not None and can_map(out) else None
     count = math.ceil(rows / m) * math.ceil(filters / n)
     pointers = (Descriptor(x, [m, k]), Descriptor(weight, [n, k]), stored, weight, bias, *bound)
-    programs = min(count, recorder.target.sm_count) if persistent else count
+    most = recorder.target.sm_count
+    programs = count if not persistent else most if varies(count) else min(count, most)
     recorder.launch(
         _tma_gemm, programs, *pointers, rows, filters, depth, count, persistent, warps=warps, stages=stages
     )
@@ -167,5 +176,5 @@ def convolution(
         vec_out,
         fold,
     )
-    programs = len(x) * frames * patches(across) * math.ceil(len(weight) / n)
+    programs = x.shape[0] * frames * patches(across) * math.ceil(len(weight) / n)
     recorder.launch(_tma_convolution, programs, *pointers, *sizes, warps=warps, stages=stages)

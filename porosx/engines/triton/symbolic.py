@@ -1,0 +1,190 @@
+"""Symbolic sizes, for planning once over a range of shapes.
+
+Fusion and the kernels' host code are the same for fixed and dynamic shapes. With `RangeEnv` behind its sizes,
+that code cannot specialise unnoticed: a question whose answer varies over the range raises `VariesError`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from porosx import ir
+from porosx.calls.signature import Range
+from porosx.errors import EngineError
+from porosx.ir.aliasing import storage
+from porosx.ir.fake_tensors import FastFakeMode
+from porosx.ir.symbols import Point, evaluate, sample_points
+from porosx.passes.editing import symbols
+from porosx.passes.mark_ranges import input_symbols, span_of
+from porosx.utils.compat import FakeTensor, ValueRanges, enable_python_dispatcher, tree_map
+
+Int: TypeAlias = Any
+"""An `int` or a `torch.SymInt`."""
+MAX_TERMS = 512
+
+
+class VariesError(EngineError):
+    """Planning needs one answer to a question about sizes, and the range holds several."""
+
+
+class RangeEnv(ShapeEnv):
+    """It records no guard. Sizes that can differ count as different, and one that can pass 1 as past it.
+
+    Those are the general cases: an axis of one element may have any stride, and is walked like a longer one.
+    """
+
+    def __init__(self, ranges: Mapping[sympy.Symbol, Range]) -> None:
+        super().__init__(duck_shape=False, specialize_zero_one=False)
+        self.ranges = dict(ranges)
+        self.terms: dict[sympy.Expr, int] = {}
+        """What kernels read from the size table, and where."""
+        self.table = torch.empty(MAX_TERMS, dtype=torch.int32, device="meta")
+        points = functools.cache(lambda some: sample_points({one: ranges[one] for one in some})[0])
+        self.values = functools.cache(
+            lambda expr: np.asarray(evaluate(expr, points(frozenset(expr.free_symbols))))
+        )
+        self.span = functools.cache(lambda expr: span_of(expr, self.ranges))
+
+    def number(self, expr: sympy.Expr, kind: type = int) -> Any:
+        """A plain number if it is the same all over the range."""
+        values = self.values(expr)
+        if values.min() == values.max():
+            return kind(values.max())
+        if kind is bool:
+            raise _varies(expr)
+        hint = kind(evaluate(expr, {symbol: span.max for symbol, span in self.ranges.items()}))
+        return (self.create_symintnode if kind is int else self.create_symfloatnode)(expr, hint=hint)
+
+    def evaluate_sym_node(
+        self, sym_node: Any, size_oblivious: bool = False, fallback_value: Any = None
+    ) -> Any:
+        answer = self._answer(sym_node.expr)
+        if answer is None and fallback_value is None:
+            raise _varies(sym_node.expr)
+        return fallback_value if answer is None else answer
+
+    def _answer(self, expr: sympy.Basic) -> Any:
+        values = self.values(expr)
+        if values.min() == values.max():
+            return values.max().item()
+        if isinstance(expr, sympy.Eq | sympy.Ne):
+            return isinstance(expr, sympy.Ne)
+        if isinstance(expr, sympy.And | sympy.Or):
+            parts, decisive = list(map(self._answer, expr.args)), isinstance(expr, sympy.Or)
+            return decisive if decisive in parts else None if None in parts else not decisive
+        if not expr.is_Relational:
+            return None
+        ties = self.values(sympy.Eq(expr.lhs, expr.rhs, evaluate=False))
+        ones = [self.values(side) == 1 for side, other in (expr.args, expr.args[::-1]) if other.is_number]
+        general = (values[~special] for special in (ties, *ones))
+        return next((bool(rest[0]) for rest in general if rest.min() == rest.max()), None)
+
+    def _maybe_evaluate_static(self, expr: sympy.Basic, **settings: Any) -> Any:  # type: ignore[override]
+        values = self.values(expr)
+        return sympy.true if values.all() else None if values.any() else sympy.false
+
+    def bound_sympy(self, expr: sympy.Expr, size_oblivious: bool = False) -> Any:
+        return ValueRanges(int(self.values(expr).min()), int(self.values(expr).max()))
+
+
+def _varies(expr: sympy.Basic) -> VariesError:
+    return VariesError(f"its kernels would depend on {expr}, which varies over the range of shapes")
+
+
+def over_range(segment: fx.GraphModule) -> fx.GraphModule | None:
+    """A copy of a segment with a `RangeEnv` behind its sizes, or None if they are fixed."""
+    known = segment.meta.get("symbols") or input_symbols(segment)
+    inputs = [symbols(node.meta["val"]) for node in ir.placeholders(segment)]
+    found = list(dict.fromkeys(symbol for some in inputs for symbol in sorted(some, key=str)))
+    if not found:
+        return None
+    if not set(found) <= known.keys():
+        raise EngineError("one of its sizes has no bound")
+    names = {old: sympy.Symbol(f"s{n}", integer=True, positive=True) for n, old in enumerate(found)}
+    env = RangeEnv({new: Range(*(max(1, int(end)) for end in known[old])) for old, new in names.items()})
+    mode, bases = FastFakeMode(shape_env=env, allow_fallback_kernels=False), dict[int, torch.Tensor]()
+    kinds = dict(zip(ir.SYMBOLIC, (int, float, bool), strict=True))
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, ir.SYMBOLIC):
+            return env.number(value.node.expr.xreplace(names), kinds[type(value)])
+        if not isinstance(value, torch.Tensor):
+            return value
+        base = bases.setdefault(storage(value), torch.empty(2**48, dtype=value.dtype, device="meta"))
+        layout = (list(map(copy, sizes)) for sizes in (value.shape, value.stride()))
+        return FakeTensor(mode, base.view(value.dtype).as_strided(*layout), value.device)
+
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(segment.graph, {}))
+    with enable_python_dispatcher():
+        for node in graph.nodes:
+            node.meta["val"] = tree_map(copy, node.meta.get("val"))
+    module = fx.GraphModule(segment, graph)
+    module.meta.update(fake_mode=mode, sizes=env)
+    return module
+
+
+def _values(value: Any) -> Any:
+    return value.node.shape_env.values(value.node.expr) if isinstance(value, ir.SYMBOLIC) else value
+
+
+def varies(*values: Any) -> bool:
+    return any(np.ptp(_values(one)) for one in values if isinstance(one, torch.SymInt | torch.SymFloat))
+
+
+def always(condition: bool | torch.SymBool) -> bool:
+    return bool(np.all(_values(condition)))
+
+
+def largest(size: Int) -> int:
+    """Never less than the size is anywhere in the range."""
+    return size.node.shape_env.span(size.node.expr).max if isinstance(size, torch.SymInt) else size
+
+
+def at(point: Point, value: Any) -> Any:
+    """A size at one point of the range. Any other value stays as it is."""
+    return int(evaluate(value.node.expr, point)) if isinstance(value, torch.SymInt) else value
+
+
+def factor(size: Int) -> int:
+    """A number that always divides the size."""
+    return int(_factored(size)[0]) if varies(size) else int(size)
+
+
+def _factored(size: torch.SymInt) -> tuple[sympy.Integer, sympy.Expr]:
+    content, term = size.node.expr.as_content_primitive()
+    return (content, term) if content.is_Integer else (sympy.Integer(1), size.node.expr)
+
+
+def source_of(size: Int) -> str:
+    """A size in a generated kernel, where `size0` and so on hold the size table's terms.
+
+    Its constant factor stays in the source, from which the compiler learns the alignment.
+    """
+    if not varies(size):
+        return str(int(size))
+    (content, term), terms = _factored(size), size.node.shape_env.terms
+    if np.abs(_values(size)).max() >= 2**31 or len(terms) == MAX_TERMS:
+        raise EngineError("its sizes are too large, or too many, for the kernels")
+    name = f"size{terms.setdefault(term, len(terms))}"
+    return name if content == 1 else f"({name} * {content})"
+
+
+def tuning_points(ranges: Mapping[sympy.Symbol, Range]) -> list[Point]:
+    """The optimum, and shapes with a sixteenth to sixteen times its volume where the range has them."""
+    points: list[Point] = []
+    for scale in (1, 4, 1 / 4, 16, 1 / 16):
+        growth = scale ** (1 / len(ranges))
+        point = {name: min(max(round(one.opt * growth), one.min), one.max) for name, one in ranges.items()}
+        if all(not 0.5 < math.prod(point.values()) / math.prod(old.values()) < 2 for old in points):
+            points.append(point)
+    return points
