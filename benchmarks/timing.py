@@ -30,7 +30,7 @@ class Timing:
     """Until a call returns, without waiting for the GPU."""
 
 
-def _wait() -> None:
+def wait() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
@@ -40,7 +40,7 @@ def _await_idle_gpu() -> None:
     quick, deadline = 0, time.perf_counter() + _DRAIN_SECONDS
     while torch.cuda.is_initialized() and quick < 30 and (start := time.perf_counter()) < deadline:
         torch.cuda._sleep(200_000)
-        _wait()
+        wait()
         quick = quick + 1 if time.perf_counter() - start < 6e-4 else 0
 
 
@@ -50,12 +50,12 @@ def measure(model: Callable[..., Any], calls: Sequence[Inputs], seconds: float) 
     arguments = itertools.cycle([((), each) if isinstance(each, dict) else (each, {}) for each in calls])
 
     def loop(count: int) -> tuple[float, float]:
-        _wait()
+        wait()
         start = time.perf_counter()
         for args, kwargs in itertools.islice(arguments, count):
             model(*args, **kwargs)
         returned = time.perf_counter()
-        _wait()
+        wait()
         return (returned - start) / count, (time.perf_counter() - start) / count
 
     _await_idle_gpu()

@@ -6,7 +6,7 @@ import pytest
 import sympy
 import torch
 
-from porosx.ir.symbols import _as_condition
+from porosx.ir.symbols import as_formula
 from tests.support.small import Function, assert_near, compiled
 
 EXAMPLES = [(torch.randn(batch, 1, 6),) for batch in (6, 1, 4)]
@@ -36,4 +36,4 @@ def test_each_size_is_right_without_verification(function):
 
 def test_a_condition_is_worded_without_negative_terms():
     first, second = sympy.symbols("d0 d1", integer=True)
-    assert _as_condition(sympy.Le(first - second, 0)) == "d0 <= d1"
+    assert as_formula(sympy.Le(first - second, 0)) == "d0 <= d1"

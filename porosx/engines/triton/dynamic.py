@@ -12,13 +12,13 @@ import torch
 from torch import fx
 
 from porosx.calls import conditions
-from porosx.engines.triton.plan import ARENA, Formula, Plan, Step, View
+from porosx.engines.triton.plan import Formula, Plan, Step, View
 from porosx.errors import OutOfProfileError
 from porosx.utils.compat import tree_leaves
 
 LEVELS_PER_OCTAVE = 2
 """Shapes share a graph while the products of their dynamic sizes are within a factor of √2."""
-Values = Sequence[Any]
+Values = Sequence[Any] | dict[int, int]
 """Of the plan's formulas, at one shape."""
 
 
@@ -97,7 +97,7 @@ class DynamicSession:
     def __init__(self, plan: Plan, sizes: Sizes, memory: dict[int, torch.Tensor], launcher: Launcher) -> None:
         assert plan.range is not None
         self._plan, self._range, self._sizes, self._launcher = plan, plan.range, sizes, launcher
-        self._memory = memory | {ARENA: memory[ARENA][: plan.arena_bytes]}
+        self._memory = memory
         self._typed: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self._levels: dict[int, list[Step | _Launches]] = {}
 
@@ -137,17 +137,18 @@ class DynamicSession:
             grids = {at: max(run.grids.get(at, 0), math.ceil(values[at] * headroom)) for at in varying}
             run.replay = self._launcher.record(
                 run.steps, [value_of(one.programs, grids) for one in run.steps]
-            )  # type: ignore[arg-type]
+            )
             run.grids = grids
         return run.replay()
 
     def _tensor(self, view: View, values: Values) -> torch.Tensor:
+        buffer = self._memory[view.buffer]
         if (flat := self._typed.get((view.buffer, view.dtype))) is None:
             with torch.inference_mode(False):  # Later calls write to it, in any mode.
-                flat = self._memory[view.buffer].view(-1).view(view.dtype)
+                flat = torch.empty(0, dtype=view.dtype, device=buffer.device).set_(buffer.untyped_storage())
             self._typed[view.buffer, view.dtype] = flat
         shape, strides = ([value_of(n, values) for n in part] for part in (view.shape, view.strides))
-        start = flat.storage_offset() + value_of(view.offset, values) // view.dtype.itemsize
+        start = (buffer.storage_offset() * buffer.itemsize + value_of(view.offset, values)) // flat.itemsize
         return flat.as_strided(shape, strides, start)
 
     def _call(self, step: Step, values: Values) -> None:

@@ -101,7 +101,7 @@ class _GraphLauncher:
         )
         self._calls = 0
 
-    def write_sizes(self, terms: list[int]) -> None:
+    def write_sizes(self, terms: list[Any]) -> None:
         self._calls += 1
         self._writer.numbers[1 : 1 + len(terms)] = terms
         self._writer(raw_stream(self._index))

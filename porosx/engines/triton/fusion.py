@@ -304,15 +304,15 @@ class _Fuser:
 
         last = (epilogue_of(chain[-1]) or chain)[-1]
         for_images = any(_works_on_images(user) and user.args[0] is last for user in last.users)
-        if not any(map(is_dynamic, chain)):
-            self._fuse(chain[-1], LayoutTransform, [source(node)], transform, for_images)
-        elif all(map(indexing.has_rule, chain)):
+        if "sizes" in self._module.meta and all(map(indexing.has_rule, chain)):
             by_index = (tuple(fake(chain[-1]).shape), indexing.element_of(chain)[0], for_images)
 
             def either(epilogue: Epilogue) -> FusedOp:
                 return LayoutTransform(epilogue, transform, for_images, IndexMap(epilogue, *by_index))
 
             self._fuse(chain[-1], either, [source(node)])
+        elif not any(map(is_dynamic, chain)):
+            self._fuse(chain[-1], LayoutTransform, [source(node)], transform, for_images)
 
     def concats(self, node: fx.Node) -> None:
         if node.target is not aten.cat.default:

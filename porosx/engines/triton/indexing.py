@@ -234,7 +234,7 @@ def _exact(template: str, *, compares: bool = False) -> Callable[..., str]:
         args = args[: template.count("{}")]
         dtype = fake(node).dtype
         if compares:
-            dtype = torch.result_type(*(fake(one) if isinstance(one, fx.Node) else 0 for one in args))
+            dtype = torch.result_type(fake(args[0]), fake(args[1]) if isinstance(args[1], fx.Node) else 0)
             dtype = torch.int32 if dtype == torch.bool else dtype
         operands = [out.operand(one, dtype, index, mask) for one in args]
         least = out.least.get(operands[0]) if type(args[-1]) is int else None

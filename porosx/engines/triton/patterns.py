@@ -119,7 +119,8 @@ def geometry_of(node: fx.Node, taps: Any, stride: Any, given: dict[str, Any]) ->
         numbers = [numbers] if isinstance(numbers, int) else list(numbers)
         return tuple(map(int, numbers * (len(out) // len(numbers))))
 
-    return ConvGeometry(*map(each, (taps, stride, given["padding"], given.get("dilation", 1))), tuple(out))
+    taps, stride, padding, dilation = map(each, (taps, stride, given["padding"], given.get("dilation", 1)))
+    return ConvGeometry(taps, stride, padding, dilation, tuple(out))
 
 
 def interpolation_matrices(node: fx.Node) -> list[torch.Tensor] | None:

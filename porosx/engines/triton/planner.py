@@ -272,12 +272,12 @@ class _Formulas:
         if not isinstance(value, ir.SYMBOLIC):
             return value
         if not varies(value):
-            return (int if isinstance(value, torch.SymInt) else float)(value)
+            return value.node.hint
         return Formula(self.places.setdefault(self._texts(value.node.expr), len(self.places)))
 
     def symbols(self, inputs: Sequence[torch.Tensor]) -> dict[str, Sequence[int]]:
         """Each must be found again from the axes that depend on it alone."""
-        axes = [size.node.expr for one in inputs for size in one.shape if varies(size)]
+        axes = [size.node.expr for one in inputs for size in one.shape if isinstance(size, torch.SymInt)]
         for symbol, (low, _, high) in self._ranges.items():
             alone = any(axis.free_symbols == {symbol} for axis in axes)
             if symbol not in axes and not (alone and high - low < _MAX_SEARCHED):

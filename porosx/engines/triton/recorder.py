@@ -105,9 +105,9 @@ class Recorder:
             key = (tree_map(self.expected, problem) if self.sizes else problem, *offered)
             winners.setdefault(self._fastest(key, offered, run), (key, []))[1].append(tier)
         self._point = self.points[0]
-        for winner, (key, tiers) in winners.items():
+        for winner, (asked, tiers) in winners.items():
             self._tiers = tiers if len(winners) > 1 else []
-            result = self._as(key, winner, run)
+            result = self._as(asked, winner, run)
         self._tiers = []
         return result
 
@@ -133,8 +133,8 @@ class Recorder:
                 buffers[storage(arg)] = empty(
                     [self.expected(arg.untyped_storage().nbytes()) // arg.itemsize], arg.dtype
                 )
-            layout = (list(map(self.expected, sizes)) for sizes in (arg.shape, arg.stride()))
-            return buffers[storage(arg)].as_strided(*layout, self.expected(arg.storage_offset()))
+            shape, strides = (list(map(self.expected, sizes)) for sizes in (arg.shape, arg.stride()))
+            return buffers[storage(arg)].as_strided(shape, strides, self.expected(arg.storage_offset()))
 
         launches = [one for one in work if isinstance(one, Launch)]
         return [

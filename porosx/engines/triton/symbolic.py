@@ -120,8 +120,8 @@ def over_range(segment: fx.GraphModule) -> fx.GraphModule | None:
         if not isinstance(value, torch.Tensor):
             return value
         base = bases.setdefault(storage(value), torch.empty(2**48, dtype=value.dtype, device="meta"))
-        layout = (list(map(copy, sizes)) for sizes in (value.shape, value.stride()))
-        return FakeTensor(mode, base.view(value.dtype).as_strided(*layout), value.device)
+        shape, strides = (list(map(copy, sizes)) for sizes in (value.shape, value.stride()))
+        return FakeTensor(mode, base.view(value.dtype).as_strided(shape, strides), value.device)
 
     graph = fx.Graph()
     graph.output(graph.graph_copy(segment.graph, {}))
@@ -133,8 +133,12 @@ def over_range(segment: fx.GraphModule) -> fx.GraphModule | None:
     return module
 
 
+def _env(value: Any) -> RangeEnv:
+    return value.node.shape_env
+
+
 def _values(value: Any) -> Any:
-    return value.node.shape_env.values(value.node.expr) if isinstance(value, ir.SYMBOLIC) else value
+    return _env(value).values(value.node.expr) if isinstance(value, ir.SYMBOLIC) else value
 
 
 def varies(*values: Any) -> bool:
@@ -147,7 +151,7 @@ def always(condition: bool | torch.SymBool) -> bool:
 
 def largest(size: Int) -> int:
     """Never less than the size is anywhere in the range."""
-    return size.node.shape_env.span(size.node.expr).max if isinstance(size, torch.SymInt) else size
+    return _env(size).span(size.node.expr).max if isinstance(size, torch.SymInt) else size
 
 
 def at(point: Point, value: Any) -> Any:
@@ -172,7 +176,7 @@ def source_of(size: Int) -> str:
     """
     if not varies(size):
         return str(int(size))
-    (content, term), terms = _factored(size), size.node.shape_env.terms
+    (content, term), terms = _factored(size), _env(size).terms
     if np.abs(_values(size)).max() >= 2**31 or len(terms) == MAX_TERMS:
         raise EngineError("its sizes are too large, or too many, for the kernels")
     name = f"size{terms.setdefault(term, len(terms))}"

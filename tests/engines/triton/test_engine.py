@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import porosx
 from porosx.engines import engine_class
 from tests.support.graphs import graph_of
-from tests.support.small import assert_near, compiled, convnet, image
+from tests.support.small import Function, assert_near, compiled, convnet, image
 
 pytest.importorskip("triton")
 
@@ -21,20 +21,11 @@ from tests.engines.triton.harness import planned
 OPTIONS = {"engine": "triton", "use_fp16": True}
 
 
-@pytest.mark.parametrize(
-    ("options", "inputs", "reason"),
-    [
-        ({"engine": "triton", "use_nvidia_tf32": False}, image(), "use_nvidia_tf32 is off"),
-        (
-            OPTIONS,
-            porosx.Input(min_shape=(1, 3, 8, 8), opt_shape=(2, 3, 8, 8), max_shape=(4, 3, 8, 8)),
-            "fixed",
-        ),
-    ],
-)
-def test_what_it_declines_has_a_reason(options, inputs, reason):
-    report = porosx.explain(convnet(), inputs, porosx.PorosOptions(**options))
-    assert reason in report.segments[0].reason
+def test_what_it_declines_has_a_reason():
+    options = porosx.PorosOptions(engine="triton", use_nvidia_tf32=False)
+    assert "use_nvidia_tf32 is off" in porosx.explain(convnet(), image(), options).segments[0].reason
+    report = porosx.explain(Function(lambda x: x.nonzero() * 2), image(), porosx.PorosOptions(**OPTIONS))
+    assert "the size of its result depends on data" in report.segments[0].reason
 
 
 def test_on_a_cpu_it_is_an_error():
@@ -70,6 +61,42 @@ def test_from_several_streams(use_cuda_graph):
 
     list(ThreadPoolExecutor(4).map(work, images))
     assert module.stats.engine_calls == 800
+
+
+@pytest.mark.gpu
+def test_2000_shapes_from_8_threads_in_flat_memory(tmp_path, monkeypatch):
+    model = convnet("cuda", 16)
+    sizes = porosx.Input(min_shape=(1, 3, 8, 8), opt_shape=(2, 3, 32, 32), max_shape=(4, 3, 64, 64))
+    porosx.save(compiled(model, sizes, **OPTIONS), tmp_path / "model.pt")
+    monkeypatch.delattr(tuning, "build")
+    module, pixels = porosx.load(tmp_path / "model.pt"), image("cuda", 4, 64)
+    assert [segment.engine for segment in module.report.segments] == ["triton"]
+    shapes = random.Random(0).sample(list(itertools.product(range(1, 5), *[range(8, 65)] * 2)), 2000)
+    streams = [torch.cuda.Stream() for _ in range(8)]
+    with torch.no_grad():  # Each shape is a corner of the largest, and so is its result.
+        whole = model(pixels)
+    torch.cuda.synchronize()
+
+    def work(stream, some):
+        with torch.cuda.stream(stream), torch.inference_mode(stream is streams[0]):
+            for n, h, w in some:
+                got = module(pixels[:n, :, :h, :w])
+                assert got.shape == (n, 16, h // 2 - 2, w // 2 - 2)
+                errors.append((got - whole[:n, :, : h // 2 - 2, : w // 2 - 2])[..., :-1, :-1].abs().max())
+            stream.synchronize()
+
+    def memory_after(some):
+        list(ThreadPoolExecutor(8).map(work, streams, (some[index::8] for index in range(8))))
+        assert torch.stack(errors).max() < 5e-3
+        errors.clear()
+        return torch.cuda.memory_allocated()
+
+    errors = []
+    assert memory_after(shapes[:200]) == memory_after(shapes[200:])
+    assert (module.stats.engine_calls, module.stats.misses) == (2000, 0)
+    for _ in range(4):  # A shape that recurs has a graph of its own.
+        assert_near(module(pixels), whole)
+    assert module.stats.graph_replays and not module.stats.capture_failures
 
 
 def test_a_plan_is_data_and_reuses_its_arena(runnable, device):

@@ -20,7 +20,7 @@ OPS = [
     lambda a, b, w: a.transpose(1, 3),
     lambda a, b, w: a.roll(3, 2),
     lambda a, b, w: a[:, :1].expand(2, 8, 8, 8),
-    lambda a, b, w: a.float().tanh().half(),
+    lambda a, b, w: a.float().tanh().to(a.dtype),
     lambda a, b, w: F.silu(a),
     lambda a, b, w: a + b,
     lambda a, b, w: a * b.sigmoid(),

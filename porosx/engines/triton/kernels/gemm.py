@@ -139,7 +139,7 @@ class Gemm(FusedOp):
         mapped = plain and target.is_hopper
 
         def candidates() -> list[Tile]:
-            size = (*map(recorder.expected, (parts, rows)), group_n, depth)
+            size = (recorder.expected(parts), recorder.expected(rows), group_n, depth)
             found = tiles.for_gemm(*size, target, weight.itemsize, mapped and x.ndim == 2 and vec_out == 8)
             if mapped and window and x.ndim > 2 and set(window.stride) == {1}:
                 found = tiles.with_tma_convolutions(
