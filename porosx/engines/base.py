@@ -61,8 +61,6 @@ class Engine(ABC):
     """Whether it gains from the passes that only rearrange arithmetic for tensor cores."""
     updates_in_place: ClassVar[bool] = False
     """Whether its executables have `session_in_place`."""
-    dynamic_shapes: ClassVar[bool] = True
-    """Whether one plan can serve a range of sizes."""
     compiles_at_load: ClassVar[bool] = False
     """Whether its plan is only a graph, and so of no use to another program."""
     external_weights: ClassVar[bool] = False

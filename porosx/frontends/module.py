@@ -15,7 +15,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from porosx import storage
-from porosx.calls.inputs import concrete_calls
+from porosx.calls.inputs import concrete_calls, ladder, made_up
 from porosx.calls.signature import Call
 from porosx.capture import Source
 from porosx.capture.retracing import retrace
@@ -32,6 +32,7 @@ from porosx.runtime.stats import Stats
 from porosx.utils.compat import IncompatibleKeys
 
 _reaching = reentrant_lock()
+_RUNGS_PER_OCTAVE = 2
 _WARM_UP_CALLS = (
     3  # A shape is recorded as a CUDA graph once it recurs, and TorchScript optimises after two runs.
 )
@@ -54,10 +55,12 @@ def serving_of(bundle: storage.Bundle, stats: Stats) -> Serving:
     return made | {"report": report, "_compiled": compiled}
 
 
-def warm_up(compiled: Compiled, served: Callable[..., Any], calls: Sequence[Call]) -> None:
+def warm_up(
+    compiled: Compiled, served: Callable[..., Any], calls: Sequence[Call], times: int = _WARM_UP_CALLS
+) -> None:
     graphs_only = compiled.shell is None and all(map(compiled.accepts, calls))
     for call in calls:
-        for _ in range(_WARM_UP_CALLS):  # Each from the same state, which may have room for only one.
+        for _ in range(times):  # Each from the same state, which may have room for only one.
             with torch.no_grad(), compiled.graphs_preserved() if graphs_only else compiled.preserved():
                 call.clone().run(served)
 
@@ -96,16 +99,23 @@ class PorosModule(nn.Module):
             return torch.compiler.disable(self._forward)(*args, **kwargs)
         return self._forward(*args, **kwargs)
 
-    def warmup(self, inputs: Any) -> None:
+    def warmup(self, inputs: Any = None) -> None:
         """Do on the current stream all that first calls with `inputs` would do, changing no state.
 
-        `inputs` takes the forms that `compile` takes.
+        `inputs` takes the forms that `compile` takes. Without it, every compiled shape or range is prepared.
         """
         compiled = self._compiled
+        binder, device = compiled.binder, compiled.device
         with self._unchanged("warmed up"):
-            self._warm_up(
-                concrete_calls(inputs, compiled.binder, compiled.signatures, compiled.device, self._dry_run)
-            )
+            if inputs is not None:
+                return self._warm_up(
+                    concrete_calls(inputs, binder, compiled.signatures, device, self._dry_run)
+                )
+            for signature in compiled.signatures:
+                for rung, call in enumerate(ladder(signature, _RUNGS_PER_OCTAVE * (device.type == "cuda"))):
+                    # Only the optimum is called often enough to get a CUDA graph to itself.
+                    made = made_up(call, signature, binder, device, self._dry_run)
+                    warm_up(compiled, self._served, [made], 1 if rung else _WARM_UP_CALLS)
 
     def _dry_run(self, call: Call) -> Any:
         """A call outside any CUDA graph, so that the ops that PyTorch runs can be watched."""

@@ -157,10 +157,10 @@ def test_indices_into_a_size_that_varies(compiles):
 
 
 @pytest.mark.gpu
-def test_an_engine_for_fixed_shapes_gets_each_shape(compiles):
+def test_the_triton_engine_takes_a_range(compiles):
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU()).cuda().eval()
     options = {"engine": "triton", "unconst_ops_thres": 0}
     fast = torch.compile(model, backend=backend, dynamic=True, options=options)
     for rows in (4, 9):
         compiles.check(fast, model, torch.randn(rows, 32, device="cuda"))
-    assert compiles.ranges == [set(), set()]
+    assert [module.report.engine for module in compiles.modules] == ["triton"]

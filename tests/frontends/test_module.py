@@ -7,7 +7,8 @@ from torch import nn
 
 import porosx
 from porosx import PorosError
-from tests.support.small import assert_near, compiled, convnet, image
+from porosx.calls.inputs import ladder
+from tests.support.small import Function, assert_near, compiled, convnet, image
 
 
 class Scaled(nn.Module):
@@ -95,6 +96,17 @@ def test_compile_warmup_and_profile_change_nothing(device):
     timed = module.profile(x)
     assert world() == before and module.calls == 0
     assert all(segment.milliseconds > 0 for segment in timed.segments)
+
+
+def test_warmup_alone_climbs_the_range_within_its_conditions(device):
+    model = Function(lambda x: (x.unflatten(1, (-1, 4)).sum(2) * 2).relu())
+    sizes = porosx.Input(min_shape=(1, 8), opt_shape=(2, 12), max_shape=(6, 64))
+    module = compiled(model, sizes, device="GPU" if device == "cuda" else "CPU", on_shape_miss="error")
+    module.warmup()
+    assert module.stats.engine_calls >= 3 and not module.stats.misses
+    shapes = [call.args[0].opt_shape for call in ladder(module._compiled.signatures[0], 2)]
+    assert (shapes[0], shapes[1], shapes[-1]) == ((2, 12), (1, 8), (6, 64))
+    assert len(shapes) >= 10 and not any(columns % 4 for _, columns in shapes)
 
 
 def test_a_constant_output_belongs_to_the_caller(device):

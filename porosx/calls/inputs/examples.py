@@ -106,6 +106,21 @@ def concrete_calls(
     ]
 
 
+def made_up(
+    call: Call, signature: Signature, binder: Binder, device: torch.device, run: Callable[[Call], Any]
+) -> Call:
+    """Tensors that the model accepts for a call of `Input`s that is inside `signature`."""
+
+    def placed(made: Call) -> Call:
+        tensors = zip(made.flatten()[0], signature.tensors, strict=True)
+        return Call.unflatten([tensor.to(spec.device) for tensor, spec in tensors], signature.structure)
+
+    maker = _ExampleMaker(
+        binder, lambda made: run(placed(made)), lambda tensor: tensor, device, torch.float32
+    )
+    return placed(maker.realise(call)[0])
+
+
 def _needs_values(call: Call) -> bool:
     leaves = flatten(tuple(call), LEAF_TYPES)[0]
     return any(isinstance(leaf, Input) or (_is_dense(leaf) and generate.is_garbage(leaf)) for leaf in leaves)

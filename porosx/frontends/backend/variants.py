@@ -16,7 +16,6 @@ from torch import fx
 
 from porosx import ir
 from porosx.calls.signature import Call, Signature
-from porosx.engines.selection import choose_engine, examples_device
 from porosx.errors import CaptureError, PorosError, RefitError, summary
 from porosx.frontends.backend.effects import autocast_state, observe
 from porosx.frontends.backend.graphs import Place, Role, specialise
@@ -165,8 +164,7 @@ class Variants:
     ) -> tuple[PorosModule, list[Point]]:
         """For a range around the call if that works, else for its shapes alone."""
         example = tuple(tensors.values())
-        engine = choose_engine(options, examples_device(example) or torch.device("cpu"))
-        if self._takes_ranges and all(point.values()) and (isinstance(engine, str) or engine.dynamic_shapes):
+        if self._takes_ranges and all(point.values()):
             with preserved_generators():
                 examples = RangeExamples(self._sizes, module, tensors)
                 ends = self._sizes.ends(point, [end for old in alike for end in old.ends], examples.runs)

@@ -36,6 +36,7 @@ def compile_for(capability):
     from porosx.engines.triton import fusion, tuning
     from porosx.engines.triton.compiler import KernelCompiler
     from porosx.engines.triton.plan import Target
+    from tests.engines.triton.test_dynamic import encoder, ids, mask
 
     def made(given):
         return given if isinstance(given, torch.Tensor) else torch.ones(given, dtype=torch.half)
@@ -44,8 +45,15 @@ def compile_for(capability):
     compiler = KernelCompiler(target)
     # Within a generation the cards differ only in their shared memory, which the small kernels hardly use.
     small = [PROGRAMS[name][:3] for name in EVERY_KERNEL] if capability % 10 == 0 else []
-    for function, inputs, constants in [*small, *MASKED, *LARGE]:
-        graph = graph_of(function, *map(made, inputs), constants=list(map(made, constants)))
+    graphs = [
+        graph_of(function, *map(made, inputs), constants=list(map(made, constants)))
+        for function, inputs, constants in [*small, *MASKED, *LARGE]
+    ]
+    if small:
+        ranges = {index: {0: (1, 4), 1: (4, 64)} for index in range(2)}
+        constants = list(map(made, [(9, 16), (64, 16), (48, 16)]))
+        graphs.append(graph_of(encoder, ids(2, 9), mask(2, 9), constants=constants, ranges=ranges))
+    for graph in graphs:
         plan = tuning.build(fusion.fuse(graph), target, torch.device("cpu"), compiler)
         assert " 0 are library calls that measured faster, and 0 are" in plan.summary, plan.summary
         assert all(one.cubin.startswith(b"\x7fELF") for one in plan.kernels)
