@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -47,12 +46,16 @@ class Quantizable:
         origin = ir.origin(self.node)
         return (origin and (origin.module or origin.op)) or ir.op_name(self.node)
 
-    @functools.cached_property
+    @property
     def key(self) -> str:
-        """The same for every use of the layer, in any graph of the model."""
-        weight = self._operand(1)
-        values = aliasing.as_bytes(ir.attribute(weight).cpu()).numpy() if _is_dense(weight) else b""
-        return f"{self.name} {xxhash.xxh3_64_hexdigest(values)}"
+        """The same for every use of the layer, in any graph of the model. Copies of the node keep it."""
+        if "layer" not in self.node.meta:
+            digest = xxhash.xxh3_64(repr(self.obstacle or self.window).encode())
+            for held in filter(_is_dense, map(self._operand, (1, 2))):
+                digest.update(repr((self.operands[1], held.meta["val"].shape)).encode())
+                digest.update(aliasing.as_bytes(ir.attribute(held).cpu()).numpy().data)
+            self.node.meta["layer"] = f"{self.name} {digest.hexdigest()}"
+        return self.node.meta["layer"]
 
     @property
     def input(self) -> fx.Node:

@@ -23,7 +23,7 @@ from porosx.capture.weights import named_tensors
 from porosx.cuda.driver import empty_cache
 from porosx.engines.selection import choose_device, choose_engine, examples_device
 from porosx.errors import CaptureError, FileError, OptionError, warn
-from porosx.frontends import speedup
+from porosx.frontends import quantizing, speedup
 from porosx.frontends.module import PorosModule
 from porosx.ir.captured import Capture
 from porosx.lowering import Lowered, Lowerer, require_full
@@ -71,7 +71,8 @@ def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Rep
     else:
         with compile_lock, _compiling(model, inputs, options, building=False) as job:
             verifier = next(job.faithful_captures())
-            report, _ = job.lower(verifier.captured, job.lowerer(verifier).plan)
+            report, lowered = job.lower(verifier.captured, job.lowerer(verifier).plan)
+            quantizing.describe(report, lowered, options)
     publish(report, options)
     return report
 
@@ -95,6 +96,8 @@ def compile_again(source: Source, groups: list[Examples], old: Bundle, previous:
     for group in groups:  # To learn what it reads now.
         job._run_original(group.calls[-1].clone())
     module, _ = job._build()
+    if job.caveat:
+        warn(job.caveat)
     module.report.cuda_graph = old.report.cuda_graph
     return Bundle(module._compiled, module.report, old.options)
 
@@ -171,9 +174,15 @@ class _Job:
         stage: Callable[[str], None],
         building: bool,
     ) -> None:
+        self.asked = options
+        if options.quantize:  # The tolerance is then the budget, and no engine gets to use it up.
+            options = options.replace(tolerance=None)
         self.options, self.device, self.stage = options, device, stage
         self.home = home if home != device else None
         self.engine = choose_engine(options, device, building=building)
+        quantizing.check_options(options, self.engine)
+        self.caveat: str | None = None
+        """What the user must know of how quantising went."""
         self.dump_dir = None if options.dump_dir is None else Path(options.dump_dir).expanduser()
         self.rejected: list[str] = []
         self.cache = None if options.cache_dir is None else EngineCache(options.cache_dir)
@@ -208,7 +217,7 @@ class _Job:
 
     def compile(self) -> PorosModule:
         model_cache = None
-        if self.cache and not isinstance(self.engine, str):
+        if self.cache and not isinstance(self.engine, str) and not self.options.quantize:
             model_cache = ModelCache.of(self.cache, self.source, self.inputs, self.engine)
         if model_cache and (found := model_cache.get(self.binder, self.home)):
             module = PorosModule(*found)
@@ -241,10 +250,14 @@ class _Job:
                 cast(Program, one.program).trace = trace
             if self.options.require_full_compilation:
                 require_full(report.segments)
-            module = PorosModule(self._link(capture, lowered), report, self.options)
+            module = PorosModule(self.link(capture, lowered), report, self.options)
             self.stage("verifying the whole model")
             report.check = check_whole(verifier, module, [one for region in lowered for one in region])
             if report.check.verdict != "mismatch":
+                if self.options.quantize:
+                    module, self.caveat = quantizing.quantize(self, module, verifier, lowered)
+                else:
+                    quantizing.describe(report, lowered, self.options)
                 return module, [line for region in lowered for one in region for line in one.failures]
             self.rejected.append(f"{capture.route}: the compiled model differs, as {report.check.detail}")
 
@@ -335,7 +348,7 @@ class _Job:
             weigh_by_usage(capture, self.groups, keep_state, in_shell, results)
         return report, results
 
-    def _link(self, capture: Capture, lowered: list[list[Lowered]]) -> Compiled:
+    def link(self, capture: Capture, lowered: list[list[Lowered]]) -> Compiled:
         regions = [
             CompiledRegion(region.name, [one.program for one in results if one.program], region.original)
             for region, results in zip(capture.regions, lowered, strict=True)
@@ -360,11 +373,15 @@ class _Job:
         )
 
     def _warn(self, report: Report, failures: list[str]) -> None:
+        if self.caveat:
+            warn(self.caveat)
         if isinstance(self.engine, str):
             warn(f"running the passes and CUDA graphs alone, without an engine: {self.engine}")
         elif failures:
             more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
             warn(f"{failures[0]}{more}. The result is right, but slower; see compiled.report")
+        elif self.caveat:  # It is the one warning, and the report has the rest.
+            return
         elif not report.coverage and any(segment.engine != TORCH for segment in report.segments):
             warn("every engine is in a branch that no example takes. See compiled.report")
         elif not report.coverage:

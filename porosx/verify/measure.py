@@ -87,7 +87,7 @@ def judge(
                 if bound > floor
                 else f"the bound on output {index}, {bound:.2g}, would let a wrong result through"
             )
-        if bound and not bound <= _spread([trial.expected[index] for trial in have]) / 2:
+        if bound and not bound <= spread([trial.expected[index] for trial in have]) / 2:
             doubt = doubt or f"the bound on output {index}, {bound:.2g}, is too wide to tell its inputs apart"
     return Check("inconclusive", worst.error, worst.bound, doubt) if doubt else worst
 
@@ -108,7 +108,7 @@ def _is_float(value: Any) -> bool:
     )
 
 
-def _spread(values: Sequence[Any]) -> float:
+def spread(values: Sequence[Any]) -> float:
     """How far apart the results of different inputs are. An unrelated result is about 1 away."""
     distances = [relative_error(a, b) for a, b in combinations(values[-4:], 2)]
     comparable = [distance for distance in distances if math.isfinite(distance)]

@@ -4,78 +4,124 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from porosx.ir.quantization import Rounding
+from porosx.passes.quantizable import Quantizable
 
-_ROWS = 256
+BLOCK = 128
+"""Inputs are correlated in blocks of so many."""
+_KEPT_ROWS, _ROWS_A_CALL = 256, 512
 _DROPPED_BITS = 18
 """A bin of the histogram is a float32 without so many bits: 3% wide, at any magnitude."""
-_COUNTED = 1 << 18
+_BINS, _COUNTED = 1 << (32 - _DROPPED_BITS), 1 << 18
 _CLIPS = 48
 
 
-class Statistics:
-    """Of the values along one channel axis. A linear layer's has a sample of rows, others a histogram."""
+class Ranges:
+    """Of each channel, and for a convolution a histogram of all."""
 
-    def __init__(self, axis: int) -> None:
-        self._axis, self._generator = axis, torch.Generator().manual_seed(0)
-        self.count = 0
-        self.low = self.high = self._sum = self.rows = torch.zeros(0)
-        self._ranks = torch.zeros(0)
-        self._bins = torch.zeros(0 if axis == -1 else 1 << (32 - _DROPPED_BITS), dtype=torch.float64)
+    def __init__(self, is_convolution: bool) -> None:
+        self.is_convolution, self.calls = is_convolution, 0
+        self.low = self.high = torch.zeros(0)
+        self._bins = torch.zeros(_BINS, dtype=torch.float64, device="cpu") if is_convolution else None
 
     def add(self, tensor: Tensor) -> None:
-        if not tensor.numel():
-            return
-        if self._axis == -1:
-            x, others = tensor.float().reshape(-1, tensor.shape[-1]), [0]
-            self._sample(x)
-        else:
-            x, others = tensor.float().flatten(2), [0, 2]
-            self._count(x)
-        low, high, total = x.amin(others), x.amax(others), x.sum(others).double()
-        if self.count:
-            low, high, total = low.minimum(self.low), high.maximum(self.high), total + self._sum
-        self.low, self.high, self._sum, self.count = low, high, total, self.count + x.numel() // len(low)
-
-    @property
-    def mean(self) -> Tensor:
-        return (self._sum / self.count).float()
+        x = (
+            tensor.float().flatten(2)
+            if self.is_convolution
+            else tensor.float().reshape(-1, tensor.shape[-1], 1)
+        )
+        low, high = x.amin([0, 2]), x.amax([0, 2])
+        self.low, self.high = (low.minimum(self.low), high.maximum(self.high)) if self.calls else (low, high)
+        self.calls += 1
+        if self._bins is not None:
+            step = x.numel() // _COUNTED * 2 + 1  # Odd, so that it does not keep to a few columns.
+            codes = x.flatten()[::step].contiguous().view(torch.int32) >> _DROPPED_BITS
+            self._bins += step * torch.bincount(codes & (_BINS - 1), minlength=_BINS).cpu()
 
     @property
     def peaks(self) -> Tensor:
         return self.high.maximum(-self.low)
 
+    def rescale(self, factor: Tensor) -> None:
+        """As if each channel had been multiplied by a positive factor."""
+        self.low, self.high, self._bins = self.low * factor, self.high * factor, None
+
     def best_rounding(self, format: str) -> Rounding:
         """The range with the least squared error, which may leave out rare large values."""
         low, high = float(self.low.min()), float(self.high.max())
+        if self._bins is None or format != "int8":
+            return spanning(format, low, high)
         used = self._bins.nonzero().flatten()
-        half = 1 << (_DROPPED_BITS - 1)
-        values = (
-            ((used << _DROPPED_BITS) + half).to(torch.int32).view(torch.float32).double().clamp(low, high)
-        )
+        counts, middles = self._bins[used], (used << _DROPPED_BITS) + (1 << _DROPPED_BITS - 1)
+        values = middles.to(torch.int32).view(torch.float32).double().clamp(low, high)
 
         def error(rounding: Rounding) -> float:
             least, most = (rounding.scale * (end - rounding.zero_point) for end in (0, rounding.top))
             clipped = (values - values.clamp(least, most)).square()
-            inside = values.square().clamp(max=rounding.scale**2 / 12)
-            return float(((clipped + inside) * self._bins[used]).sum())
+            return float((clipped + values.square().clamp(max=rounding.scale**2 / 12)) @ counts)
 
-        limits = [max(-low, high) * 0.95**step for step in range(_CLIPS if format == "int8" else 1)]
+        limits = (max(-low, high) * 0.95**step for step in range(_CLIPS))
         return min((spanning(format, max(low, -one), min(high, one)) for one in limits), key=error)
 
-    def _sample(self, x: Tensor) -> None:
-        """Each row draws a rank, and the lowest ranks stay, so that all rows have the same chance."""
-        drawn = torch.rand(len(x), generator=self._generator).topk(min(len(x), _ROWS), largest=False)
-        ranks = torch.cat([self._ranks, drawn.values])
-        rows = torch.cat([self.rows, x[drawn.indices]]) if self.count else x[drawn.indices]
-        self._ranks, kept = ranks.topk(min(len(ranks), _ROWS), largest=False)
-        self.rows = rows[kept]
 
-    def _count(self, x: Tensor) -> None:
-        step = x.numel() // _COUNTED * 2 + 1  # Odd, so that it does not keep to a few columns.
-        codes = (x.flatten()[::step].contiguous().view(torch.int32) >> _DROPPED_BITS) & (len(self._bins) - 1)
-        self._bins += step * torch.bincount(codes, minlength=len(self._bins)).cpu()
+class Inputs(Ranges):
+    """Also the moments of the rows that the weights multiply. A convolution's rows are its windows."""
+
+    def __init__(self, layer: Quantizable) -> None:
+        super().__init__(layer.is_convolution)
+        self._kernel, self._window = layer.weight.shape[2:], layer.window
+        self.groups = self._window[-1] if self._window else 1
+        self._generator = torch.Generator().manual_seed(0)
+        self.count = 0
+        self.sums = self.products = self.sample = torch.zeros(0)
+        """`[blocks, BLOCK]` and `[blocks, BLOCK, BLOCK]` over `count` rows; some rows of a linear layer."""
+        self._ranks = torch.zeros(0, device="cpu")
+
+    def add(self, tensor: Tensor) -> None:
+        super().add(tensor)
+        rows = self._windows(tensor) if self.is_convolution else tensor.reshape(-1, 1, tensor.shape[-1])
+        places = rows.shape[: len(self._kernel) + 1]
+        ranks = torch.rand(places.numel(), generator=self._generator, device="cpu")
+        ranks, chosen = ranks.topk(min(len(ranks), _ROWS_A_CALL), largest=False)
+        rows = rows[torch.unravel_index(chosen, places)].float().reshape(len(chosen), self.groups, -1)
+        if not self.is_convolution:  # The lowest ranks stay, so all rows have the same chance.
+            both = torch.cat([self.sample, rows[:, 0]]) if self.count else rows[:, 0]
+            ranks = torch.cat([self._ranks, ranks])
+            self._ranks, kept = ranks.topk(min(len(ranks), _KEPT_ROWS), largest=False)
+            self.sample = both[kept]
+        blocks = in_blocks(rows.transpose(0, 1))
+        sums, products = blocks.sum(2), blocks @ blocks.mT
+        self.sums, self.products = (
+            (sums + self.sums, products + self.products) if self.count else (sums, products)
+        )
+        self.count += len(rows)
+
+    def rescale(self, factor: Tensor) -> None:
+        super().rescale(factor)
+        self.sums, self.products = self.moments(factor)
+
+    def moments(self, factor: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`sums` and `products`, had each channel been multiplied by a factor."""
+        if factor is None:
+            return self.sums, self.products
+        by = in_blocks(factor.repeat_interleave(self._kernel.numel()).reshape(self.groups, 1, -1))
+        return self.sums * by[..., 0], self.products * by * by.mT
+
+    def _windows(self, x: Tensor) -> Tensor:
+        """A view, as `[batch, *positions, channels, *kernel]`."""
+        stride, padding, dilation, _ = self._window
+        x = functional.pad(x, [pad for pad in reversed(padding) for _ in "lr"])
+        for axis, (size, step, gap) in enumerate(zip(self._kernel, stride, dilation, strict=True)):
+            x = x.unfold(2 + axis, gap * (size - 1) + 1, step)[..., ::gap]
+        return x.movedim(1, len(self._kernel) + 1)
+
+
+def in_blocks(rows: Tensor) -> Tensor:
+    """From `[groups, rows, width]` to `[blocks, BLOCK, rows]`. Zeros fill up each group's last block."""
+    size = min(rows.shape[2], BLOCK)
+    return functional.pad(rows.mT, [0, 0, 0, -rows.shape[2] % size]).reshape(-1, size, rows.shape[1])
 
 
 def spanning(format: str, low: float, high: float) -> Rounding:
