@@ -18,7 +18,7 @@ from porosx.passes.memory import Memory
 
 CLAMPS = names("relu relu6 hardtanh")
 """The activations that rounding to a range absorbs."""
-_MATRIX_OPERANDS = {
+_MATRIX_OPERANDS: dict[Any, tuple[str, str, str | None]] = {
     aten.linear.default: ("input", "weight", "bias"),
     aten.addmm.default: ("mat1", "mat2", "self"),
     aten.mm.default: ("self", "mat2", None),

@@ -79,7 +79,7 @@ def harms(candidates: dict[str, Candidate], graphs: Graphs, budget: Budget, call
     keys, expected = list(candidates), graphs.run(call)
     work = sum(flops(one.layer.node) for one in candidates.values())
     size = math.ceil(len(keys) / max(_RANKING_FLOPS / max(work, 1), _LEAST_RUNS))
-    found = {}
+    found: dict[str, float] = {}
     for start in range(0, len(keys), size):
         own = dict.fromkeys(keys[start : start + size], 1e-30)
 
