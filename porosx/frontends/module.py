@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from porosx.calls.signature import Call
 from porosx.capture import Source
 from porosx.capture.retracing import retrace
 from porosx.errors import PorosError
-from porosx.frontends.generation import generator_of
+from porosx.frontends.generation import generator_of, is_pretrained
 from porosx.frontends.state.access import ModelAccess
 from porosx.options import PorosOptions
 from porosx.process import compile_lock, reentrant_lock
@@ -93,6 +94,11 @@ class PorosModule(nn.Module):
         self.stats = Stats()
         self._adapters = _Adapters()
         vars(self).update(serving_of(storage.Bundle(compiled, report, options), self.stats))
+        if compiled.info is not None or is_pretrained(compiled.source and compiled.source.module):
+            self.__class__ = _named(report.model)
+
+    def _get_name(self) -> str:
+        return "PorosModule"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # A graph break, so that `torch.compile` calls the engines.
@@ -383,6 +389,12 @@ def from_bytes(
     """Pickles name this function."""
     with compile_lock:
         return PorosModule(*storage.read(io.BytesIO(data), options, name))
+
+
+@functools.cache
+def _named(name: str) -> type[PorosModule]:
+    """transformers' pipelines tell by the name of a model's class what it can do."""
+    return type(name, (PorosModule,), {})
 
 
 def _refusal(what: str, instead: str) -> PorosError:

@@ -37,7 +37,7 @@ def stride_dependent_inputs(captured: fx.GraphModule) -> tuple[int, ...]:
     """The inputs whose strides could change what a graph computes or writes. Ask before the passes."""
     memory = PinnedMemory(captured)
     groups: set[int | None] = set(memory.raw)
-    uncertain = set()
+    uncertain: set[int | None] = set()
     for node in ir.calls(captured):  # Only a later write tells a view from a copy.
         groups |= uncertain & {memory.groups.get(target) for target in aliasing.written(node)}
         if ir.op_name(node) in _VIEW_OR_COPY:

@@ -63,6 +63,14 @@ class PartLoader:
         self._onnx_model = serialization.tensor_bytes(self._tensors[data["model"]])
         return Original(self._onnx_model, OnnxBinder(data["inputs"], device))
 
+    def fits(self, data: dict[str, Any]) -> bool:
+        """Whether a saved part would load as it is."""
+        saved = torch.device(data["device"])
+        if self._wanted or self._place(saved) != saved:
+            return False
+        engine = self._engine(data["engine"], saved)
+        return engine.unavailable() is None and engine.version() == data["version"]
+
     def load(self, data: dict[str, Any], signature: Signature) -> Part:
         saved = torch.device(data["device"])
         device = self._place(saved)

@@ -28,7 +28,7 @@ from porosx.process import quiet
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, CompiledRegion
 from porosx.runtime.program import Program
-from porosx.storage import checksum, huggingface, programs, weights
+from porosx.storage import checksum, generation, huggingface, programs, weights
 from porosx.storage.bundle import Bundle
 from porosx.storage.engines import PartLoader
 from porosx.storage.writer import LOCAL_OPTIONS
@@ -71,8 +71,8 @@ def read(file: BinaryIO, options: PorosOptions | None, name: str) -> Bundle:
             raise FileError(f"{name} is not laid out as porosx.save writes it: {error!r}") from error
     if bundle.options.require_full_compilation:
         require_full(bundle.report.segments)
-    if reader.parts.warning:
-        warn(f"{name}: {reader.parts.warning}")
+    if notices := list(filter(None, [reader.parts.warning, *reader.notices])):
+        warn(f"{name}: {'. '.join(notices)}")
     return bundle
 
 
@@ -147,6 +147,7 @@ class _Reader:
         self.device = move.device(torch.device(metadata["device"]))
         self.report = Report.from_dict(metadata["report"])
         wanted = None if options.engine in ("auto", metadata["options"]["engine"]) else options.engine
+        self.notices: list[str] = []
         self.parts = PartLoader(self.tensors, options, move.device, wanted)
 
     def bundle(self) -> Bundle:
@@ -179,10 +180,32 @@ class _Reader:
         if described := metadata.get("huggingface"):
             compiled.info = huggingface.ModelInfo(described, compiled.home or self.device)
         huggingface.import_output_classes(program.outputs for program in compiled.programs)
+        if described := metadata.get("generation"):
+            self._add_generation(compiled, described)
         compiled.offload()
         self.report.device = str(self.device)
         self.parts.update(self.report, compiled.programs)
         return Bundle(compiled, self.report, self.options)
+
+    def _add_generation(self, compiled: Compiled, data: dict[str, Any]) -> None:
+        """Programs that do not fit this machine are left out, and `generate` builds them from the model."""
+        if data["model"] is not None:
+            try:
+                model = generation.decode_model(data["model"], compiled.info, self.tensors)
+            except FileError as error:
+                self.notices.append(f"{error}. To generate, pass the model to porosx.load as model=")
+            else:
+                compiled.original, compiled.source = model, Source(model, self.report.model)
+                compiled.weights, compiled.attributes = {}, ()
+        parts = [part for some in data["programs"].values() for one in some for part in one["parts"]]
+        if all(map(self.parts.fits, parts)):
+            compiled.generation = {
+                name: list(map(self._program, some)) for name, some in data["programs"].items()
+            }
+        else:
+            self.notices.append(
+                "its engines for generate() were built for another machine, and will be rebuilt"
+            )
 
     def _home(self) -> torch.device | None:
         """Callers go on passing tensors from where they did, if this machine has that device."""

@@ -21,8 +21,8 @@ from porosx.ir import serialization
 from porosx.process import quiet
 from porosx.report import paths
 from porosx.runtime.compiled import Compiled, CompiledRegion
-from porosx.runtime.program import Part, with_constants_on
-from porosx.storage import checksum, huggingface, programs, script_parameters, weights
+from porosx.runtime.program import Part, Program, with_constants_on
+from porosx.storage import checksum, generation, huggingface, programs, script_parameters, weights
 from porosx.storage.archive import Archive
 from porosx.storage.bundle import Bundle
 from porosx.storage.script_module import MISS, ScriptWriter, StoredPart
@@ -41,7 +41,13 @@ def save(
         raise FileError(f"path must be a path or a binary file, not {type(path).__name__}")
     if has_script_original(bundle.compiled):
         bundle.compiled.reload()
-    archive = _Writer(bundle).attempt(Archive)
+    writer = _Writer(bundle)
+    archive = writer.attempt(Archive)
+    if writer.lacks_model:
+        warn(
+            f"{writer.name} cannot be made again from its config, so to generate, "
+            "pass it to porosx.load as model="
+        )
     target: Any = path
     with outputs.writing(target) if is_path else contextlib.nullcontext(target) as file:
         archive.write(file, extra_files or {})
@@ -78,6 +84,7 @@ class _Writer:
         self.shell = unwrap(self.compiled.shell)
         self.table = serialization.TensorTable()
         self.stored = functools.cache(_store)
+        self.lacks_model = False
 
     def attempt(self, finish: Any) -> Any:
         """`finish(root)`. Where TorchScript cannot express the programs, `porosx.load` can still run them."""
@@ -85,7 +92,7 @@ class _Writer:
         with quiet(), torch.inference_mode(False), torch.no_grad():
             attributes = self._attributes()
             try:
-                return finish(self._root(attributes, None))
+                return finish(self._root(attributes, None if self.compiled.signatures else "it generates"))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -155,9 +162,18 @@ class _Writer:
                 }
                 for region in compiled.regions
             ],
+            "generation": self._generation(),
             "weights": {} if self.original else weights.encode(compiled, self.table),
             "huggingface": huggingface.encode(compiled),
         }
+
+    def _generation(self) -> dict[str, Any] | None:
+        def encode(program: Program) -> dict[str, Any]:
+            return programs.encode(program, self.table, self.stored)
+
+        data = generation.encode(self.compiled, self.table, encode)
+        self.lacks_model = data is not None and data["model"] is None
+        return data
 
     def _root(self, attributes: dict[str, Any], script_error: str | None) -> torch.jit.ScriptModule:
         """With a `script_error`, the code calls no program."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from porosx.frontends.backend.counters import hoist_counters
 from porosx.frontends.backend.dispatch import GraphDispatcher
 
 
@@ -18,4 +19,5 @@ def backend(
     The work waits for the first call, where the inputs are real and Dynamo does not wrap porosx's errors.
     `mode` chooses among Inductor's settings, and means nothing here.
     """
-    return GraphDispatcher(graph, example_inputs, options).call
+    with_counters = hoist_counters(graph)
+    return with_counters(GraphDispatcher(graph, example_inputs, options).call)

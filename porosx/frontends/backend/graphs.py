@@ -40,8 +40,10 @@ def _role(node: fx.Node, example: Any) -> Role:
         return Role.NUMBER
     if type(example) not in (torch.Tensor, nn.Parameter) or example.layout != torch.strided:
         return Role.OTHER
-    of_module = isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
-    return Role.WEIGHT if of_module else Role.INPUT
+    # A static key-value cache is marked as a module's tensors are, but comes as an argument.
+    is_static = hasattr(example, "_dynamo_static_input_type")
+    of_module = is_static and node.meta["grapharg"].source.guard_source.is_unspecialized_nn_module()
+    return Role.WEIGHT if of_module or isinstance(example, nn.Parameter) else Role.INPUT
 
 
 def specialise(

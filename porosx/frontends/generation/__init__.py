@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from porosx.frontends.generation.generator import Generator
 
 
-def _is_pretrained(model: Any) -> bool:
+def is_pretrained(model: Any) -> bool:
     return isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
 def is_for_steps(model: Any, inputs: Any) -> bool:
     """Whether `compile(model, inputs)` means the model's step: it has no examples, or they hold a cache."""
-    if not _is_pretrained(model):
+    if not is_pretrained(model):
         return False
     if inputs is None:
         return bool(model.can_generate())
@@ -36,7 +36,7 @@ def is_for_steps(model: Any, inputs: Any) -> bool:
 
 def generator_of(compiled: Compiled, report: Report, options: PorosOptions, stats: Stats) -> Generator | None:
     model: Any = compiled.source and compiled.source.module
-    if not _is_pretrained(model) or (compiled.signatures and not model.can_generate()):
+    if not is_pretrained(model) or (compiled.signatures and not model.can_generate()):
         return None
     from porosx.frontends.generation.generator import Generator
 

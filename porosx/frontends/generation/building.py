@@ -15,7 +15,7 @@ from porosx.calls.structure import flatten
 from porosx.errors import CaptureError, summary
 from porosx.frontends.generation.caches import LayerSpec, Miss
 from porosx.frontends.generation.decoder import CHUNK, Decoder, new_cache
-from porosx.frontends.generation.step import CrossAttentionCache, Encoded, Encoder, Keywords, Step
+from porosx.frontends.generation.step import CrossAttentionCache, Encoder, Keywords, Step
 from porosx.verify.measure import FLOORS, MARGIN, Trial, judge
 
 Build = Callable[[str, nn.Module, Examples], None]
@@ -31,24 +31,31 @@ _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 def probe(model: Any) -> Decoder:
     """The model's decoder, which runs in PyTorch. Raises `Miss` if its cache is not keys and values."""
-    names = Keywords.of(model)
+    names, eager = Keywords.of(model), functools.partial(_call, model)
     try:
         if names.cache not in names.parameters:
             raise Miss("its forward takes no key-value cache")
-        *_, (_, cache) = _conversation(model, names, lambda given: model(**given), padded=False)
+        *_, (_, cache) = _conversation(model, names, eager, padded=False)
         layers = getattr(cache, "self_attention_cache", cache).layers
         while not getattr(layers[-1], "is_initialized", True):
             layers.pop()
         specs = list(map(LayerSpec.of, layers))
-        counts = names.positions is not None and not _difference(
-            _results(model, names, lambda given: model(**given), positions=None),
-            _results(model, names, lambda given: model(**given), positions="counted"),
-        )
+        counts = {
+            padded: not _difference(
+                _results(model, names, eager, padded=padded, positions=None),
+                _results(model, names, eager, padded=padded, positions="counted"),
+            )
+            for padded in ((True, False) if names.positions else ())
+        }
     except (Miss, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise Miss(f"its forward does not run on tokens and a cache alone ({summary(error)})") from error
     return Decoder(model, names, specs, counts, _unbuilt, CrossAttentionCache(model), _unbuilt)
+
+
+def _call(model: Any, given: dict[str, Any]) -> Any:
+    return model(**given)
 
 
 def _unbuilt(*args: Any) -> Any:
@@ -63,7 +70,7 @@ def build_decoder(decoder: Decoder, build: Build) -> None:
         try:
             calls = _checked_calls(decoder, step)
             if decoder.names.has_encoder:
-                states = [Call((call.args[-1].states,), {}) for call in (calls[0], calls[-1])]
+                states = [Call((call.args[-1]["states"],), {}) for call in (calls[0], calls[-1])]
                 build(
                     CROSS,
                     CrossAttentionCache(decoder.model),
@@ -81,7 +88,7 @@ def _checked_calls(decoder: Decoder, step: Step) -> list[Call]:
 
     Compiling then holds the engines to `step` on these: a part of a prompt, and decode steps.
     """
-    model, names = decoder.model, decoder.names
+    model, names, eager = decoder.model, decoder.names, functools.partial(_call, decoder.model)
     calls: list[Call] = []
 
     def recorded(*args: Any) -> Any:
@@ -96,7 +103,7 @@ def _checked_calls(decoder: Decoder, step: Step) -> list[Call]:
             raise
         except Exception as error:
             raise CaptureError(f"it does not run on a cache of buffers ({summary(error)})") from error
-        if detail := _difference(got, _results(model, names, lambda given: model(**given), padded=padded)):
+        if detail := _difference(got, _results(model, names, eager, padded=padded)):
             raise CaptureError(f"its results differ on a cache of buffers, as {detail}")
     return [calls[0], calls[1], calls[3], calls[-1]]
 
@@ -149,9 +156,9 @@ def _step_examples(decoder: Decoder, calls: list[Call]) -> Examples:
     *_, positions, keep, encoded = calls[-1].args
     axes: list[tuple[str | None, ...]] = [("batch", "new"), ("batch", "total"), (), *rows, *rows]
     axes += [("batch", "new")] * (positions is not None) + [("kept",)] * (keep is not None)
-    if isinstance(encoded, Encoded):
+    if encoded is not None:
         axes += [("batch", "source"), ("batch", "source_mask")]
-        axes += [("batch", None, "source")] * 2 * len(encoded.keys)
+        axes += [("batch", None, "source")] * 2 * len(encoded["keys"])
     parameters = ["tokens", "mask", "position", "keys", "values", "position_ids", "logits_to_keep", "encoded"]
     return _examples(calls, parameters, axes)
 

@@ -126,7 +126,7 @@ def _check(layer: Any, spec: LayerSpec, tokens: Tensor) -> None:
 def commit(layer: Any, rows: Rows, count: int) -> None:
     """Show the layer the `count` rows that a step has written."""
     rows.end += count
-    if isinstance(layer, StaticLayer):
+    if type(layer) not in DYNAMIC:
         if rows.window is None:
             layer.cumulative_length.add_(count)
         else:

@@ -39,8 +39,8 @@ class Decoder:
     model: Any
     names: Keywords
     layers: list[LayerSpec]
-    counts_positions: bool
-    """Whether `position_ids`, where they are left out, count the tokens from 0."""
+    counts_positions: dict[bool, bool]
+    """Whether `position_ids` that are left out count the tokens from 0: with padding, and without."""
     step: Callable[..., Any]
     cross: Callable[[Tensor], tuple[list[Tensor], list[Tensor]]]
     encode: Callable[[dict[str, Any]], Any]
@@ -71,7 +71,7 @@ class Decoder:
         layers = self._layers(cache)
         past = int(layers[0].get_seq_length())
         mask = _mask(mask, tokens, past + tokens.shape[1], layers[0].is_compileable)
-        positions = self._positions(positions, tokens, past) if names.positions else None
+        positions = self._positions(positions, tokens, mask, past) if names.positions else None
         encoded = self._encoded(cache, source) if names.has_encoder else None
         rows = [caches.reserve(layer, spec, tokens) for layer, spec in zip(layers, self.layers, strict=True)]
         result = self._run(tokens.long(), mask, past, rows, positions, keep, encoded)
@@ -96,11 +96,11 @@ class Decoder:
             raise Miss("its cache has fewer layers than the model")
         return own.layers[: len(self.layers)]
 
-    def _positions(self, given: Any, tokens: Tensor, past: int) -> Tensor:
-        if given is None and self.counts_positions:
+    def _positions(self, given: Any, tokens: Tensor, mask: Tensor, past: int) -> Tensor:
+        if given is None and self.counts_positions[not mask.all()]:
             given = torch.arange(past, past + tokens.shape[1], device=tokens.device)[None]
         if not _is_matrix(given) or given.is_floating_point() or given.shape[1] != tokens.shape[1]:
-            raise Miss(f"{self.names.positions} is not an integer for each token")
+            raise Miss(f"{self.names.positions} is left out, or is not an integer for each token")
         return given.long().expand_as(tokens)
 
     def _encoded(self, cache: Any, source: dict[str, Any]) -> Encoded:
@@ -115,7 +115,9 @@ class Decoder:
         layers = [layer for index, layer in enumerate(cross.layers) if cache.is_updated.get(index)]
         mask = source.get("attention_mask")
         mask = states.new_ones(states.shape[:2], dtype=torch.long) if mask is None else mask.ne(0).long()
-        return Encoded(states, mask, [layer.keys for layer in layers], [layer.values for layer in layers])
+        return Encoded(
+            states=states, mask=mask, keys=[one.keys for one in layers], values=[one.values for one in layers]
+        )
 
     def _run(
         self,

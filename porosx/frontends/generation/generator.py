@@ -38,10 +38,6 @@ class Generator:
         self._source = cast(Source, compiled.source)
         self._model: Any = self._source.module
         self._warned: set[str] = set()
-        self.reset()
-
-    def reset(self) -> None:
-        """Take up `compiled.generation` afresh."""
         self._decoder: Decoder | str | None = None
         self._dispatchers: dict[str, Dispatcher] = {}
         self._encoder_failure: str | None = None
@@ -60,7 +56,7 @@ class Generator:
                 return self._decode(args, kwargs)
             except Miss as miss:
                 reason = str(miss)
-            return on_miss(Call(args, kwargs), reason)
+            return served(*args, **kwargs) if compiled.home else on_miss(Call(args, kwargs), reason)
 
         return forward
 
@@ -156,6 +152,8 @@ class Generator:
         if only_plan:
             return compiler.explain(source, examples, options)
         part = compiler.compile(source, examples, options)
+        for program in part._compiled.programs:
+            program.trace = None  # New weights build it anew.
         others = [
             one for one in self._programs(name) if one.signature.structure != examples.signature.structure
         ]

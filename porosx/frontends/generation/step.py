@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from typing import Any, NamedTuple
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +47,7 @@ class Keywords:
         )
 
 
-class Encoded(NamedTuple):
+class Encoded(TypedDict):
     """What a decoder reads of its encoder."""
 
     states: Tensor
@@ -131,8 +131,13 @@ class Step(nn.Module):
         given: dict[Any, Any] = {names.positions: position_ids, names.keep: logits_to_keep}
         given = {name: value for name, value in given.items() if value is not None}
         if encoded is not None:
-            cache = EncoderDecoderCache(cache, _cache_of(list(map(_filled, encoded.keys, encoded.values))))
-            given |= {"encoder_outputs": BaseModelOutput(encoded.states), "attention_mask": encoded.mask}
+            cache = EncoderDecoderCache(
+                cache, _cache_of(list(map(_filled, encoded["keys"], encoded["values"])))
+            )
+            given |= {
+                "encoder_outputs": BaseModelOutput(encoded["states"]),
+                "attention_mask": encoded["mask"],
+            }
         given |= {names.tokens: tokens, names.mask: mask, names.cache: cache}
         result = self.model(**given, use_cache=True, return_dict=True)
         return type(result)(**{name: value for name, value in result.items() if value is not cache})
@@ -151,7 +156,7 @@ class CrossAttentionCache(nn.Module):
         tokens = states.new_zeros((states.shape[0], 1), dtype=torch.long)
         given = {self.names.tokens: tokens, self.names.cache: cache}
         self.model(**given, encoder_outputs=BaseModelOutput(states), use_cache=True, return_dict=True)
-        layers = cache.cross_attention_cache.layers
+        layers: list[Any] = cache.cross_attention_cache.layers
         return [layer.keys for layer in layers], [layer.values for layer in layers]
 
 

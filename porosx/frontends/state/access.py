@@ -96,7 +96,11 @@ class ModelAccess:
                 with redirect.suspended():
                     generator.prepare()  # Before the model is recorded, since it reads more of it.
                     with watch.running_method():
-                        return call.run(generator.generate)
+                        misses = module.stats.misses  # type: ignore[union-attr]
+                        try:
+                            return call.run(generator.generate)
+                        finally:  # To give hidden states, transformers leaves hooks on the model.
+                            watch.after_call(module.stats.misses != misses)  # type: ignore[union-attr]
         if why:
             redirect.warn_once(f"{name}() is not accelerated, and runs in PyTorch: {why}")
         with watch.running_method():

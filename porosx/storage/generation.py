@@ -1,0 +1,104 @@
+"""What a file holds for `generate`: its programs, and enough to make the transformers model again.
+
+The loop is the model's own method, so loading needs the model. Its weights are the programs' own tensors.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from porosx.errors import FileError, summary
+from porosx.ir.serialization import TensorTable
+from porosx.runtime.compiled import Compiled
+from porosx.runtime.program import Program
+from porosx.storage import huggingface
+
+
+def encode(
+    compiled: Compiled, table: TensorTable, encode_program: Callable[[Program], Any]
+) -> dict[str, Any] | None:
+    if compiled.signatures and not compiled.generation:
+        return None
+    programs = {name: list(map(encode_program, some)) for name, some in compiled.generation.items()}
+    model: Any = compiled.source and compiled.source.module
+    if model is None:
+        return {"programs": programs, "model": None}
+    settings = getattr(model, "generation_config", None)
+    data = {
+        "class": type(model).__name__,
+        "attention": model.config._attn_implementation,
+        "generation_config": settings and json.loads(settings.to_json_string()),
+    }
+    if not _is_as_constructed(model, data, compiled):
+        return {"programs": programs, "model": None}
+    plain = {id(tensor): tensor.detach() for _, tensor in _tensors(model)}
+    data["tensors"] = {name: table.add(plain[id(tensor)]) for name, tensor in _tensors(model)}
+    return {"programs": programs, "model": data}
+
+
+def decode_model(data: dict[str, Any], info: huggingface.ModelInfo, tensors: Sequence[torch.Tensor]) -> Any:
+    """Of a class that transformers itself has. Code that came with a model is never run."""
+    try:
+        model = _skeleton(data, info)
+    except Exception as error:  # Another release may lack the model, or refuse its config.
+        raise FileError(f"transformers cannot make its {data['class']}: {summary(error)}") from error
+    wanted = dict(_tensors(model))
+    if odd := sorted(wanted.keys() ^ data["tensors"].keys()):
+        raise FileError(f"the {data['class']} of this release of transformers differs in {odd[0]}")
+    parameters: dict[int, nn.Parameter] = {}
+    for name, position in data["tensors"].items():
+        owner, _, attribute = name.rpartition(".")
+        tensor = tensors[position]
+        if isinstance(wanted[name], nn.Parameter):
+            tensor = parameters.setdefault(position, nn.Parameter(tensor, requires_grad=False))
+        setattr(model.get_submodule(owner), attribute, tensor)
+    return model
+
+
+def _skeleton(data: dict[str, Any], info: huggingface.ModelInfo) -> Any:
+    config = info.config  # It says what to install.
+    import transformers
+
+    kind = getattr(transformers, data["class"])
+    if not issubclass(kind, transformers.PreTrainedModel):
+        raise TypeError("it is no model")
+    config._attn_implementation = data["attention"] if data["attention"] == "sdpa" else "eager"
+    with torch.device("meta"):
+        model = kind(config).eval()
+    if data["generation_config"] is not None:
+        model.generation_config = transformers.GenerationConfig.from_dict(data["generation_config"])
+    return model
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
+
+
+def _is_as_constructed(model: nn.Module, data: dict[str, Any], compiled: Compiled) -> bool:
+    """Whether its config and its tensors are all there is to it: no other layer, hook, setting or method."""
+    try:
+        again = _skeleton(data, huggingface.ModelInfo(huggingface.encode(compiled) or {}, compiled.device))
+    except Exception:  # It is the user's own class, or takes more than a config.
+        return False
+    ours, theirs = (dict(one.named_modules()) for one in (model, again))
+    same_tensors = dict(_tensors(model)).keys() == dict(_tensors(again)).keys()
+    return same_tensors and ours.keys() == theirs.keys() and all(_alike(ours[n], theirs[n]) for n in ours)
+
+
+def _alike(module: nn.Module, fresh: nn.Module) -> bool:
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    has_hooks = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    replaced = vars(module).get("_porosx_forward", vars(module).get("forward"))
+    differs = (
+        isinstance(value, torch.Tensor)
+        or (isinstance(value, int | float) and value != vars(module).get(name))
+        for name, value in vars(fresh).items()
+        if not name.startswith("_")
+    )
+    return type(module) is type(fresh) and not has_hooks and replaced is None and not any(differs)

@@ -1,0 +1,224 @@
+"""`compiled.generate(...)` gives transformers' results, from engines."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import porosx
+from porosx import PorosOptions, PorosWarning
+from tests.support.language_models import CONFIGS, cache_in, prompts, tiny, transformers
+
+NEW = 8
+DETAILS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+def both(model, module, **arguments):
+    results = []
+    for one in (module, model):
+        torch.manual_seed(1)
+        results.append(one.generate(**{"max_new_tokens": NEW} | arguments))
+    return results
+
+
+def porosx_warnings(caught):
+    return [str(one.message) for one in caught if one.category is PorosWarning]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in CONFIGS if kind != "mamba"])
+def test_each_architecture_runs_every_token_in_one_engine(compiled_once, kind):
+    model, module = compiled_once(kind)
+    calls = [prompts(), {"input_ids": prompts(1)["input_ids"]}, prompts(1, 1)]
+    for call in calls:
+        got, expected = both(model, module, **call, **DETAILS)
+        assert torch.equal(got.sequences, expected.sequences)
+        torch.testing.assert_close(got.logits, expected.logits, rtol=1e-3, atol=1e-4)
+    before_steps = 2 * model.config.is_encoder_decoder
+    assert (module.stats.engine_calls, module.stats.misses) == (len(calls) * (NEW + before_steps), 0)
+    assert (module.report.coverage, module.report.check.verdict) == (1, "verified")
+    assert len(module.report.segments) == 1 + before_steps  # So prefill and decode share their weights.
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.9, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[5]]},
+        {"logits_processor": [lambda tokens, scores: scores.roll(1, -1)]},
+        {"stopping_criteria": [lambda tokens, scores: tokens[:, -1] % 3 == 0]},
+        {"eos_token_id": list(range(20, 40))},
+        {"use_cache": False},
+        {"cache_implementation": "static"},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+@pytest.mark.parametrize("kind", ["llama", "mistral", "t5"])
+def test_settings(compiled_once, kind, settings):
+    model, module = compiled_once(kind)
+    assert torch.equal(*both(model, module, **prompts(), **settings))
+    assert module.stats.engine_calls and not module.stats.misses
+
+
+def test_a_streamer_gets_each_token_as_it_is_made(compiled_once):
+    _, module = compiled_once("llama")
+    seen = []
+
+    class Streamer:
+        def put(self, tokens):
+            seen.append((tokens.flatten().tolist(), module.stats.engine_calls))
+
+        def end(self):
+            seen.append(([], NEW))
+
+    result = module.generate(**prompts(1), max_new_tokens=NEW, streamer=Streamer())
+    assert [token for tokens, _ in seen for token in tokens] == result[0].tolist()
+    assert [calls for _, calls in seen] == [*range(NEW + 1), NEW]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_long_prompt_goes_in_parts_and_the_cache_grows(compiled_once, kind, monkeypatch):
+    monkeypatch.setattr("porosx.frontends.generation.caches._LEAST_ROOM", 2)
+    model, module = compiled_once(kind)
+    assert torch.equal(*both(model, module, **prompts(2, 600)))
+    assert module.stats.engine_calls == 3 + NEW - 1
+    assert torch.equal(*both(model, module, **prompts(), max_new_tokens=40))
+
+
+def test_a_conversation_goes_on_from_the_returned_cache(compiled_once):
+    model, module = compiled_once("llama")
+    first, expected = both(model, module, **prompts(1), **DETAILS)
+    assert type(first) is type(expected) and list(first) == list(expected)
+    for ours, theirs in zip(cache_in(first).layers, cache_in(expected).layers, strict=True):
+        torch.testing.assert_close((ours.keys, ours.values), (theirs.keys, theirs.values), rtol=0, atol=1e-4)
+    tokens = torch.cat([first.sequences, torch.tensor([[7, 8, 9]])], 1)
+    call = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "max_new_tokens": NEW}
+    whole = model.generate(**call)
+    for one, cache in (
+        (model, copy.deepcopy(cache_in(first))),
+        (module, cache_in(first)),
+        (module, cache_in(expected)),
+    ):
+        assert torch.equal(one.generate(**call, past_key_values=cache), whole)
+    assert module.stats.engine_calls == 3 * NEW
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason", "engine_calls"),
+    [
+        ({"num_beams": 3}, "the cache is copied at each step", NEW),
+        ({"output_hidden_states": True}, "output_hidden_states", 0),
+        (
+            {"input_ids": None, "inputs_embeds": torch.linspace(-1, 1, 864).sin().view(3, 9, 32)},
+            "inputs_embeds",
+            NEW - 1,
+        ),
+    ],
+    ids=["beams", "hidden states", "embeddings"],
+)
+def test_what_is_not_accelerated_gives_the_same_with_one_warning(
+    compiled_once, settings, reason, engine_calls
+):
+    model, module = compiled_once("llama")
+    module = copy.copy(module)
+    call = {name: value for name, value in (prompts() | settings).items() if value is not None}
+    with pytest.warns(PorosWarning, match=reason) as caught:
+        for _ in range(2):
+            got, expected = both(model, module, **call, **DETAILS)
+            assert torch.equal(got.sequences, expected.sequences) and list(got) == list(expected)
+    assert len(porosx_warnings(caught)) == 1 and module.stats.engine_calls == 2 * engine_calls
+
+
+def test_a_model_with_another_kind_of_cache_runs_in_pytorch():
+    model = tiny("mamba")
+    with pytest.warns(PorosWarning, match=r"generate\(\) is not accelerated.*cache") as caught:
+        assert torch.equal(*both(model, porosx.compile(model), **prompts(1)))
+    assert len(porosx_warnings(caught)) == 1
+    with pytest.raises(porosx.PorosError, match=r"require_full_compilation.*cache"):
+        porosx.compile(model, options=PorosOptions(require_full_compilation=True))
+
+
+def test_a_decode_step_that_differs_from_the_graph_is_caught():
+    def only_when_decoding(layer, arguments, result):
+        return result * 2 if arguments[0].shape[1] == 1 else result
+
+    model = tiny("gpt2")
+    model.transformer.h[0].mlp.register_forward_hook(only_when_decoding)
+    with pytest.warns(PorosWarning, match=r"not accelerated.*results differ"):
+        assert torch.equal(*both(model, porosx.compile(model), **prompts()))
+
+
+def test_with_examples_the_step_is_compiled_at_the_first_generate():
+    model, tokens = tiny("gpt2"), prompts(1)["input_ids"]
+    options = PorosOptions(on_shape_miss="error", verify=False)
+    module = porosx.compile(model, {"input_ids": tokens, "use_cache": False}, options)
+    module.generation_config.max_new_tokens = NEW
+    assert torch.equal(module.generate(tokens), model.generate(tokens, max_new_tokens=NEW))
+    module(tokens, use_cache=False)
+    assert module.stats.engine_calls == NEW + 1 and "the step has 100% coverage" in module.report.notes[-1]
+
+
+def test_a_changed_model_is_never_stale():
+    model = tiny("gpt2")
+    module = porosx.compile(model, options=PorosOptions(verify=False))
+    for one in (model, module):
+        one.transformer.ln_f.weight.data.neg_()
+    with pytest.warns(PorosWarning, match="ln_f.weight has changed"):
+        assert torch.equal(*both(model, module, **prompts()))
+
+
+def test_the_models_own_errors_come_through(compiled_once):
+    _, module = compiled_once("gpt2")
+    for tokens, count in (([[5, 64]], 1), ([[5, -1]], 1), ([[5, 6]], 30)):
+        with pytest.raises(IndexError):
+            module.generate(torch.tensor(tokens), max_new_tokens=count)
+    with pytest.raises(ValueError, match="no_such"):
+        module.generate(torch.tensor([[5]]), no_such=1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bart"])
+def test_threads_generate_at_once(compiled_once, kind):
+    model, module = compiled_once(kind)
+    calls = [prompts(1 + index % 3, 4 + index) | {"max_new_tokens": 12} for index in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda call: module.generate(**call), calls))
+    assert all(torch.equal(got, model.generate(**call)) for got, call in zip(results, calls, strict=True))
+    assert module.stats.engine_calls and not module.stats.misses
+
+
+def test_bfloat16_keeps_its_type():
+    model = tiny("qwen3").bfloat16()
+    module = porosx.compile(model)
+    got, expected = both(model, module, **prompts(), **DETAILS)
+    torch.testing.assert_close(got.logits[0], expected.logits[0], rtol=0.05, atol=0.1)
+    assert cache_in(got).layers[0].keys.dtype == torch.bfloat16 and module.stats.engine_calls == NEW
+
+
+def test_explain_builds_nothing():
+    report = porosx.explain(tiny("marian"))
+    assert [segment.region for segment in report.segments] == ["encoder", "cross-attention cache", "step"]
+    assert report.coverage == 1 and report.compile_seconds is None
+
+
+def test_a_pipeline_generates_in_the_engines(compiled_once):
+    model, module = compiled_once("llama")
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{index}" for index in range(59))]
+    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary)})
+    got, expected = (
+        transformers.pipeline("text-generation", model=one, tokenizer=tokenizer, device="cpu")(
+            "w1 w2", max_new_tokens=NEW, do_sample=False
+        )
+        for one in (module, model)
+    )
+    assert got == expected and module.stats.engine_calls == NEW
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_on_a_gpu_it_gives_transformers_answer_with_one_warning(kind):
+    model = tiny(kind).cuda()
+    call = {name: tensor.cuda() for name, tensor in prompts().items()}
+    with pytest.warns(PorosWarning, match=r"not accelerated.*CPU") as caught:
+        module = porosx.compile(model)
+        assert all(torch.equal(*both(model, module, **call)) for _ in range(2))
+    assert len(porosx_warnings(caught)) == 1

@@ -1,0 +1,72 @@
+"""Tiny transformers models, with weights large enough for every token and position to matter."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+VOCABULARY = 64
+_TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+_PLAIN = {
+    **_TOKENS,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+}
+_GROUPED = _PLAIN | {"num_key_value_heads": 2, "head_dim": 8}
+_BART = {
+    **_TOKENS,
+    **dict.fromkeys(("d_model", "encoder_ffn_dim", "decoder_ffn_dim"), 32),
+    **dict.fromkeys(("encoder_layers", "decoder_layers"), 1),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 4),
+    "init_std": 0.3,
+    "decoder_start_token_id": 1,
+    "forced_eos_token_id": None,
+}
+CONFIGS = {
+    "llama": _GROUPED | {"num_hidden_layers": 2},
+    "gpt2": _PLAIN | {"n_positions": 24},
+    "qwen3": _GROUPED,
+    "gemma2": _GROUPED | {"num_hidden_layers": 2, "sliding_window": 4},
+    "mistral": _GROUPED | {"sliding_window": 4},
+    "phi": _PLAIN,
+    "phi3": _GROUPED,
+    "opt": _PLAIN | {"ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.3},
+    "gpt_neox": _PLAIN,
+    "bloom": _PLAIN,
+    "mamba": _PLAIN,
+    "t5": _TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "decoder_start_token_id": 0},
+    "bart": _BART,
+    "marian": _BART,
+}
+
+
+def tiny(kind, seed=0, **changes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | changes)
+    head = (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
+    return head.from_config(config).eval()
+
+
+def prompts(batch=3, length=9):
+    """The second row is padded on the left."""
+    tokens = torch.randint(3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(length))
+    mask = torch.ones_like(tokens)
+    mask[1:2, : length // 2] = 0
+    return {"input_ids": tokens * mask, "attention_mask": mask}
+
+
+def pretrained(kind, name):
+    try:
+        return kind.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
+def cache_in(result):
+    """Whatever this release of transformers calls it."""
+    return next(value for value in result.values() if isinstance(value, transformers.Cache))
