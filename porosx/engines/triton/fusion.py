@@ -24,13 +24,15 @@ from porosx.engines.triton.kernels.layout import Embedding, LayoutTransform
 from porosx.engines.triton.kernels.pointwise import Pointwise
 from porosx.engines.triton.kernels.reductions import GlobalAvgPool, GroupStatistics
 from porosx.engines.triton.kernels.resize import Resize, Taps
+from porosx.engines.triton.padding import skip_padding
 from porosx.engines.triton.patterns import (
-    HALVES,
     RESIZES,
+    add_fused,
     as_floats,
     constant_weights,
     fake,
     geometry_of,
+    has_attention_kernel,
     interpolation_matrices,
     is_block_average,
     is_cast,
@@ -70,6 +72,7 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
     fuser = _Fuser(graph)
     stages = [(fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1), (fuser.concats, -1)]
     if "sizes" in graph.meta:
+        skip_padding(graph, graph.meta["sizes"])
         stages.insert(1, (fuser.indexing, -1))
     for rules, direction in stages:
         for node in list(ir.calls(graph))[::direction]:
@@ -87,13 +90,8 @@ class _Fuser:
     def _add(
         self, before: fx.Node, op: FusedOp, operands: Sequence[Any], value: Any, **named: Any
     ) -> fx.Node:
-        function: Any = op
         with self._graph.inserting_before(before):
-            fused = self._graph.create_node(
-                "call_function", function, tuple(operands), named, type(op).__name__.lower()
-            )
-        fused.meta["val"] = value
-        return fused
+            return add_fused(self._graph, op, operands, value, **named)
 
     def _replace(self, node: fx.Node, op: FusedOp, operands: Sequence[Any], **named: Any) -> None:
         node.replace_all_uses_with(self._add(node, op, operands, fake(node), **named))
@@ -245,16 +243,15 @@ class _Fuser:
 
     def _attention(self, node: fx.Node, given: dict[str, Any]) -> None:
         operands = [given[name] for name in ("query", "key", "value")]
-        q, k, v = (fake(one).shape for one in operands)
-        plain = len(q) == 4 and k == v and (q[0], q[3:]) == (k[0], k[3:]) and fake(node).dtype in HALVES
-        if not plain or varies(q[3]) or q[1] % k[1] or given["dropout_p"] or q[3] % 8:
+        (q, k, v), padded = (fake(one).shape for one in operands), node.meta.get("padded")
+        if not has_attention_kernel(node, math.inf):
             return
         scale, last = q[3] ** -0.5 if given["scale"] is None else given["scale"], node
         if q[3] > MAX_HEAD:
             if q[1] == k[1] and given["attn_mask"] is None and not given["is_causal"]:
                 self._replace(node, WideAttention(Epilogue(fake(node).dtype), scale), operands)
             return
-        after = only_user(node)
+        after = None if padded else only_user(node)
         if after and q[1] == k[1] and all(one.target is aten.reshape.default for one in (*operands, after)):
             before = [source(one) for one in operands]
             wanted = [(*fake(after).shape[:2], *shape[2:]) for shape in (q, k, v)]
@@ -265,9 +262,9 @@ class _Fuser:
         if scaled and fake(source(query)).dtype == fake(query).dtype:
             operands[0], scale = source(query), scale * query.args[1]
         fused_op = Attention(
-            Epilogue(fake(node).dtype), scale, (q[0], q[1]), given["is_causal"], _reachable(node)
+            Epilogue(fake(node).dtype), scale, (q[0], q[1]), given["is_causal"], _reachable(node), padded
         )
-        self._replace(last, fused_op, [*operands, given["attn_mask"]])
+        self._replace(last, fused_op, [*operands, given["attn_mask"], node.kwargs.get("starts")])
 
     def indexing(self, node: fx.Node) -> None:
         """What the pointwise and layout kernels leave, where it could not be folded as a constant."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from porosx import ir
+from porosx.engines.triton.kernels.attention import MAX_HEAD
 from porosx.engines.triton.kernels.depthwise import ConvGeometry
 from porosx.engines.triton.kernels.pointwise import FLOATS, is_addressable
 from porosx.engines.triton.symbolic import varies
@@ -72,6 +74,20 @@ def is_layout_op(node: fx.Node) -> bool:
         return False
     given = ir.arguments(node)
     return not given.get("value") and given.get("mode", "constant") == "constant"
+
+
+def has_attention_kernel(node: fx.Node, widest: float = MAX_HEAD) -> bool:
+    given = ir.arguments(node)
+    q, k, v = (fake(given[name]).shape for name in ("query", "key", "value"))
+    plain = len(q) == 4 and k == v and (q[0], q[3:]) == (k[0], k[3:]) and fake(node).dtype in HALVES
+    return plain and not (varies(q[3]) or q[1] % k[1] or given["dropout_p"] or q[3] % 8) and q[3] <= widest
+
+
+def add_fused(graph: fx.Graph, op: Any, operands: Sequence[Any], value: Any, **named: Any) -> fx.Node:
+    """A node for a `FusedOp`, at the graph's insertion point."""
+    node = graph.create_node("call_function", op, tuple(operands), named, type(op).__name__.lower())
+    node.meta["val"] = value
+    return node
 
 
 def is_block_average(node: fx.Node) -> bool:

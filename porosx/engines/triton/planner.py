@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -253,7 +252,7 @@ def assemble(
     if formulas:
         shapes = [list(map(view, one.shape)) for one in schedule.inputs]
         copies = [view(one) if storage(one) in lifetimes else None for one in schedule.inputs]
-        volumes = [math.prod(point.values()) for point in recorder.points]
+        volumes = [formulas.sizes.volume(point) for point in recorder.points]
         plan.range = ShapeDomain(
             formulas.symbols(schedule.inputs), list(formulas.places), shapes, copies, volumes
         )
@@ -264,7 +263,7 @@ class _Formulas:
     """The distinct formulas of a plan, which the host evaluates for each call."""
 
     def __init__(self, sizes: RangeEnv) -> None:
-        self._ranges = sizes.ranges
+        self.sizes = sizes
         self._texts = functools.cache(as_formula)
         self.places: dict[str, int] = {}
 
@@ -273,13 +272,15 @@ class _Formulas:
             return value
         if not varies(value):
             return value.node.hint
-        return Formula(self.places.setdefault(self._texts(value.node.expr), len(self.places)))
+        return Formula(
+            self.places.setdefault(self._texts(value.node.expr.xreplace(self.sizes.bounds)), len(self.places))
+        )
 
     def symbols(self, inputs: Sequence[torch.Tensor]) -> dict[str, Sequence[int]]:
         """Each must be found again from the axes that depend on it alone."""
         axes = [size.node.expr for one in inputs for size in one.shape if isinstance(size, torch.SymInt)]
-        for symbol, (low, _, high) in self._ranges.items():
+        for symbol, (low, _, high) in self.sizes.given.items():
             alone = any(axis.free_symbols == {symbol} for axis in axes)
             if symbol not in axes and not (alone and high - low < _MAX_SEARCHED):
                 raise EngineError("one of its dynamic sizes cannot be told from the shapes of its inputs")
-        return {str(symbol): (low, high) for symbol, (low, _, high) in self._ranges.items()}
+        return {str(symbol): (low, high) for symbol, (low, _, high) in self.sizes.given.items()}

@@ -10,7 +10,7 @@ import torch
 
 from porosx import ir
 from porosx.engines.triton.plan import Target
-from porosx.engines.triton.symbolic import Int, RangeEnv, at, tuning_points
+from porosx.engines.triton.symbolic import Int, RangeEnv, at
 from porosx.ir.aliasing import storage
 from porosx.ir.symbols import Point
 from porosx.utils.compat import tree_leaves, tree_map
@@ -68,7 +68,7 @@ class Recorder:
     _metas: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.points: list[Point] = tuning_points(self.sizes.ranges) if self.sizes else [{}]
+        self.points: list[Point] = self.sizes.tuning_points() if self.sizes else [{}]
         self._point, self._tiers = self.points[0], list[int]()
 
     def expected(self, size: Any) -> Any:

@@ -48,7 +48,11 @@ class RangeEnv(ShapeEnv):
         self.terms: dict[sympy.Expr, int] = {}
         """What kernels read from the size table, and where."""
         self.table = torch.empty(MAX_TERMS, dtype=torch.int32, device="meta")
-        points = functools.cache(lambda some: sample_points({one: ranges[one] for one in some})[0])
+        self.bounds: dict[sympy.Symbol, sympy.Expr] = {}
+        """The host takes a size that only the GPU knows to be its bound."""
+        self.ratios = torch.tensor([[0, 1]] * MAX_TERMS, dtype=torch.int32, device="cpu")
+        """`a` and `b` of each term that is such a size times `a / b`, rounded up."""
+        points = functools.cache(lambda some: sample_points({one: self.ranges[one] for one in some})[0])
         self.values = functools.cache(
             lambda expr: np.asarray(evaluate(expr, points(frozenset(expr.free_symbols))))
         )
@@ -63,6 +67,46 @@ class RangeEnv(ShapeEnv):
             raise _varies(expr)
         hint = kind(evaluate(expr, {symbol: span.max for symbol, span in self.ranges.items()}))
         return (self.create_symintnode if kind is int else self.create_symfloatnode)(expr, hint=hint)
+
+    def packed(self, batch: torch.SymInt, length: torch.SymInt) -> torch.SymInt:
+        """The number of tokens that a padded batch keeps."""
+        symbol = sympy.Symbol(f"s{len(self.ranges)}", integer=True, positive=True)
+        self.bounds[symbol] = (batch * length).node.expr
+        self.ranges[symbol] = self.span(self.bounds[symbol])._replace(min=1)
+        return self.number(symbol)
+
+    def place_of(self, term: sympy.Expr) -> int:
+        place = self.terms.setdefault(term, len(self.terms))
+        if place == MAX_TERMS:
+            raise EngineError("it has too many distinct sizes for the kernels")
+        for symbol in term.free_symbols & self.bounds.keys():
+            above, below = term.args[0].args if type(term).__name__ == "CeilToInt" else (term, 1)
+            ratio = sympy.cancel(above / symbol / below)
+            if not ratio.is_Rational:
+                raise _varies(term)
+            self.ratios[place, 0], self.ratios[place, 1] = ratio.p, ratio.q
+        return place
+
+    @property
+    def given(self) -> dict[sympy.Symbol, Range]:
+        """The symbols that follow from the inputs' shapes."""
+        return {symbol: span for symbol, span in self.ranges.items() if symbol not in self.bounds}
+
+    def tuning_points(self) -> list[Point]:
+        """The optimum, and shapes with a sixteenth to sixteen times its volume where the range has them."""
+        points: list[Point] = []
+        for scale in (1, 4, 1 / 4, 16, 1 / 16):
+            growth = scale ** (1 / len(self.given))
+            point = {
+                name: min(max(round(one.opt * growth), one.min), one.max) for name, one in self.given.items()
+            }
+            if all(not 0.5 < self.volume(point) / self.volume(old) < 2 for old in points):
+                halves = {name: int(evaluate(bound, point) + 1) // 2 for name, bound in self.bounds.items()}
+                points.append(point | halves)
+        return points
+
+    def volume(self, point: Point) -> int:
+        return math.prod(point[symbol] for symbol in self.given)
 
     def evaluate_sym_node(
         self, sym_node: Any, size_oblivious: bool = False, fallback_value: Any = None
@@ -176,19 +220,8 @@ def source_of(size: Int) -> str:
     """
     if not varies(size):
         return str(int(size))
-    (content, term), terms = _factored(size), _env(size).terms
-    if np.abs(_values(size)).max() >= 2**31 or len(terms) == MAX_TERMS:
-        raise EngineError("its sizes are too large, or too many, for the kernels")
-    name = f"size{terms.setdefault(term, len(terms))}"
+    if np.abs(_values(size)).max() >= 2**31:
+        raise EngineError("its sizes are too large for the kernels")
+    content, term = _factored(size)
+    name = f"size{_env(size).place_of(term)}"
     return name if content == 1 else f"({name} * {content})"
-
-
-def tuning_points(ranges: Mapping[sympy.Symbol, Range]) -> list[Point]:
-    """The optimum, and shapes with a sixteenth to sixteen times its volume where the range has them."""
-    points: list[Point] = []
-    for scale in (1, 4, 1 / 4, 16, 1 / 16):
-        growth = scale ** (1 / len(ranges))
-        point = {name: min(max(round(one.opt * growth), one.min), one.max) for name, one in ranges.items()}
-        if all(not 0.5 < math.prod(point.values()) / math.prod(old.values()) < 2 for old in points):
-            points.append(point)
-    return points

@@ -24,7 +24,7 @@ from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.pointwise import MAX_ROW_LENGTH, Pointwise, copy, memory_order, reshape
 from porosx.engines.triton.kernels.tma import can_map
 from porosx.engines.triton.recorder import Recorder, empty
-from porosx.engines.triton.symbolic import always, largest, varies
+from porosx.engines.triton.symbolic import Int, always, largest, varies
 
 MAX_HEAD = 256
 _MAX_SCORES = 2**28
@@ -37,7 +37,7 @@ _SKIP_FROM, _MAX_PADDING = 512, 8192
 
 @kernel
 def _attention(
-    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, out: Pointer,
+    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, starts: Pointer, out: Pointer,
     heads: Size, mask_heads: Size,
     q_batch: Size, q_head: Size, q_row: Size, k_batch: Size, k_head: Size, k_row: Size,
     v_batch: Size, v_head: Size, v_row: Size, mask_batch: Size, mask_head: Size,
@@ -50,6 +50,7 @@ def _attention(
     """`kv_group` query heads share each head of keys and values. `spans` has each tile's keys, if not all.
 
     With `padding` the mask is one row of at most so many booleans, whose closed ends are skipped.
+    With `starts` all but the mask are packed, and each sequence has its own length.
     """
     log2_e: tl.constexpr = 1.4426950408889634
     q_tiles = (queries + tile_q - 1) // tile_q
@@ -66,6 +67,17 @@ def _attention(
     row_sum, acc = tl.zeros((tile_q,), tl.float32), tl.zeros((tile_q, tile_d), tl.float32)
     wait_for_inputs(hopper)
 
+    first = batch * queries
+    if starts is not None:
+        first = tl.load(starts + batch)
+        queries = tl.load(starts + batch + 1) - first
+        keys = tl.where(q_tile * tile_q < queries, queries, 0)
+        q, k, v = (
+            q + first * multiple(q_row, 8),
+            k + first * multiple(k_row, 8),
+            v + first * multiple(v_row, 8),
+        )
+        valid &= row < queries
     query = tl.load(q + row * multiple(q_row, 8), valid, 0.0)
     key_start, key_end = 0, tl.minimum(keys, (q_tile + 1) * tile_q) if causal else keys
     if spans is not None:
@@ -103,7 +115,7 @@ def _attention(
         acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None])
         row_sum, row_max = row_sum * rescale + tl.sum(probs, 1), new_max
     acc *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]  # A query that sees no key gets zeros.
-    tl.store(out + (((batch * queries + row) * heads + head) * size + d), acc.to(out.dtype.element_ty), valid)
+    tl.store(out + (((first + row) * heads + head) * size + d), acc.to(out.dtype.element_ty), valid)
 
 
 @dataclass(eq=False)
@@ -114,6 +126,8 @@ class Attention(FusedOp):
     causal: bool
     reachable: torch.Tensor | None = None
     """Under a constant mask, which keys each query may see in any head."""
+    padded: tuple[Int, Int] | None = None
+    """The batch and the length that the mask has, if the operands are packed."""
     _spans: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def __call__(
@@ -123,15 +137,19 @@ class Attention(FusedOp):
         key: torch.Tensor,
         value: torch.Tensor,
         mask: torch.Tensor | None,
+        starts: torch.Tensor | None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         q, k, v = (_aligned(recorder, one) for one in (query, key, value))
         (batch, heads, queries, size), keys = q.shape, k.shape[2]
-        mask_strides = (0, 0, 0, 0) if mask is None else mask.expand(*self.grouping, queries, keys).stride()
+        result, grouping = empty(q.shape, q.dtype, [0, 2, 1, 3]), self.grouping
+        steps = [step for one in (q, k, v) for step in one.stride()[:3]]
+        if self.padded:
+            (batch, keys), steps[::3] = self.padded, [0] * 3
+            queries, grouping = keys, (batch, heads)
+        mask_strides = (0, 0, 0, 0) if mask is None else mask.expand(*grouping, queries, keys).stride()
         strides = (
-            *q.stride()[:3],
-            *k.stride()[:3],
-            *v.stride()[:3],
+            *steps,
             *mask_strides,
             alignment(*mask_strides[:2], most=16),
         )
@@ -140,22 +158,21 @@ class Attention(FusedOp):
         one_row = mask is not None and mask.dtype == torch.bool and always(mask_strides[2] == 0)
         skips = one_row and most <= _MAX_PADDING and (varies(keys) or keys >= _SKIP_FROM)
         sizes = (queries, keys, size, self.scale, int(heads // k.shape[1]), self.causal, most * skips, padded)
-        result = empty(q.shape, q.dtype, [0, 2, 1, 3])
 
         def run(tile: Tile | str) -> torch.Tensor:
             if isinstance(tile, str):
                 return self._by_library(recorder, tile, q, k, v)
             rows, columns, warps, stages = tile
-            pointers = (q, k, v, mask, recorder.constant(self._spans_of(rows)), result)
+            pointers = (q, k, v, mask, recorder.constant(self._spans_of(rows)), starts, result)
             arguments = (
                 *pointers,
                 heads,
-                self.grouping[1],
+                grouping[1],
                 *strides,
                 *sizes,
                 rows,
                 columns,
-                not always(keys % columns == 0),
+                bool(self.padded) or not always(keys % columns == 0),
             )
             recorder.launch(
                 _attention, batch * heads * math.ceil(queries / rows), *arguments, warps=warps, stages=stages
@@ -180,6 +197,10 @@ class Attention(FusedOp):
             ]
             if size > 64:  # With wide heads and a mask, only a shallow pipeline fits the smaller GPUs.
                 tiles += [(64, min(64, widest), 4, 2), (32, min(32, widest), 4, 1)]
+            room = recorder.target.shared_bytes // (padded * q.itemsize)
+            tiles = [tile for tile in tiles if 2 * tile[1] * max(1, tile[3] - 1) <= room]
+            if self.padded:  # Timing has no real lengths to read.
+                return tiles[:1] if size <= 64 else tiles[-1:]
             return [*dict.fromkeys(tiles), *([_CUDNN, _FLASH] if whole else [])]
 
         masking = (mask is not None and mask.dtype, self.causal, self.reachable is None)

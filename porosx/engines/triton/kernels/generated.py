@@ -23,7 +23,9 @@ def jit(stem: str, source: str, **scope: Any) -> Any:
     return triton.jit(scope[name])
 
 
-def size_loads(source: str, table: str) -> list[str]:
+def size_loads(source: str, table: str, *, early: bool = False) -> list[str]:
     """The lines that define the terms of the size table which `source` uses."""
     places = dict.fromkeys(re.findall(r"\bsize(\d+)", source))
-    return [f"size{place} = tl.load({table} + {place})" for place in places]
+    # Past the L1 cache, which before a kernel has waited for its inputs may hold an older table.
+    modifier = ', cache_modifier=".cg"' * early
+    return [f"size{place} = tl.load({table} + {place}{modifier})" for place in places]

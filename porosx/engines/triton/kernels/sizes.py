@@ -58,7 +58,7 @@ def _wrapped(launch: Launch, env: RangeEnv) -> Launch:
     kinds = ("" if isinstance(one, torch.Tensor | Descriptor) else ": tl.constexpr" for one in given)
     source = _TEMPLATE.format(
         parameters=", ".join(f"a{index}{kind}" for index, kind in enumerate(kinds)),
-        loads="\n    ".join(size_loads(f"{programs} {arguments}", "sizes")),
+        loads="\n    ".join(size_loads(f"{programs} {arguments}", "sizes", early=True)),
         programs=programs,
         arguments=arguments,
     )
