@@ -24,6 +24,7 @@ from porosx.engines.triton.view_rewrites import rewrite_views
 from porosx.passes.editing import PERMUTES, aten, permutation, repeat_on, replace, source
 
 _CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 
 def rewrite(graph: fx.GraphModule) -> None:
@@ -38,6 +39,8 @@ def rewrite(graph: fx.GraphModule) -> None:
             _as_plain_convolution(graph, node)
         elif name == "aten::batch_norm" and is_float(node):
             _as_affine(graph, node)
+        elif node.target in _ARITHMETIC and is_float(node) and "sizes" in graph.meta:
+            _cast_integers(graph, node)
         elif name == "aten::prelu" and fake(node).ndim > 1:
             with graph.graph.inserting_before(node):
                 slopes = ir.add_call(
@@ -49,6 +52,16 @@ def rewrite(graph: fx.GraphModule) -> None:
         for node in list(graph.graph.find_nodes(op="call_function", target=aten.linear.default)):
             rule(graph, node)
     _merge_parallel_linears(graph)
+
+
+def _cast_integers(graph: fx.GraphModule, node: fx.Node) -> None:
+    """As type promotion would, since the pointwise kernel reads only floats and masks."""
+    for used in node.all_input_nodes:
+        value = fake(used)
+        if isinstance(value, torch.Tensor) and value.ndim and value.dtype in (torch.int32, torch.int64):
+            with graph.graph.inserting_before(node):
+                cast = ir.add_call(graph, aten._to_copy.default, used, dtype=fake(node).dtype)
+            node.replace_input_with(used, cast)
 
 
 def _as_linear(graph: fx.GraphModule, node: fx.Node) -> None:

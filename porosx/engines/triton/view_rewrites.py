@@ -13,7 +13,7 @@ from porosx.engines.triton.patterns import fake, is_dynamic, is_float
 from porosx.engines.triton.symbolic import varies
 from porosx.passes.editing import aten, names, replace, source
 
-_SPLITS = names("split split_with_sizes chunk")
+_SPLITS = names("split split_with_sizes chunk unbind")
 
 
 def rewrite_views(graph: fx.GraphModule) -> None:
@@ -33,12 +33,16 @@ def rewrite_views(graph: fx.GraphModule) -> None:
 
 def _split_as_slices(graph: fx.GraphModule, node: fx.Node) -> None:
     x, axis = source(node), ir.arguments(node)["dim"]
-    ends = [0, *accumulate(part.shape[axis] for part in node.meta["val"])]
+    parts = node.meta["val"]
     for user in list(node.users):
         index: Any = user.args[1]
-        index %= len(ends) - 1
+        index %= len(parts)
         with graph.graph.inserting_before(user):
-            replace(user, ir.add_call(graph, aten.slice.Tensor, x, axis, ends[index], ends[index + 1]))
+            if ir.op_name(node) == "aten::unbind":
+                replace(user, ir.add_call(graph, aten.select.int, x, axis, index))
+            else:
+                ends = [0, *accumulate(part.shape[axis] for part in parts)][index : index + 2]
+                replace(user, ir.add_call(graph, aten.slice.Tensor, x, axis, *ends))
 
 
 def _slice_of(node: fx.Node, axis: int) -> tuple[fx.Node, int, int] | None:
