@@ -85,6 +85,22 @@ def empty_cache() -> None:
         torch.cuda.empty_cache()
 
 
+def ignore_other_captures() -> None:
+    """From now on, what this thread allocates does not break a graph that the user's thread is recording."""
+    call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+@contextlib.contextmanager
+def gpu_setup_if_free() -> Iterator[bool]:
+    """For work that can be put off, since another thread may hold the lock while it compiles."""
+    free = gpu_setup.acquire(blocking=False)
+    try:
+        yield free
+    finally:
+        if free:
+            gpu_setup.release()
+
+
 def take_stream(index: int) -> torch.cuda.ExternalStream:
     """A stream that nothing else uses until `return_stream`."""
     with contextlib.suppress(IndexError):

@@ -40,6 +40,10 @@ class Executable(ABC):
     def session(self, scratch: torch.Tensor | None = None) -> Session:
         """A new session. `scratch` has at least `scratch_bytes`; without it the session finds its own."""
 
+    def prepared_session(self, scratch: torch.Tensor | None, shapes: Sequence[torch.Size]) -> Session:
+        """A new session that will not compile for these shapes. Making it leaves `scratch` alone."""
+        return self.session(scratch)
+
     def session_in_place(self, donated: Mapping[int, int]) -> Session | None:
         """A session that may write each of these outputs over that input (see `ir/donation.py`)."""
         return None

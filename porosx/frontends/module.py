@@ -29,6 +29,7 @@ from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, serve
 from porosx.runtime.profile import profile
 from porosx.runtime.program import plain_inference
+from porosx.runtime.standby import waiting
 from porosx.runtime.stats import Stats
 from porosx.utils.compat import IncompatibleKeys
 
@@ -62,7 +63,11 @@ def warm_up(
     graphs_only = compiled.shell is None and all(map(compiled.accepts, calls))
     for call in calls:
         for _ in range(times):  # Each from the same state, which may have room for only one.
-            with torch.no_grad(), compiled.graphs_preserved() if graphs_only else compiled.preserved():
+            with (
+                torch.no_grad(),
+                compiled.graphs_preserved() if graphs_only else compiled.preserved(),
+                waiting(),
+            ):
                 call.clone().run(served)
 
 
@@ -138,7 +143,7 @@ class PorosModule(nn.Module):
 
     def profile(self, *args: Any, **kwargs: Any) -> Report:
         """Time each segment on one call's arguments. Returns `report`, with `milliseconds` filled in."""
-        with self._unchanged("profiled"):
+        with self._unchanged("profiled"), waiting():
             profile(self._compiled, self.report, args, kwargs)
         return self.report
 

@@ -38,6 +38,8 @@ class Built:
     seconds: float = 0.0
     cached: bool = False
     key: str = ""
+    standby: Built | None = None
+    """For the shapes that this engine has not prepared."""
 
 
 class Buildable(Protocol):

@@ -23,6 +23,7 @@ from porosx.lowering.bisection import Bisector
 from porosx.lowering.build import Builder, Built, Samples, may_be_rounding
 from porosx.lowering.cache import EngineCache, key_for, key_of, plan_digest
 from porosx.lowering.describe import describe
+from porosx.lowering.standby import add_standbys
 from porosx.options import PorosOptions
 from porosx.partition import Fallback, Group, Partitioner, Piece, assemble, mark_unsupported
 from porosx.passes import default_passes
@@ -182,6 +183,7 @@ class Lowerer:
             return groups, [], []
         builder = Builder(engine, self.verifier if self.options.verify else None, self.cache, examples_key)
         if self.previous and (kept := refit.refit(partitioner, builder, self.previous, samples, self.notes)):
+            self.notes += add_standbys(partitioner, builder, kept[1], samples, self.stage)
             return *kept, []
         bisector = Bisector(partitioner, builder, samples, self.stage)
         groups, engines = bisector.run()
@@ -190,6 +192,7 @@ class Lowerer:
             tuner = Autotuner(partitioner, builder, samples, self.stage)
             groups, engines = tuner.run(groups, engines)
             self.notes += tuner.notes
+        self.notes += add_standbys(partitioner, builder, engines, samples, self.stage)
         self.notes += [
             f"{built.engine.name}: {built.executable.summary}"
             for _, built in engines
@@ -213,16 +216,7 @@ class Lowerer:
             segment.check, segment.build_seconds, segment.cached = built.check, built.seconds, built.cached
             hosted = with_constants_on(piece.graph, lambda node: torch.device("cpu"))
             segment.engine = built.engine.name
-            parts.append(
-                Part(
-                    built.engine.name,
-                    built.engine.version(),
-                    built.plan,
-                    built.executable,
-                    hosted,
-                    self.device,
-                )
-            )
+            parts.append(self._part(built, hosted))
         pieces = (piece for piece, _ in engines)
         graph = assemble(
             partitioner, [next(pieces) if group.lowered else group for group in groups], self.device
@@ -239,6 +233,10 @@ class Lowerer:
         )
         program.partition = refit.record(partitioner, groups)
         return segments, program
+
+    def _part(self, built: Built, graph: fx.GraphModule | None) -> Part:
+        engine, standby = built.engine, self._part(built.standby, None) if built.standby else None
+        return Part(engine.name, engine.version(), built.plan, built.executable, graph, self.device, standby)
 
     def _examples_key(self, trace: Trace, samples: Samples) -> str | None:
         """A digest of the reference and of the values that it is run on, where verdicts are cached."""

@@ -23,6 +23,7 @@ from porosx.ir import donation, engine_call
 from porosx.runtime import analysis
 from porosx.runtime.replay import Replayer
 from porosx.runtime.slots import Run, Workspace
+from porosx.runtime.standby import Standby
 from porosx.runtime.stored_trace import StoredTrace
 
 
@@ -38,6 +39,23 @@ class Part(Executable):
     graph: fx.GraphModule | None
     """With its constants on the host, since the engine has its own. None for a whole ONNX model."""
     device: torch.device
+    standby: Part | None = None
+    """The same graph on an engine that never compiles while it serves."""
+
+    @property
+    def most_scratch_bytes(self) -> int:
+        return max(
+            (one.executable.scratch_bytes for one in (self, self.standby) if one and one.executable),
+            default=0,
+        )
+
+    def standby_session(self, scratch: torch.Tensor) -> Session:
+        return self._guarded(self.standby.session(scratch)) if self.standby else self.session(scratch)
+
+    def prepared_session(self, scratch: torch.Tensor | None, shapes: Sequence[torch.Size]) -> Session:
+        if self.executable is None:
+            return self._run_in_torch
+        return self._guarded(self.executable.prepared_session(scratch, shapes))
 
     def session(self, scratch: torch.Tensor | None = None) -> Session:
         return (
@@ -115,7 +133,7 @@ class Program:
         self.views = views
         """Where results share memory, makes them from the graph's inputs and outputs (`runtime/views.py`)."""
         self.engines = sum(part.executable is not None for part in self.parts)
-        self.scratch_bytes = max((p.executable.scratch_bytes for p in self.parts if p.executable), default=0)
+        self.scratch_bytes = max((part.most_scratch_bytes for part in self.parts), default=0)
         self.props = props or analysis.GraphProperties(
             analysis.written_inputs(graph), analysis.why_not_capturable(graph, device)
         )
@@ -176,13 +194,17 @@ class Program:
             inputs = ir.placeholders(part.graph or self.graph)
             static = all(ir.is_static(node.meta["val"]) for node in inputs) and not self.signature.symbols
             record = self.use_cuda_graph and _capturable(part)
-            return Replayer(functools.partial(direct, part), workspace, static=static, record=record)
+            make, standby = functools.partial(direct, part), None
+            if part.standby and record:
+                standby = Standby(workspace, lambda session, forked: session(part))
+            return Replayer(make, workspace, static=static, record=record, standby=standby)
 
         if self.capture_blocker or not self.use_cuda_graph:
             return self.bind(replayed)
         static = not self.signature.symbols
         make = functools.partial(self.bind, direct, forked=True)
-        return Replayer(make, workspace, static=static, written=self.props.written)
+        standby = Standby(workspace, self.bind) if any(part.standby for part in self.parts) else None
+        return Replayer(make, workspace, static=static, written=self.props.written, standby=standby)
 
     def describe_replay(self) -> str:
         if not self.use_cuda_graph:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +15,7 @@ from porosx.cuda.copies import Copies, is_plain, load_kernels, with_kernels_only
 from porosx.cuda.driver import gpu_setup
 from porosx.errors import EngineError, summary
 from porosx.runtime.slots import NOT_WARM, Run, Workspace
+from porosx.runtime.standby import Standby, may_wait
 from porosx.utils.compat import empty_strided_cuda
 
 MAX_GRAPHS = 8
@@ -103,6 +105,12 @@ def _dense(output: torch.Tensor) -> torch.Tensor:
     return output if is_plain(output) else output.clone()
 
 
+class _Pending(NamedTuple):
+    key: Hashable
+    run: Future[Run]
+    since: int
+
+
 class Replayer:
     """Runs like what `make` returns. Each graph has its own, as a context must not change shape under one."""
 
@@ -114,8 +122,11 @@ class Replayer:
         static: bool,
         record: bool = True,
         written: Sequence[int] = (),
+        standby: Standby | None = None,
     ) -> None:
         self._make = make
+        self._standby = standby
+        self._pending: _Pending | None = None
         self._workspace = workspace
         self._static = static
         self._recordable = record
@@ -138,13 +149,42 @@ class Replayer:
                 self._recordings.move_to_end(key)
             self._workspace.stats.graph_replays += 1
             return recording.replay(inputs, self._workspace.caller)
-        if self._recordable and self._recurs(key):
-            return self._record(key, inputs)
+        if not (self._recordable and self._recurs(key)):
+            return self._run_directly(inputs)
+        if self._standby is None or may_wait.get():
+            return self._record(key, inputs, self._make)
+        return self._record_once_prepared(key, inputs, self._standby)
+
+    def _run_directly(self, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
         if self._direct is None:
             with gpu_setup:
-                self._direct = self._make()
+                self._direct = (self._standby.make if self._standby else self._make)()
                 return self._direct(inputs)
         return self._direct(inputs)
+
+    def _record_once_prepared(
+        self, key: Hashable, inputs: Sequence[torch.Tensor], standby: Standby
+    ) -> Sequence[Any]:
+        """One shape is prepared at a time. One that does not come back gives way as an idle graph would."""
+        pending = self._pending
+        if pending and pending.run.done():
+            with driver.gpu_setup_if_free() as free:
+                if free and (error := pending.run.exception()):
+                    self._give_up(error)
+                elif free and pending.key == key:
+                    self._pending = None
+                    return self._record(key, inputs, pending.run.result)
+                elif free and self._seen[key] >= _RECURS_WHEN_FULL and self._calls - pending.since >= _IDLE:
+                    self._seen.clear()
+                    self._pending = pending = None
+        results = self._run_directly(inputs)
+        if pending is None:
+            self._pending = _Pending(key, standby.prepare(), self._calls)
+        return results
+
+    def _give_up(self, error: BaseException) -> None:
+        self._recordable = False
+        self._workspace.stats.capture_failures.add(summary(error))
 
     def _claim_direct(self, key: Hashable) -> Run:
         """The sessions that have no graph yet can serve the caller's, for one shape."""
@@ -165,20 +205,23 @@ class Replayer:
         oldest = next(iter(self._recordings.values()))
         return self._seen[key] >= _RECURS_WHEN_FULL and self._calls - oldest.used >= _IDLE
 
-    def _record(self, key: Hashable, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+    def _record(
+        self, key: Hashable, inputs: Sequence[torch.Tensor], make: Callable[[], Run]
+    ) -> Sequence[Any]:
         if len(self._recordings) >= MAX_GRAPHS:
             self._seen.clear()
             torch.cuda.current_stream().synchronize()  # The graph that goes may still be running.
             with gpu_setup:
                 self._recordings.popitem(last=False)
         with gpu_setup:  # A first run loads kernels.
-            recording = _CapturedCall(self._make(), inputs, self._written)
+            recording = _CapturedCall(make(), inputs, self._written)
             results = recording.warm_up(inputs, self._workspace.stream)
         try:
             recording.capture(self._workspace)
         except Exception as error:
-            self._direct, self._recordable = recording.run, False
-            self._workspace.stats.capture_failures.add(summary(error))
+            self._give_up(error)
+            if self._standby is None:
+                self._direct = recording.run
             return results
         recording.used = self._calls
         self._recordings[key] = recording

@@ -15,6 +15,8 @@ class Stats:
     """Calls that differed from what was compiled, and so ran the original model."""
     region_misses: int = 0
     """Runs of one region inside control flow that fell outside its engines' shapes, and so ran in PyTorch."""
+    standby_calls: int = 0
+    """Those engine calls that the Triton engine took, since TensorRT had not prepared their shape."""
     graph_captures: int = 0
     """CUDA graphs recorded, those made while compiling included."""
     graph_replays: int = 0
@@ -25,4 +27,4 @@ class Stats:
         return asdict(self)[name]
 
     def reset_calls(self) -> None:
-        self.engine_calls = self.misses = self.region_misses = self.graph_replays = 0
+        self.engine_calls = self.misses = self.region_misses = self.graph_replays = self.standby_calls = 0

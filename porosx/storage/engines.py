@@ -83,13 +83,22 @@ class PartLoader:
         engine = self._engine(name, device)
         unavailable = engine.unavailable()
         reason = unavailable or self._load_plan(part, engine, data["kernels"])
-        if reason is None:
-            return part
-        if graph is None:
+        if reason and graph is None:
             return self._rebuild_onnx(part, signature, "auto" if unavailable else name, reason)
-        if failure := unavailable or self._rebuild(part, engine, reason):
+        if reason and (failure := unavailable or self._rebuild(part, engine, reason)):
             self._refused[part] = failure
+        elif data.get("standby") and name == data["engine"] and not self._wanted:
+            part.standby = self._standby(data["standby"], part)
         return part
+
+    def _standby(self, data: dict[str, Any], first: Part) -> Part | None:
+        plan = serialization.tensor_bytes(self._tensors[data["plan"]])
+        part = Part(data["engine"], data["version"], plan, None, first.graph, first.device)
+        engine = self._engine(part.engine, part.device)
+        if not engine.unavailable() and (reason := self._load_plan(part, engine, data["kernels"])):
+            self._rebuild(part, engine, reason)
+        part.graph = None
+        return part if part.executable else None
 
     def update(self, report: Report, programs: Sequence[Program]) -> None:
         """Make the report say what runs where now."""

@@ -30,6 +30,7 @@ def encode(
             "plan": table.add(stored.plan),
             "kernels": table.add_bytes(kernels) if kernels else None,
             "graph": stored.graph and serialization.encode(stored.graph, table),
+            "standby": part.standby and encode_part(part.standby),
         }
 
     return {

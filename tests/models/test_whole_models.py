@@ -83,7 +83,7 @@ def test_engines_with_pytorch_between_them_replay_as_one_cuda_graph():
     ],
 )
 def test_a_dynamic_model_is_right_inside_its_range_and_falls_back_outside(name, outside):
-    model, compiled = compile_model(name, "cuda")
+    model, compiled = compile_model(name, "cuda", engine="tensorrt")
     assert_as_close_as_eager(name, model, compiled)
     assert engines(compiled) == ["tensorrt"], str(compiled.report)
 

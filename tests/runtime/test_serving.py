@@ -101,7 +101,7 @@ def test_under_inference_mode_and_autocast(device, use_cuda_graph):
 @pytest.mark.gpu
 def test_a_shape_is_captured_once_it_recurs_and_graphs_are_bounded():
     model = convnet("cuda")
-    module = compiled(model, RANGE)
+    module = compiled(model, RANGE, engine="tensorrt")
     captures = module.stats.graph_captures
     module(image("cuda", 3))
     assert module.stats.graph_captures == captures

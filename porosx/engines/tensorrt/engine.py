@@ -124,6 +124,10 @@ class TensorRTEngine(Engine):
     def far_slower(self, nodes: Sequence[fx.Node]) -> str | None:
         return slow_cases.reason(nodes) if library.is_rtx() else None
 
+    def recompiles(self, nodes: Sequence[fx.Node]) -> bool:
+        """TensorRT-RTX chooses and compiles some kernels only when it sees a shape."""
+        return library.is_rtx() and not all(ir.is_static(one) for node in nodes for one in ir.tensors(node))
+
     def fingerprint(self) -> str:
         return registry.fingerprint()
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -87,7 +88,7 @@ class TensorRTExecutable(Executable):
         low, _, high = self.engine.get_tensor_profile_shape(name, 0)
         return tuple(low), tuple(high)
 
-    def session(self, scratch: torch.Tensor | None = None) -> Session:
+    def session(self, scratch: torch.Tensor | None = None) -> _Session:
         with (
             gpu_setup,
             torch.cuda.device(self.device),
@@ -102,6 +103,12 @@ class TensorRTExecutable(Executable):
         if context is None or own:
             raise _failure("create an execution context", errors)
         return _Session(self, context, scratch)
+
+    def prepared_session(self, scratch: torch.Tensor | None, shapes: Sequence[torch.Size]) -> Session:
+        session = self.session(scratch)
+        with gpu_setup, contextlib.suppress(OutOfProfileError):  # A call will raise it again.
+            session.prepare(shapes)
+        return session
 
     def kernel_cache(self) -> bytes | None:
         with gpu_setup:
@@ -127,9 +134,28 @@ class _Session:
         # TensorRT-RTX fails now and then when another thread launches, or makes a context, meanwhile.
         # Only the launches take turns: the kernels still overlap, and a graph's replay does not come here.
         with gpu_setup:
-            return self._run(inputs)
+            return self._run(inputs, self._launch)
 
-    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def prepare(self, shapes: Sequence[torch.Size]) -> None:
+        """One run on zeros, in memory of its own."""
+        executable = self._executable
+        pairs = zip(executable.inputs, shapes, strict=True)
+        zeros = [
+            torch.zeros(shape, dtype=executable.dtypes[name], device=executable.device)
+            for name, shape in pairs
+        ]
+
+        def launch(outputs: list[torch.Tensor], reshaped: bool) -> None:
+            self._enqueue_on_side_stream()
+            torch.cuda.current_stream().synchronize()
+
+        _held = self._set_memory(None)
+        self._run(zeros, launch)
+        self._input_shapes = None  # The first real call is still to be tested for races.
+
+    def _run(
+        self, inputs: Sequence[torch.Tensor], launch: Callable[[list[torch.Tensor], bool], None]
+    ) -> list[torch.Tensor]:
         executable, context, device = self._executable, self._context, self._executable.device
         inputs = [self._dense(name, tensor) for name, tensor in zip(executable.inputs, inputs, strict=True)]
         for name, tensor in zip(executable.inputs, inputs, strict=True):
@@ -144,7 +170,7 @@ class _Session:
             context.set_tensor_address(name, outputs[-1].data_ptr() or self._dummy.data_ptr())
         if any(output.numel() for output in outputs):
             with torch.cuda.device(device):
-                self._launch(outputs, reshaped)
+                launch(outputs, reshaped)
         return outputs
 
     def _dense(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -177,12 +203,16 @@ class _Session:
             )
         self._input_shapes, self._output_shapes = shapes, [tuple(shape) for shape in found]
 
-    def _launch(self, outputs: list[torch.Tensor], reshaped: bool) -> None:
-        executable, scratch = self._executable, self._scratch
+    def _set_memory(self, scratch: torch.Tensor | None) -> torch.Tensor:
+        executable = self._executable
         if scratch is None:
             scratch = torch.empty(executable.scratch_bytes, dtype=torch.uint8, device=executable.device)
         if executable.scratch_bytes:
             self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
+        return scratch
+
+    def _launch(self, outputs: list[torch.Tensor], reshaped: bool) -> None:
+        executable, scratch = self._executable, self._set_memory(self._scratch)
         capturing = is_capturing()
         if not executable.overlap.serial or (reshaped and not capturing):  # A new shape cannot be recorded.
             self._enqueue_on_side_stream()

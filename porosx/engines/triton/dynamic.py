@@ -85,7 +85,8 @@ class Launcher(Protocol):
     def replays(self) -> bool:
         """Whether graphs may be recorded and launched now."""
 
-    def record(self, steps: Sequence[Step], grids: Sequence[int]) -> Callable[[], None]: ...
+    def record(self, steps: Sequence[Step], grids: Sequence[int]) -> Callable[[], None] | None:
+        """None if it would have to wait for another thread."""
 
 
 class DynamicSession:
@@ -130,16 +131,19 @@ class DynamicSession:
         return work
 
     def _launch(self, run: _Launches, values: Values, headroom: float) -> None:
-        if not self._launcher.replays():
+        replay = self._replay(run, values, headroom) if self._launcher.replays() else None
+        if replay is None:
             return self._launcher.launch(run.steps, [value_of(step.programs, values) for step in run.steps])
-        if run.replay is None or any(values[index] > grid for index, grid in run.grids.items()):
-            varying = {step.programs.index for step in run.steps if isinstance(step.programs, Formula)}
-            grids = {at: max(run.grids.get(at, 0), math.ceil(values[at] * headroom)) for at in varying}
-            run.replay = self._launcher.record(
-                run.steps, [value_of(one.programs, grids) for one in run.steps]
-            )
-            run.grids = grids
-        return run.replay()
+        return replay()
+
+    def _replay(self, run: _Launches, values: Values, headroom: float) -> Callable[[], None] | None:
+        if run.replay and all(values[index] <= grid for index, grid in run.grids.items()):
+            return run.replay
+        varying = {step.programs.index for step in run.steps if isinstance(step.programs, Formula)}
+        grids = {at: max(run.grids.get(at, 0), math.ceil(values[at] * headroom)) for at in varying}
+        if replay := self._launcher.record(run.steps, [value_of(one.programs, grids) for one in run.steps]):
+            run.replay, run.grids = replay, grids
+        return replay
 
     def _tensor(self, view: View, values: Values) -> torch.Tensor:
         buffer = self._memory[view.buffer]

@@ -118,10 +118,12 @@ class _GraphLauncher:
         """A session that is recorded in an outer graph is called only once before."""
         return self._executable.use_cuda_graph and self._calls > 1 and not is_capturing()
 
-    def record(self, steps: Sequence[Step], grids: Sequence[int]) -> Callable[[], None]:
+    def record(self, steps: Sequence[Step], grids: Sequence[int]) -> Callable[[], None] | None:
         stream, index = driver.take_stream(self._index), self._index
         try:
-            with torch.cuda.stream(stream):
+            with driver.gpu_setup_if_free() as free, torch.cuda.stream(stream):
+                if not free:
+                    return None
                 graph = driver.Graph(lambda: self.launch(steps, grids)).instantiate()
         finally:
             driver.return_stream(stream)

@@ -42,7 +42,7 @@ class _Packer:
         self._graph, self._sizes, self._batch, self._length = graph, sizes, batch, length
 
     def _layout(self, node: fx.Node) -> list[Int] | None:
-        """A tensor's shape with the two token axes apart, if it has one of each and its other sizes are fixed."""
+        """A shape with the two token axes apart, if it has one of each and its other sizes are fixed."""
         tokens, shape = [self._batch, self._length], list[Int]()
         for size in fake(node).shape:
             shape += tokens if size == self._batch * self._length else [size]
@@ -88,7 +88,8 @@ class _Packer:
         if list(fake(x).shape) != self._layout(x):
             return False
         if user.target is aten.select.int:
-            return user.args[1] % fake(x).ndim == self._axes(fake(x).shape)[1] and user.args[2] == 0  # type: ignore[operator]
+            _, axis, index = ir.arguments(user).values()
+            return axis % fake(x).ndim == self._axes(fake(x).shape)[1] and index == 0
         return self._mask_of(user, x) is not None
 
     def _mask_of(self, user: fx.Node, x: fx.Node) -> fx.Node | None:
@@ -187,7 +188,7 @@ class _Packer:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
         if node.target is _ATTENTION:
             result = self._graph.graph.call_function(_ATTENTION, args, {**kwargs, "starts": self._starts})
-            result.meta.update(val=fake(args[0]), padded=(self._batch, self._length))
+            result.meta.update(val=fake(source(result)), padded=(self._batch, self._length))
             return result
         if ir.op_name(node) in RESHAPES or node.target is aten.expand.default:
             op = aten.expand.default if node.target is aten.expand.default else aten.reshape.default

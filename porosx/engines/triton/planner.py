@@ -278,7 +278,8 @@ class _Formulas:
 
     def symbols(self, inputs: Sequence[torch.Tensor]) -> dict[str, Sequence[int]]:
         """Each must be found again from the axes that depend on it alone."""
-        axes = [size.node.expr for one in inputs for size in one.shape if isinstance(size, torch.SymInt)]
+        sizes: list[Any] = [size for one in inputs for size in one.shape]
+        axes = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
         for symbol, (low, _, high) in self.sizes.given.items():
             alone = any(axis.free_symbols == {symbol} for axis in axes)
             if symbol not in axes and not (alone and high - low < _MAX_SEARCHED):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -56,7 +56,7 @@ class RangeEnv(ShapeEnv):
         self.values = functools.cache(
             lambda expr: np.asarray(evaluate(expr, points(frozenset(expr.free_symbols))))
         )
-        self.span = functools.cache(lambda expr: span_of(expr, self.ranges))
+        self.span: Callable[[sympy.Expr], Any] = functools.cache(lambda expr: span_of(expr, self.ranges))
 
     def number(self, expr: sympy.Expr, kind: type = int) -> Any:
         """A plain number if it is the same all over the range."""

@@ -37,7 +37,7 @@ def test_matches_eager(name, dynamic, use_fp16):
     model = LAYERS[name]().cuda().eval()
     examples = [(torch.randn(shape, device="cuda"),) for shape in (SHAPES if dynamic else SHAPES[-1:])]
     options = porosx.PorosOptions(is_dynamic=dynamic, use_fp16=use_fp16, verify=False, on_shape_miss="error")
-    compiled = porosx.compile(model, examples, options.replace(unconst_ops_thres=0))
+    compiled = porosx.compile(model, examples, options.replace(unconst_ops_thres=0, engine="tensorrt"))
     assert compiled.report.coverage == 1, compiled.report
     for shape in [*SHAPES, (2, 6, 4)] if dynamic else SHAPES[-1:]:
         x = torch.randn(shape, device="cuda")

@@ -49,7 +49,7 @@ WHOLE = {
 @pytest.mark.parametrize("name", PACKED | WHOLE)
 def test_packing_changes_no_result(device, name):
     function = (PACKED | WHOLE)[name]
-    sizes = TOKENS if name in PACKED else TOKENS | {"calls": [[4, 10]]}
+    sizes = TOKENS if name in ("mean", "causal") else TOKENS | {"calls": [[4, 10]]}
     names, plan, _ = check(
         device, function, [("n", "t", 16), mask], CONSTANTS, **sizes, target=HOPPER, tolerance=3e-3
     )

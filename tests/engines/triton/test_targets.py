@@ -37,6 +37,7 @@ def compile_for(capability):
     from porosx.engines.triton.compiler import KernelCompiler
     from porosx.engines.triton.plan import Target
     from tests.engines.triton.test_dynamic import encoder, ids, mask
+    from tests.engines.triton.test_padding import CONSTANTS, mean_pooled
 
     def made(given):
         return given if isinstance(given, torch.Tensor) else torch.ones(given, dtype=torch.half)
@@ -53,6 +54,9 @@ def compile_for(capability):
         ranges = {index: {0: (1, 4), 1: (4, 64)} for index in range(2)}
         constants = list(map(made, [(9, 16), (64, 16), (48, 16)]))
         graphs.append(graph_of(encoder, ids(2, 9), mask(2, 9), constants=constants, ranges=ranges))
+    if capability == 90:
+        constants = list(map(made, CONSTANTS))
+        graphs.append(graph_of(mean_pooled, made((2, 9, 16)), mask(2, 9), constants=constants, ranges=ranges))
     for graph in graphs:
         plan = tuning.build(fusion.fuse(graph), target, torch.device("cpu"), compiler)
         assert " 0 are library calls that measured faster, and 0 are" in plan.summary, plan.summary

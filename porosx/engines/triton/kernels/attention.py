@@ -200,7 +200,7 @@ class Attention(FusedOp):
             room = recorder.target.shared_bytes // (padded * q.itemsize)
             tiles = [tile for tile in tiles if 2 * tile[1] * max(1, tile[3] - 1) <= room]
             if self.padded:  # Timing has no real lengths to read.
-                return tiles[:1] if size <= 64 else tiles[-1:]
+                return [tiles[0 if size <= 64 else -1]]
             return [*dict.fromkeys(tiles), *([_CUDNN, _FLASH] if whole else [])]
 
         masking = (mask is not None and mask.dtype, self.causal, self.reachable is None)

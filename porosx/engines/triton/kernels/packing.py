@@ -21,8 +21,8 @@ Axes = tuple[int, int]
 
 @kernel
 def _lengths(
-    x: Pointer, out: Pointer, length: Size, others: Size, batch_step: Size, token_step: Size, other_step: Size,
-    tile_o: tl.constexpr, tile_t: tl.constexpr, hopper: tl.constexpr,
+    x: Pointer, out: Pointer, length: Size, others: Size, batch_step: Size, token_step: Size,
+    other_step: Size, tile_o: tl.constexpr, tile_t: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """One past the last token for which anything in `x` is not zero."""
     token, end = tl.arange(0, tile_t)[None, :], tl.zeros((tile_o, tile_t), tl.int32)
