@@ -63,6 +63,8 @@ def choose_engine(options: PorosOptions, device: torch.device, *, building: bool
     reason = engine.unavailable()
     if reason is not None and options.engine != "auto":
         raise EngineError(f"engine {engine.name!r} cannot be used: {reason}")
+    if not reason and options.quantize and isinstance(engine.kernels(options.quantize), str):
+        return backup_engine(engine) or engine
     return (backup_engine(engine) or reason) if reason else engine
 
 

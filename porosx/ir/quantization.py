@@ -40,6 +40,10 @@ class Kernels(NamedTuple):
     """The largest integer weight with which sums stay exact."""
     group: int = 0
     """If set, a kernel for weights alone rounds its input as it runs, in groups of so many channels."""
+    signed: bool = False
+    """Whether a convolution's input must fit int8 with no zero point, as its padding is read as 0."""
+    fused: bool = False
+    """Whether the op before a linear layer rounds its input, at no cost."""
 
 
 def fake_quantize(

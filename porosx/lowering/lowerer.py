@@ -75,7 +75,8 @@ class Lowerer:
     def __post_init__(self) -> None:
         first = make_engine(self.options.engine, self.options, self.device)
         if not isinstance(self.engine, str) and self.engine.name != first.name:
-            self.notes.append(f"the engine is {self.engine.name}, since {first.unavailable()}")
+            reason = first.unavailable() or first.kernels(str(self.options.quantize))
+            self.notes.append(f"the engine is {self.engine.name}, since {reason}")
 
     def plan(self, trace: Trace, label: str, first_index: int, dump_dir: Path | None) -> Lowered:
         """The partition, with nothing built."""

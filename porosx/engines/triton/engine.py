@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 
 import torch
 from torch import fx
@@ -13,10 +14,12 @@ from porosx.engines.base import Engine, Executable
 from porosx.engines.triton.executor import TritonExecutable
 from porosx.engines.triton.plan import Plan, Target
 from porosx.errors import EngineError
-from porosx.ir import aliasing
-from porosx.passes.editing import new_symbols
+from porosx.ir import aliasing, quantization
+from porosx.ir.quantization import Kernels
+from porosx.passes.editing import new_symbols, source
 
 _READ_MEMORY = ("aten::as_strided", "aten::view_as", "aten::_reshape_alias")
+_MAX_ELEMENTS, _MAX_ROW = 2**30, 16384
 
 
 class TritonEngine(Engine):
@@ -35,7 +38,10 @@ class TritonEngine(Engine):
         return f"launch plan 2 for torch {release} on {torch.cuda.get_device_name(self.device)}"
 
     def supports(self, node: fx.Node) -> str | None:
-        if (
+        if node.target in quantization.REFERENCES:
+            if reason := self._why_not_quantized(node):
+                return reason
+        elif (
             not aliasing.is_aten(node)
             or ir.op_name(node).startswith(_READ_MEMORY)
             or aliasing.reads_layout(node)
@@ -52,6 +58,30 @@ class TritonEngine(Engine):
         if strict and ir.is_product(node) and any(tensor.dtype == torch.float32 for tensor in values):
             return "its kernels multiply float32 as TF32, and use_nvidia_tf32 is off"
         return "the size of its result depends on data" if new_symbols(node) else None
+
+    def kernels(self, format: str) -> Kernels | str:
+        capability = torch.cuda.get_device_capability(self.device)
+        if format == "fp8" and capability < (8, 9):
+            return "FP8 needs a GPU from Ada on, and this one is sm_{}{}".format(*capability)
+        both = format != "int8_weights"
+        return Kernels(convolutions=both, chained=both, signed=True, fused=both)
+
+    def _why_not_quantized(self, node: fx.Node) -> str | None:
+        rounding, ranges = (
+            quantization.rounding_of(node),
+            [ir.shape_range(one) for one in (source(node), node)],
+        )
+        if isinstance(reason := self.kernels(rounding.format), str):
+            return reason
+        if not all(one and 0 < math.prod(one.max) < _MAX_ELEMENTS for one in ranges):
+            return "it is empty, or too large for the 8-bit kernels"
+        x = ir.tensors(source(node))[0]
+        by_row = node.target is not quantization.CONV and x.ndim and ranges[0].max[-1] <= _MAX_ROW  # type: ignore[union-attr]
+        if rounding.group or rounding.scaling == "tensor" or (rounding.scaling == "token" and not by_row):
+            return "its 8-bit kernels take a fixed scale, or one for each token"
+        if x.dtype == torch.float64 or not all(map(ir.is_constant, node.all_input_nodes[1:])):
+            return "its 8-bit kernels take neither float64 nor weights that are computed"
+        return None
 
     def build(self, segment: fx.GraphModule) -> bytes:
         from porosx.engines.triton import fusion, tuning  # These import Triton, which loading does not need.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from porosx.passes.editing import source
 
 _MAX_STRIDED_LENGTH = 1024
 """Of a reduction over another axis than the last, which holds several rows at once."""
+_NO_FRACTION = 3 * 2**22
+"""A float32 near it is a whole number, so adding it rounds, with ties to even."""
 
 
 class Expression(NamedTuple):
@@ -159,7 +162,37 @@ _RULES: dict[str, Callable[..., Any]] = {
 }
 
 
+@dataclass(frozen=True)
+class Quantize:
+    """A node's target: whole steps of `scale`, or of a second operand, from `low` to `high`, plus `shift`."""
+
+    dtype: torch.dtype
+    scale: float | None
+    low: int
+    high: int
+    shift: int
+
+    def __call__(self, x: Any, step: Any = None) -> Expression:
+        steps = _op("tl.minimum(tl.maximum({}, {}), {})")(
+            _mul(x, 1 / self.scale if self.scale else _div(1, step)), self.low, self.high
+        )
+        if self.dtype != torch.int8:
+            return _op("{}.to(tl.float8e4nv).to(tl.float32)")(steps)
+        return _sub(_add(steps, _NO_FRACTION), _NO_FRACTION - self.shift)
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    scale: float | None
+    shift: int
+
+    def __call__(self, x: Any, step: Any = None) -> Expression:
+        return _mul(_sub(x, self.shift) if self.shift else x, self.scale or step)
+
+
 def expression_of(node: fx.Node) -> Expression | None:
+    if isinstance(node.target, Quantize | Dequantize):
+        return node.target(*node.args)
     if not isinstance(node.target, ir.OpOverload) or not is_float(node):
         return None
     if not all(is_float(used) or _is_mask(used) for used in node.all_input_nodes):

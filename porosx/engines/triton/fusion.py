@@ -45,6 +45,7 @@ from porosx.engines.triton.patterns import (
     without_casts,
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of, group_ending_at, program_of
+from porosx.engines.triton.quantized import lower_quantized
 from porosx.engines.triton.rewrites import rewrite
 from porosx.engines.triton.symbolic import VariesError, over_range, varies
 from porosx.ir import aliasing, serialization
@@ -74,6 +75,7 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
     if "sizes" in graph.meta:
         skip_padding(graph, graph.meta["sizes"])
         stages.insert(1, (fuser.indexing, -1))
+    lower_quantized(graph)
     for rules, direction in stages:
         for node in list(ir.calls(graph))[::direction]:
             if node.users and (is_float(node) or rules == fuser.indexing) and not node._erased:
@@ -114,6 +116,8 @@ class _Fuser:
         self._replace(after[-1] if after else node, kind(epilogue, *settings), operands, extras=extras)
 
     def layers(self, node: fx.Node) -> None:
+        if isinstance(gemm := node.target, Gemm):  # In 8 bits, and still without an epilogue.
+            return self._fuse(node, gemm.ending_in, node.args)
         rule = {
             **dict.fromkeys(_CONVOLUTIONS, self._convolution),
             **dict.fromkeys(names("max_pool2d max_pool3d avg_pool2d avg_pool3d"), self._pool),

@@ -19,8 +19,16 @@ from porosx.engines.triton.expressions import expression_of, reduced_axis
 from porosx.engines.triton.kernels.common import FusedOp
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.packing import MAX_LENGTH, MAX_SEQUENCES, Axes, Repack, Starts
-from porosx.engines.triton.patterns import add_fused, constant_weights, fake, has_attention_kernel, is_float
+from porosx.engines.triton.patterns import (
+    LINEARS,
+    add_fused,
+    constant_weights,
+    fake,
+    has_attention_kernel,
+    is_float,
+)
 from porosx.engines.triton.symbolic import Int, RangeEnv, largest, varies
+from porosx.ir.quantization import LINEAR
 from porosx.passes.editing import PERMUTES, RESHAPES, aten, names, source
 
 _ATTENTION = aten.scaled_dot_product_attention.default
@@ -81,7 +89,7 @@ class _Packer:
             axes = given["dims"] if "dims" in given else [given["dim"]]
             fixed = not varies(*(fake(inputs[0]).shape[axis] for axis in axes), *ir.value(node.args[2:]))
             return bool(axes) and fixed
-        is_layer = node.target is aten.linear.default and constant_weights(given) is not None
+        is_layer = node.target is LINEAR or (node.target in LINEARS and constant_weights(given) is not None)
         return is_layer or name in PERMUTES or (name == "aten::expand" and not ir.is_constant(inputs[0]))
 
     def _ignores_padding(self, user: fx.Node, x: fx.Node) -> bool:
@@ -107,7 +115,7 @@ class _Packer:
         """The ops from the first linear layers on, less all that something reads whole."""
         region: dict[fx.Node, None] = {}
         for node in ir.calls(self._graph):
-            follows = node.target is aten.linear.default or any(one in region for one in node.all_input_nodes)
+            follows = node.target in LINEARS or any(one in region for one in node.all_input_nodes)
             if follows and self._is_by_token(node):
                 region[node] = None
         for node in list(reversed(region)):

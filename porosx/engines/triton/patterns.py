@@ -13,10 +13,12 @@ from porosx.engines.triton.kernels.attention import MAX_HEAD
 from porosx.engines.triton.kernels.depthwise import ConvGeometry
 from porosx.engines.triton.kernels.pointwise import FLOATS, is_addressable
 from porosx.engines.triton.symbolic import varies
+from porosx.ir.quantization import LINEAR
 from porosx.passes.editing import aten, names, source
 from porosx.utils.compat import tree_leaves
 
 HALVES = (torch.float16, torch.bfloat16)
+LINEARS = (aten.linear.default, LINEAR)
 _ACTIVATIONS = names("relu relu6 hardsigmoid hardswish sigmoid tanh silu gelu")
 _LAYOUT_OPS = names("""reshape flatten unflatten squeeze unsqueeze permute transpose t movedim slice select
     narrow expand roll flip pixel_shuffle pixel_unshuffle constant_pad_nd pad""")

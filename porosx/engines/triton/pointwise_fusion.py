@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.engines.triton.expressions import Expression, expression_of, reduced_axis
+from porosx.engines.triton.expressions import Expression, Quantize, expression_of, reduced_axis
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.patterns import fake, is_cast, without_casts
 from porosx.engines.triton.symbolic import source_of
@@ -115,7 +115,6 @@ def program_of(nodes: list[fx.Node], root: fx.Node | None = None) -> tuple[Epilo
     for node in nodes:
         variables[node] = name_of(expression_of(node))
     last = nodes[-1] if nodes else operands[0]
-    program = Epilogue(
-        fake(last).dtype, tuple(f"{name} = {text}" for text, name in lines.items()), variables[last]
-    )
+    dtype = last.target.dtype if isinstance(last.target, Quantize) else fake(last).dtype
+    program = Epilogue(dtype, tuple(f"{name} = {text}" for text, name in lines.items()), variables[last])
     return program, [without_casts(one, exact=True) for one in operands if one is not root]

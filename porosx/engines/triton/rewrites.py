@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.patterns import (
+    LINEARS,
     activation,
     constant_weights,
     fake,
@@ -21,6 +23,7 @@ from porosx.engines.triton.patterns import (
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of
 from porosx.engines.triton.view_rewrites import rewrite_views
+from porosx.ir.quantization import LINEAR, rounding_of
 from porosx.passes.editing import PERMUTES, aten, permutation, repeat_on, replace, source
 
 _CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
@@ -49,7 +52,7 @@ def rewrite(graph: fx.GraphModule) -> None:
                 replace(node, ir.add_call(graph, aten._prelu_kernel.default, node.args[0], slopes))
     for rule in (_keep_rows, _split_gated_linear):
         graph.graph.eliminate_dead_code()
-        for node in list(graph.graph.find_nodes(op="call_function", target=aten.linear.default)):
+        for node in [one for one in ir.calls(graph) if one.target in LINEARS]:
             rule(graph, node)
     _merge_parallel_linears(graph)
 
@@ -80,8 +83,10 @@ def _keep_rows(graph: fx.GraphModule, node: fx.Node) -> None:
 
     It then reads its input where it lies, and its epilogue can reach past the views after it.
     """
-    x, weight, bias = ir.arguments(node).values()
-    if fake(weight).ndim != 2 or (bias is not None and fake(bias).ndim > 1) or not is_float(node):
+    op: Any = node.target
+    given = ir.arguments(node)
+    (x, *rest), bias = given.values(), given["bias"]
+    if fake(given["weight"]).ndim != 2 or (bias is not None and fake(bias).ndim > 1) or not is_float(node):
         return
     last, filters, views = node, fake(node).shape[-1], []
     while (user := only_user(last)) and (_permutes_rows(user) or _reshapes_rows(user, filters)):
@@ -95,11 +100,9 @@ def _keep_rows(graph: fx.GraphModule, node: fx.Node) -> None:
                     else view.args[1:]
                 )
                 x = ir.add_call(graph, view.target, x, *sizes)  # type: ignore[arg-type]
-            replace(last, ir.add_call(graph, aten.linear.default, x, weight, bias))
+            replace(last, ir.add_call(graph, op, x, *rest))
         elif _permutes_rows(x) and len(x.users) == 1 and not epilogue_of(node):
-            replace(
-                node, repeat_on(graph, x, ir.add_call(graph, aten.linear.default, source(x), weight, bias))
-            )
+            replace(node, repeat_on(graph, x, ir.add_call(graph, op, source(x), *rest)))
 
 
 def _permutes_rows(node: fx.Node) -> bool:
@@ -178,6 +181,8 @@ def _as_affine(graph: fx.GraphModule, node: fx.Node) -> None:
 
 def _split_gated_linear(graph: fx.GraphModule, node: fx.Node) -> None:
     """A layer whose halves gate each other becomes two, so that the gating is the epilogue of one."""
+    if node.target is LINEAR:
+        return
     x, weight, bias = ir.arguments(node).values()
     halves = list(node.users)
     if (
@@ -207,28 +212,39 @@ def _split_gated_linear(graph: fx.GraphModule, node: fx.Node) -> None:
 def _merge_parallel_linears(graph: fx.GraphModule) -> None:
     """Horizontal fusion: linear layers of one tensor, such as Q, K and V, become slices of one."""
     for node in list(graph.graph.nodes):
-        layers = [user for user in node.users if _is_bare_linear(user) and user.args[0] is node]
-        if len(layers) < 2:
-            continue
-        weights = [ir.attribute(ir.arguments(layer)["weight"]) for layer in layers]
-        biases = [
-            weight.new_zeros(len(weight)) if bias is None else ir.attribute(bias).expand(len(weight))
-            for weight, bias in zip(weights, (ir.arguments(layer)["bias"] for layer in layers), strict=True)
+        kinds: dict[Any, list[fx.Node]] = {}
+        for user in node.users:
+            if _is_bare_linear(user) and user.args[0] is node:
+                kinds.setdefault(rounding_of(user) if user.target is LINEAR else (), []).append(user)
+        for rounding, layers in kinds.items():
+            if len(layers) > 1:
+                _merge(graph, layers, rounding)
+
+
+def _merge(graph: fx.GraphModule, layers: list[fx.Node], rounding: tuple[Any, ...]) -> None:
+    def by_filter(layer: fx.Node) -> list[torch.Tensor]:
+        given = ir.arguments(layer)
+        weight, bias = ir.attribute(given["weight"]), given["bias"]
+        scales = [ir.attribute(given["weight_scale"]).expand(len(weight), 1)] if rounding else []
+        zeros = (scales or [weight])[0].new_zeros(len(weight))
+        return [weight, *scales, zeros if bias is None else ir.attribute(bias).expand(len(weight))]
+
+    op: Any = layers[0].target
+    widths = [fake(layer).shape[-1] for layer in layers]
+    with graph.graph.inserting_before(min(layers)):
+        joined = [
+            ir.add_constant(graph, torch.cat(parts)) for parts in zip(*map(by_filter, layers), strict=True)
         ]
-        with graph.graph.inserting_before(min(layers)):
-            constants = [ir.add_constant(graph, torch.cat(parts)) for parts in (weights, biases)]
-            merged = ir.add_call(graph, aten.linear.default, node, *constants)
-            for layer, weight, end in zip(layers, weights, accumulate(map(len, weights)), strict=True):
-                layer.replace_all_uses_with(
-                    ir.add_call(graph, aten.slice.Tensor, merged, -1, end - len(weight), end)
-                )
-        for layer in layers:
-            graph.graph.erase_node(layer)
+        merged = ir.add_call(graph, op, source(layers[0]), *joined, *rounding)
+        for layer, width, end in zip(layers, widths, accumulate(widths), strict=True):
+            layer.replace_all_uses_with(ir.add_call(graph, aten.slice.Tensor, merged, -1, end - width, end))
+    for layer in layers:
+        graph.graph.erase_node(layer)
 
 
 def _is_bare_linear(node: fx.Node) -> bool:
-    if node.target is not aten.linear.default or not is_float(node) or fake(node).shape[-1] % 8:
+    if node.target not in LINEARS or not is_float(node) or fake(node).shape[-1] % 8:
         return False
-    _, weight, bias = ir.arguments(node).values()
+    weight, bias = (ir.arguments(node)[name] for name in ("weight", "bias"))
     fixed = ir.is_constant(weight) and (bias is None or (ir.is_constant(bias) and fake(bias).ndim == 1))
     return fixed and fake(weight).ndim == 2 and not epilogue_of(node)

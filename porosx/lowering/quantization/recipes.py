@@ -45,9 +45,11 @@ def for_weights(layer: Quantizable, given: Inputs | None, kernels: Kernels) -> O
 def for_convolution(
     layer: Quantizable, given: Inputs, result: Ranges, format: str, kernels: Kernels
 ) -> Option:
-    recipe = rounded(layer.weight, layer.bias, given.best_rounding(format), kernels, given)
+    recipe = rounded(layer.weight, layer.bias, given.best_rounding(format, kernels.signed), kernels, given)
     return Option(
-        dataclasses.replace(recipe, output=result.best_rounding(format) if kernels.chained else None)
+        dataclasses.replace(
+            recipe, output=result.best_rounding(format, kernels.signed) if kernels.chained else None
+        )
     )
 
 

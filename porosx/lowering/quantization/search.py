@@ -145,11 +145,11 @@ class Search:
             else:
                 slow = f"no faster in 8 bits: {gains[0]:.2f} times the speed"
                 choice.reasons[key] = found[0] if isinstance(found[0], str) else slow
-                if gains[0] and one.options[0].recipe.output:
+                if gains[0] and (one.options[0].recipe.output or self.kernels.fused):
                     chained[key] = 0
-        # Alone, a convolution pays for entering and leaving 8 bits, which in a chain it does not.
+        # Alone, a layer pays for entering and leaving 8 bits, which among its neighbours it may not.
         if chained and len(chained) + len(choice.levels) > 1:
-            self.stage("timing the convolutions together")
+            self.stage("timing the layers together")
             both = [self._module(levels, False) for levels in (choice.levels, choice.levels | chained)]
             if not any(isinstance(one, str) for one in both) and self._speedup(*both) >= LEAST_GAIN:
                 choice.levels |= chained

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from porosx import ir
-from porosx.cuda.timing import least_seconds
+from porosx.cuda.timing import least_seconds, measure
 from porosx.engines import Engine
 from porosx.ir.fake_tensors import fake_of
 from porosx.ir.quantization import CONV, FAKE_QUANTIZE, LINEAR
@@ -91,7 +91,10 @@ class LayerTimer:
         error = relative_error(sessions[1]([x])[0], ir.execute(graphs[1], [x])[0])
         if error > max(KERNEL_BOUND, 2 * torch.finfo(engine.options.compute_dtype or x.dtype).eps):
             return f"{engine.name}'s 8-bit kernel differs from its reference by {error:.2g}"
-        before, after = race([functools.partial(one, [x]) for one in sessions], engine.device, 0.05)
+        work, device = [functools.partial(one, [x]) for one in sessions], engine.device
+        before, after = (
+            measure(work, device, replayed=True) if device.type == "cuda" else race(work, device, 0.05)
+        )
         return before / after
 
 

@@ -48,11 +48,11 @@ class Ranges:
         """As if each channel had been multiplied by a positive factor."""
         self.low, self.high, self._bins = self.low * factor, self.high * factor, None
 
-    def best_rounding(self, format: str) -> Rounding:
+    def best_rounding(self, format: str, signed: bool) -> Rounding:
         """The range with the least squared error, which may leave out rare large values."""
         low, high = float(self.low.min()), float(self.high.max())
         if self._bins is None or format != "int8":
-            return spanning(format, low, high)
+            return spanning(format, low, high, signed)
         used = self._bins.nonzero().flatten()
         counts, middles = self._bins[used], (used << _DROPPED_BITS) + (1 << _DROPPED_BITS - 1)
         values = middles.to(torch.int32).view(torch.float32).double().clamp(low, high)
@@ -63,7 +63,7 @@ class Ranges:
             return float((clipped + values.square().clamp(max=rounding.scale**2 / 12)) @ counts)
 
         limits = (max(-low, high) * 0.95**step for step in range(_CLIPS))
-        return min((spanning(format, max(low, -one), min(high, one)) for one in limits), key=error)
+        return min((spanning(format, max(low, -one), min(high, one), signed) for one in limits), key=error)
 
 
 class Inputs(Ranges):
@@ -124,9 +124,12 @@ def in_blocks(rows: Tensor) -> Tensor:
     return functional.pad(rows.mT, [0, 0, 0, -rows.shape[2] % size]).reshape(-1, size, rows.shape[1])
 
 
-def spanning(format: str, low: float, high: float) -> Rounding:
-    """The static rounding that covers a range, and has 0 exactly."""
+def spanning(format: str, low: float, high: float, signed: bool = False) -> Rounding:
+    """The static rounding that covers a range, and has 0 exactly. See `Kernels.signed`."""
     low, high = min(low, 0.0), max(high, 0.0)
-    scale = max(-low, high) / 448 if format == "fp8" else (high - low) / 255
+    peak = max(-low, high)
+    scale = peak / 448 if format == "fp8" else peak / 127 if signed else (high - low) / 255
     scale = float(torch.tensor(max(scale, 1e-20) if scale else 1.0, dtype=torch.float32))
+    if signed and format == "int8":
+        return Rounding(format, "static", scale, *((128, 255) if low else (0, 127)))
     return Rounding(format, "static", scale, 0 if format == "fp8" else round(-low / scale))

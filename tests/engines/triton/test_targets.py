@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from porosx.ir.quantization import CONV, LINEAR, Rounding
 from tests.engines.triton.programs import PROGRAMS
 from tests.support.graphs import graph_of
 
@@ -32,12 +34,19 @@ LARGE = [
 ]
 
 
+def in_8_bits(format, x, *held):
+    rounding = Rounding(format, "static", 0.1, 128)
+    y = CONV(x, *held[:3], *rounding, [1, 1], [1, 1], [1, 1], 1).permute(0, 2, 3, 1)
+    return LINEAR(y, *held[3:], *rounding)
+
+
 def compile_for(capability):
     from porosx.engines.triton import fusion, tuning
     from porosx.engines.triton.compiler import KernelCompiler
     from porosx.engines.triton.plan import Target
     from tests.engines.triton.test_dynamic import encoder, ids, mask
     from tests.engines.triton.test_padding import CONSTANTS, mean_pooled
+    from tests.engines.triton.test_quantized import weights
 
     def made(given):
         return given if isinstance(given, torch.Tensor) else torch.ones(given, dtype=torch.half)
@@ -57,6 +66,9 @@ def compile_for(capability):
     if capability == 90:
         constants = list(map(made, CONSTANTS))
         graphs.append(graph_of(mean_pooled, made((2, 9, 16)), mask(2, 9), constants=constants, ranges=ranges))
+    for format in {80: ["int8"], 89: ["fp8"], 90: ["int8", "fp8"]}.get(capability, []):
+        held = [*weights((128, 128, 3, 3), "cpu", format), *weights((256, 128), "cpu", format)]
+        graphs.append(graph_of(partial(in_8_bits, format), made((4, 128, 64, 64)), constants=held))
     for graph in graphs:
         plan = tuning.build(fusion.fuse(graph), target, torch.device("cpu"), compiler)
         assert " 0 are library calls that measured faster, and 0 are" in plan.summary, plan.summary

@@ -91,6 +91,11 @@ def prefetch(weight: Pointer, count: Block, hopper: tl.constexpr) -> None:
 
 
 @triton.jit
+def zero_sums(shape: tl.constexpr, factor: tl.constexpr) -> Block:
+    return tl.zeros(shape, tl.int32 if factor == tl.int8 else tl.float32)
+
+
+@triton.jit
 def as_factor(x: Block, dtype: tl.constexpr) -> Block:
     """Tensor cores cut float32 off at TF32's digits. That error is all of one sign, so round first."""
     if dtype == tl.float32:

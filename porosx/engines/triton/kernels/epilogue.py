@@ -78,7 +78,7 @@ class Epilogue(NamedTuple):
         for index, offset in enumerate(offsets[1:], 1):
             wanted = " & ".join(f"{axis}_ok" for axis in ("row", "column") if axis in offset)
             loads.append(
-                f"tl.load(operands[{index}] + ({offset}), {wanted}, 0)"
+                f"tl.load(operands[{index}] + ({offset}), {wanted}, 0.0)"
                 if wanted
                 else f"tl.load(operands[{index}])"
             )

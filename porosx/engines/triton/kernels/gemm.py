@@ -49,6 +49,8 @@ class Gemm(FusedOp):
     groups: int = 1
     shuffle: int = 1
     """The factor of a pixel shuffle that follows, which only changes where results are stored."""
+    weight_dtype: torch.dtype | None = None
+    """The 8-bit type that `weight` is kept in. The input is of that type too, or is float."""
 
     def __post_init__(self) -> None:
         if self.shuffle > 1:  # The filters of one pixel come together.
@@ -59,11 +61,15 @@ class Gemm(FusedOp):
         self.weight, self.groups = _merge_groups(self.weight, self.groups)
         rows = self.weight.movedim(1, -1).flatten(1)
         self._depth = rows.shape[1]
-        self.weight = F.pad(
-            nearest_tf32(rows) if rows.dtype == torch.float32 else rows, [0, -self._depth % 8]
-        ).contiguous()
+        self._per_load = 16 if self.weight_dtype else 8
+        rounded = nearest_tf32(rows) if rows.dtype == torch.float32 else rows
+        self.weight = F.pad(rounded, [0, -self._depth % self._per_load]).contiguous().to(self.weight_dtype)
         self._folded: tuple[torch.Tensor, torch.Tensor] | None = None
         self._narrow_bias = self.bias.to(rows.dtype) if self.bias.any() else None
+
+    def ending_in(self, epilogue: Epilogue) -> Gemm:
+        self.epilogue = epilogue
+        return self
 
     def __call__(
         self,
@@ -114,7 +120,7 @@ class Gemm(FusedOp):
         channels, group_n = x.shape[-1] // self.groups, filters // self.groups
         images = 1 if gate is None else gate.shape[0]
         rows, parts = views[0].numel() // filters // images, images * self.groups
-        vec_in = alignment(channels, *x.stride()[:-1]) if x.stride(-1) == 1 else 1
+        vec_in = alignment(channels, *x.stride()[:-1], most=self._per_load) if x.stride(-1) == 1 else 1
         vec_out, column_axes = alignment(group_n), 3 if self.shuffle > 1 else 1
         weight, bias = map(recorder.constant, (self.weight, self.bias))
 
@@ -134,18 +140,20 @@ class Gemm(FusedOp):
                 self._by_tma(recorder, x, views, column_axes, tile)
             return None
 
-        in_halves = x.dtype == weight.dtype != torch.float32
-        plain = gate is None and self.groups == 1 and in_halves and vec_in == 8 and tma.can_map(x)
+        narrow = x.dtype == weight.dtype != torch.float32
+        plain = gate is None and self.groups == 1 and narrow and vec_in == self._per_load and tma.can_map(x)
+        itemsize = (x if self.weight_dtype else weight).itemsize
         mapped = plain and target.is_hopper
 
         def candidates() -> list[Tile]:
             size = (recorder.expected(parts), recorder.expected(rows), group_n, depth)
-            found = tiles.for_gemm(*size, target, weight.itemsize, mapped and x.ndim == 2 and vec_out == 8)
+            found = tiles.for_gemm(*size, target, itemsize, mapped and x.ndim == 2 and vec_out == 8)
             if mapped and window and x.ndim > 2 and set(window.stride) == {1}:
                 found = tiles.with_tma_convolutions(
-                    found, size[1], filters, channels, depth, self._fold(x), target
+                    found, size[1], filters, channels, depth, self._fold(x), target, itemsize
                 )
-            if not plain or vec_out != 8 or varies(rows) or rows * filters * depth < _LIBRARY_FROM:
+            usual = plain and vec_out == 8 and not (varies(rows) or self.weight_dtype)
+            if not usual or rows * filters * depth < _LIBRARY_FROM:
                 return found
             return [*found, _LIBRARY] if window is None or window.is_symmetric(x.shape[1:-1]) else found
 
@@ -159,7 +167,7 @@ class Gemm(FusedOp):
 
         Such a layer waits for its loads, and neighbouring rows share most of their taps.
         """
-        window = self.window
+        window = None if self.weight_dtype else self.window
         if not window or x.ndim != 4 or self.shuffle > 1 or window.dilation[0] > 1 or window.taps[0] < 2:
             return 1
         even = (fold for fold in (8, 4, 2) if not (x.shape[1] % fold or window.out[0] % fold))

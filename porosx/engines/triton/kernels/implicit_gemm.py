@@ -35,7 +35,9 @@ def implicit_gemm(
     """
     filters, channels = multiple(filters, vec_out), multiple(channels, vec_in)
     depth, pixel_step = multiple(depth, vec_in), multiple(pixel_step, vec_in)
-    padded_depth = tl.cdiv(depth, 8) * 8
+    per_load: tl.constexpr = 16 if weight.dtype.element_ty.primitive_bitwidth == 8 else 8
+    integers: tl.constexpr = x.dtype.element_ty == tl.int8
+    padded_depth = tl.cdiv(depth, per_load) * per_load
     group_n = multiple(group_n, vec_out) if grouped else filters
     n_tiles, m_tiles = tl.cdiv(group_n, tile_n), tl.cdiv(rows, tile_m)
     n = tl.program_id(0) % n_tiles * tile_n + tl.arange(0, tile_n)[None, :]
@@ -68,7 +70,9 @@ def implicit_gemm(
         acc = tl.zeros((split_k, tile_m, tile_n), tl.float32)
     else:
         k_a, k_b = tl.arange(0, tile_k)[None, :], tl.arange(0, tile_k)[:, None]
-        acc = tl.broadcast_to(bias_row, (tile_m, tile_n))
+        acc = (
+            tl.zeros((tile_m, tile_n), tl.int32) if integers else tl.broadcast_to(bias_row, (tile_m, tile_n))
+        )
     prefetch(weight, filters * padded_depth, hopper)
     wait_for_inputs(hopper)
 
@@ -95,6 +99,8 @@ def implicit_gemm(
         if gate is not None:
             a *= tl.load(gate + (image * depth + k), k < depth, 0.0)
         b = tl.load(weight + (n * padded_depth + k0 + k_b), real_columns & (k0 + k_b < padded_depth), 0.0)
-        acc = tl.dot(as_factor(a, b.dtype), b, acc)
-    result = tl.sum(acc, 0) + bias_row if split_k > 1 else acc
+        if per_load == 16:  # 8-bit weights widen to the input's type.
+            b = b.to(a.dtype)
+        acc = tl.dot(as_factor(a, b.dtype), b, acc, out_dtype=acc.dtype)
+    result = tl.sum(acc, 0) + bias_row if split_k > 1 else acc + bias_row if integers else acc
     epilogue("store", result, early, operands, m, n, real_rows, real_columns, filters, hopper)

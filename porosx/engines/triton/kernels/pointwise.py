@@ -132,7 +132,7 @@ def is_addressable(x: torch.Tensor) -> bool:
 
 def copy(recorder: Recorder, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """`out` is a whole new buffer, unless both hold floats."""
-    if x.dtype in FLOATS and is_addressable(x):
+    if x.dtype in (*FLOATS, torch.int8, torch.float8_e4m3fn) and is_addressable(x):
         return pointwise(recorder, Epilogue(out.dtype), [x], out)
     recorder.call(torch.ops.aten.clone.default, [x], {"memory_format": torch.contiguous_format}, out)
     return out

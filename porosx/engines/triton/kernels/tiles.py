@@ -75,14 +75,15 @@ def for_gemm(
 ) -> list[Tile]:
     def fitted(tile: Tile) -> Tile:
         m, n, k, split_k, warps, stages, load_mode = tile
-        k = max(16, min(k * 2 // itemsize, triton.next_power_of_2(depth)))
+        k = max(16, 32 // itemsize, min(k * 2 // itemsize, triton.next_power_of_2(depth)))
         return m, n, k, split_k, warps, 1 if depth <= k and load_mode == POINTERS else stages, load_mode
 
     def fits(tile: Tile) -> bool:
         m, n, k, split_k, _, stages, _ = tile
         return (m + n) * k * split_k * itemsize * max(1, stages - 1) <= target.shared_bytes
 
-    usable = (tile for tile in _TILES if (use_tma or tile[-1] == POINTERS) and (tile[3] == 1 or depth >= 256))
+    splits = depth >= 256 and itemsize > 1
+    usable = (tile for tile in _TILES if (use_tma or tile[-1] == POINTERS) and (tile[3] == 1 or splits))
     distinct = filter(fits, dict.fromkeys(map(fitted, usable)))
     return sorted(distinct, key=lambda tile: _cycles(tile, parts, rows, filters, depth, target))[
         :MAX_CANDIDATES
@@ -90,14 +91,22 @@ def for_gemm(
 
 
 def with_tma_convolutions(
-    others: list[Tile], rows: int, filters: int, channels: int, depth: int, fold: int, target: Target
+    others: list[Tile],
+    rows: int,
+    filters: int,
+    channels: int,
+    depth: int,
+    fold: int,
+    target: Target,
+    itemsize: int,
 ) -> list[Tile]:
     """The candidates of a convolution that TMA can load. Their fourth number is the `fold` of its rows."""
     if rows * math.ceil(filters / 64) < 64 * target.sm_count or channels < 16:
         return others  # TMA's tiles are too large for a small layer.
-    k = min((64, 32, 16), key=lambda size: math.ceil(channels / size) * (size + 12))
+    k = min((64, 32, 16), key=lambda size: math.ceil(channels * itemsize / 2 / size) * (size + 12))
     mapped = [
-        (m, n, k, 1, warps, stages + (k < 64), TMA) for m, n, _, _, warps, stages, _ in _CONVOLUTION_TILES
+        (m, n, k * 2 // itemsize, 1, warps, stages + (k < 64), TMA)
+        for m, n, _, _, warps, stages, _ in _CONVOLUTION_TILES
     ]
     mapped.sort(key=lambda tile: _cycles(tile, 1, rows, filters, depth, target))
     width = max(16, triton.next_power_of_2(fold * filters))

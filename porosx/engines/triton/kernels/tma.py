@@ -19,6 +19,7 @@ from porosx.engines.triton.kernels.common import (
     multiple,
     prefetch,
     wait_for_inputs,
+    zero_sums,
 )
 from porosx.engines.triton.kernels.depthwise import ConvGeometry
 from porosx.engines.triton.recorder import Descriptor, Recorder
@@ -34,11 +35,11 @@ def _gemm_tile(
     tile_n: tl.constexpr = weight.block_shape[0]
     tile_k: tl.constexpr = x.block_shape[1]
     row, column = tile // tl.cdiv(filters, tile_n) * tile_m, tile % tl.cdiv(filters, tile_n) * tile_n
-    acc = tl.zeros((tile_m, tile_n), tl.float32)
+    sums = zero_sums((tile_m, tile_n), x.dtype)
     for k0 in range(0, depth, tile_k):
-        acc = tl.dot(x.load([row, k0]), weight.load([column, k0]).T, acc)
+        sums = tl.dot(x.load([row, k0]), weight.load([column, k0]).T, sums, out_dtype=sums.dtype)
     m, n = row + tl.arange(0, tile_m)[:, None], column + tl.arange(0, tile_n)[None, :]
-    acc += tl.load(bias + n, n < filters)
+    acc = sums + tl.load(bias + n, n < filters)
     if out is None:
         epilogue("store", acc, None, operands, m, n, m < rows, n < filters, filters, hopper)
     else:
@@ -83,7 +84,7 @@ def _tma_convolution(
     taps, slices = taps_z * taps_y * taps_x, tl.cdiv(channels, tile_k)
     # Triton takes a reshaped left operand through registers, so where it can the patch is the right one.
     swapped: tl.constexpr = tile_n >= 64
-    acc = tl.zeros((tile_n, tile_h * tile_w) if swapped else (tile_h * tile_w, tile_n), tl.float32)
+    acc = zero_sums((tile_n, tile_h * tile_w) if swapped else (tile_h * tile_w, tile_n), x.dtype)
     prefetch(raw_weight, filters * taps * channels, hopper)
     wait_for_inputs(hopper)
     for step in range(taps * slices):
@@ -95,8 +96,8 @@ def _tma_convolution(
             z, y = below % fold, top + below // fold - pad_y
         a = x.load([plane // frames, z, y, x0, channel]).reshape(tile_h * tile_w, tile_k)
         b = weight.load([column, tap * channels + channel])
-        acc = tl.dot(b, a.T, acc) if swapped else tl.dot(a, b.T, acc)
-    result = acc.T if swapped else acc
+        acc = tl.dot(b if swapped else a, a.T if swapped else b.T, acc, out_dtype=acc.dtype)
+    result = (acc.T if swapped else acc).to(tl.float32)
     place, n = tl.arange(0, tile_h * tile_w)[:, None], column + tl.arange(0, tile_n)[None, :]
     down, across = top + place // tile_w, left + place % tile_w
     m, inside = (plane * height + down) * width + across, (down < height) & (across < width)
