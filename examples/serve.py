@@ -20,7 +20,7 @@ import torch
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import AfterValidator, BaseModel
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import porosx
@@ -80,7 +80,10 @@ class Service(litserve.LitAPI):
         try:
             status = self.weights.stat()
             if seen != (seen := (status.st_ino, status.st_mtime_ns, status.st_size)):
-                self.model.load_state_dict(load_file(self.weights))
+                state = load(self.weights.read_bytes())  # A mapped file would crash us if it were rewritten.
+                if diverged := [key for key, tensor in state.items() if tensor.isnan().any()]:
+                    raise ValueError(f"{diverged[0]} holds NaN")
+                self.model.load_state_dict(state)
                 self.model.warmup(self.ranges)
                 print(f"took the weights in {self.weights}", flush=True)
         except Exception as error:  # Whatever is wrong with the file, the old weights go on serving.

@@ -17,7 +17,7 @@ from porosx.process import own_generators
 
 # Forward hardly ever writes a parameter, so a large model's are only watched, not backed up.
 _PARAMETER_BUDGET = 64 << 20
-_BATCH_BYTES = 32 << 20
+_BATCH_BYTES, _HOST_BATCH_BYTES = 32 << 20, 1 << 20
 _SHARED: dict[str, tuple[Any, Callable[[], Any]]] = {
     "random": (random.getstate.__self__, random.getstate),  # type: ignore[attr-defined]
     "numpy.random": (np.random.get_state.__self__, np.random.get_state),  # type: ignore[attr-defined]
@@ -183,7 +183,8 @@ def _batches(tensors: Sequence[_SavedTensor]) -> list[_Batch]:
     for one in tensors:
         if one.memory is not None:
             total += len(one.memory)
-            groups.setdefault((one.memory.device, total // _BATCH_BYTES), {})[one] = one.memory
+            size = _HOST_BATCH_BYTES if one.memory.is_cpu else _BATCH_BYTES
+            groups.setdefault((one.memory.device, total // size), {})[one] = one.memory
     return list(map(_Batch, groups.values()))
 
 

@@ -16,8 +16,8 @@ import torch
 
 from porosx import ir
 from porosx.calls.binding import Binder
-from porosx.calls.inputs import concrete_calls, gather_examples, with_static_optima
-from porosx.calls.signature import Call, Examples
+from porosx.calls.inputs import concrete_calls, gather_examples, statistics, with_static_optima
+from porosx.calls.signature import Call, Examples, Signature
 from porosx.capture import Source, captures, file_kind, model_device
 from porosx.capture.weights import named_tensors
 from porosx.cuda.driver import empty_cache
@@ -224,6 +224,7 @@ class _Job:
             # These examples have not been run, so any that holds indices waits for a real call.
             signatures = module._compiled.signatures
             calls = concrete_calls(self.inputs, self.binder, signatures, self.device, self._run_original)
+            module._compiled.statistics = self._statistics(signatures, calls)
             floats = [call for call in calls[-1:] if all(t.is_floating_point() for t in call.flatten()[0])]
             self._make_ready(module, [call.map(self._place) for call in floats], timed=False)
             self._warn(module.report, [])
@@ -370,7 +371,11 @@ class _Job:
             examples=[
                 one._replace(calls=[call.map(torch.Tensor.cpu) for call in one.calls]) for one in self.groups
             ],
+            statistics=self._statistics(signatures, [call for one in self.groups for call in one.calls]),
         )
+
+    def _statistics(self, signatures: Sequence[Signature], calls: Sequence[Call]) -> statistics.Statistics:
+        return statistics.measure(signatures, calls) if self.options.use_fp16 else {}
 
     def _warn(self, report: Report, failures: list[str]) -> None:
         if self.caveat:

@@ -255,6 +255,8 @@ class PorosModule(nn.Module):
         info = getattr(vars(self).get("_compiled"), "info", None)
         if info is not None and name in info.NAMES and hasattr(info, name):
             return getattr(info, name)
+        if self._is_lost(name):
+            raise AttributeError(f"the file does not hold {name}; give porosx.load the original as model=")
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:

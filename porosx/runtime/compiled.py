@@ -13,6 +13,7 @@ import torch
 
 from porosx import ir
 from porosx.calls.binding import Binder
+from porosx.calls.inputs.statistics import Statistics
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import map_tensors
 from porosx.errors import ShapeMissError, warn
@@ -54,6 +55,10 @@ class Compiled:
     """The programs that `generate` calls, by the name of the part. It is replaced, and never changed."""
     examples: Sequence[Examples] = ()
     """On the host, to check new weights with. A file has none."""
+    statistics: Statistics = field(default_factory=dict)
+    """Under `use_fp16`, what is known of the examples once they are gone."""
+    loading_rule: str | None = None
+    """After loading, code that the model's `load_state_dict` would run, and that the file does not hold."""
     weights: dict[str, Weight] = field(default_factory=dict)
     """After loading, if there is no `source`."""
     info: Any = None

@@ -124,7 +124,7 @@ class GpuSlots:
                 self._kept.append(slot)
                 self._by_stream = {key: pair for key, pair in self._by_stream.items() if pair[0] is not slot}
         with slot.lock:
-            slot.workspace.in_callers_graph = True
+            slot.workspace.in_callers_graph = self._stats.in_callers_graph = True
             return slot.runs[program](inputs)
 
 

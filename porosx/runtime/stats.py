@@ -22,6 +22,8 @@ class Stats:
     graph_replays: int = 0
     capture_failures: set[str] = field(default_factory=set)
     """Why a CUDA graph could not be recorded, where one could not. That work runs directly."""
+    in_callers_graph: bool = False
+    """Whether a call has been captured in a CUDA graph of the caller's own."""
 
     def __getitem__(self, name: str) -> int:
         return asdict(self)[name]

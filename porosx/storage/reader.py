@@ -177,6 +177,8 @@ class _Reader:
         compiled = Compiled(self.device, binder, signatures, regions, original, shell, source, self._home())
         compiled.attributes = metadata.get("attributes", ())
         compiled.weights = weights.decode(metadata.get("weights", {}), self.tensors)
+        compiled.loading_rule = metadata.get("loading_rule")
+        compiled.statistics = metadata.get("statistics", {})
         if described := metadata.get("huggingface"):
             compiled.info = huggingface.ModelInfo(described, compiled.home or self.device)
         huggingface.import_output_classes(program.outputs for program in compiled.programs)
@@ -196,7 +198,7 @@ class _Reader:
                 self.notices.append(f"{error}. To generate, pass the model to porosx.load as model=")
             else:
                 compiled.original, compiled.source = model, Source(model, self.report.model)
-                compiled.weights, compiled.attributes = {}, ()
+                compiled.weights, compiled.attributes, compiled.loading_rule = {}, (), None
         parts = [part for some in data["programs"].values() for one in some for part in one["parts"]]
         if all(map(self.parts.fits, parts)):
             compiled.generation = {

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from porosx.calls.signature import dtype_name
 from porosx.capture.weights import named_tensors
@@ -13,6 +14,8 @@ from porosx.ir.serialization import TensorTable
 from porosx.ir.weights import Weight, first_names, view_of
 from porosx.runtime.compiled import Compiled
 from porosx.storage.checksum import content_digest
+
+_LOADING_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
 
 
 def digest_of(tensor: torch.Tensor) -> str:
@@ -54,3 +57,20 @@ def decode(data: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> dict[str
         tensor = tensors[position] if kept else None
         weights[key] = Weight(name, getattr(torch, dtype), tuple(shape), tuple(strides), digest, tensor)
     return weights
+
+
+def loading_rule(compiled: Compiled) -> str | None:
+    """Code of the model's own that may do more with a state dict than copy it. torch's only renames keys."""
+    if compiled.loading_rule or compiled.source is None:
+        return compiled.loading_rule
+    for module in compiled.source.module.modules():
+        for function in _loading_code(module):
+            if not (getattr(function, "__module__", None) or "").startswith(("torch.", "porosx.")):
+                return getattr(function, "__qualname__", type(function).__name__)
+    return None
+
+
+def _loading_code(module: nn.Module) -> Iterator[Any]:
+    yield from (getattr(type(module), name) for name in _LOADING_METHODS if hasattr(type(module), name))
+    for hooks in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
+        yield from (getattr(hook, "hook", hook) for hook in vars(module).get(hooks, {}).values())

@@ -164,6 +164,8 @@ class _Writer:
             ],
             "generation": self._generation(),
             "weights": {} if self.original else weights.encode(compiled, self.table),
+            "loading_rule": weights.loading_rule(compiled),
+            "statistics": compiled.statistics,
             "huggingface": huggingface.encode(compiled),
         }
 

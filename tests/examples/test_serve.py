@@ -146,6 +146,8 @@ def test_new_weights_are_taken_while_it_answers_and_bad_ones_are_not(service):
     old, new, body = service.model, Tagger(), sample()
     publish(new.state_dict() | {"head.bias": torch.zeros(4)})
     until(lambda: "kept the old weights" in service.log.read_text())
+    publish(new.state_dict() | {"head.bias": torch.full((3,), torch.nan)})
+    until(lambda: "head.bias holds NaN" in service.log.read_text())
     assert is_answer_of(old, body, post(service, body))
     publish(new.state_dict())
 

@@ -70,15 +70,47 @@ def test_new_weights_go_through_the_folding_passes_into_the_same_plans(engine, f
             assert_near(module(x := image(batch=5)), expected(x), 1e-5)
 
 
-def test_an_engine_that_cannot_be_refitted_is_rebuilt_and_the_report_says_so(device, monkeypatch):
+def normed(device):
+    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 32))
+    for tensor in (model[1].bias, model[1].running_var):
+        nn.init.uniform_(tensor, 0.5, 2)
+    return model.to(device).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    "engine", ["onnxruntime", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("tensorrt", "triton"))]
+)
+def test_an_engine_that_cannot_be_refitted_is_rebuilt_and_the_report_says_so(engine, monkeypatch, tmp_path):
+    warnings.filterwarnings("ignore", "this call differs|.*slower than eager")
     monkeypatch.setattr(OnnxRuntimeEngine, "refittable", False)
-    new, x = Net().to(device), image(device)
-    module = compiled(Net().to(device), x, use_fp16=device == "cuda")
-    loaded, engine = reloaded(module), module.report.engine
+    device, path = "cpu" if engine == "onnxruntime" else "cuda", tmp_path / "model.pt"
+    old, new, x = normed(device), normed(device), torch.randn(16, 32, device=device)
+    module = compiled(old, x, engine=engine, use_fp16=True)
+    module.load_state_dict(new.state_dict())
+    assert_serves(module, new, x, 1e-2)
+    porosx.save(module, path)
+    assert_near(torch.jit.load(path)(x), new(x), 1e-2)
+    with_model, loaded = porosx.load(path, model=new), porosx.load(path)
+    assert_serves(with_model, new, x, 1e-2)
+    loaded.load_state_dict({key: tensor.cpu() for key, tensor in old.state_dict().items()})
+    assert_serves(loaded, old, x, 1e-2)
     for one in (module, loaded):
-        one.load_state_dict(new.state_dict())
         assert f"{engine} engines were rebuilt, since" in notes(one)
-        assert_serves(one, new, x, 1e-2)
+        assert one.report.check.verdict == "verified"
+    for one in (module, with_model):
+        assert_near(one(x[:3]), new(x[:3]), 1e-2)
+
+
+@pytest.mark.gpu
+def test_a_module_in_the_callers_cuda_graph_keeps_its_weights():
+    old, x, graph = normed("cuda"), torch.randn(16, 32, device="cuda"), torch.cuda.CUDAGraph()
+    module = compiled(old, x)
+    with torch.cuda.graph(graph):
+        y = module(x)
+    with pytest.raises(RefitError, match="your own CUDA graph"):
+        module.load_state_dict(normed("cuda").state_dict())
+    graph.replay()
+    assert_near(y, old(x), 1e-2)
 
 
 @pytest.mark.parametrize("in_file", [False, True])
@@ -106,6 +138,8 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(in_file):
         (new | {"head.bias": torch.ones(5)}, r"head.bias.*\[5\]"),
         (new | {"head.bias": [1, 2, 3, 4]}, "head.bias"),
         (new | {"head.bias": torch.ones(4, device="meta")}, "head.bias.*meta"),
+        (new | {3: torch.ones(1)}, "names, not 3"),
+        (new | {"head.bias": torch.ones(4, 1).to_sparse()}, "head.bias"),
         ({"state_dict": new}, "nexpected.*state_dict"),
         ("weights.pt", "takes a state dict, not a str"),
     ]:
@@ -188,11 +222,46 @@ def test_the_models_own_rules_for_loading_hold():
 
     model, x, state = Cached(), torch.randn(3, 4), Cached().state_dict()
     module = compiled(model, x, verify=False)
+    with pytest.raises(RefitError, match=r"code of its own \(.*Cached.*model="):
+        reloaded(reloaded(module)).load_state_dict(state)
+    whole = reloaded(module, model=model)
     del state["twin.weight"]
-    for one in (model, module):
+    for one in (model, module, whole):
         one.load_state_dict(state, strict=False)
-    assert "self.top has changed" in notes(module)
-    assert_serves(module, model, x)
+    for one in (module, whole):
+        assert "self.top has changed" in notes(one)
+        assert_serves(one, model, x)
+
+
+@pytest.mark.parametrize("preprocess_mode", [None, 0], ids=["exported", "scripted"])
+def test_a_file_refuses_weights_from_which_the_model_would_derive_others(preprocess_mode):
+    class Doubled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(4, 4))
+            self.doubled = self.weight.detach() * 2
+
+        def _load_from_state_dict(self, *args):
+            super()._load_from_state_dict(*args)
+            self.doubled = self.weight.detach() * 2
+
+        def forward(self, x):
+            return x @ self.doubled
+
+    loaded = reloaded(compiled(Doubled().eval(), torch.randn(3, 4), preprocess_mode=preprocess_mode))
+    with pytest.raises(RefitError, match=r"Doubled\._load_from_state_dict"):
+        loaded.load_state_dict(Doubled().state_dict())
+
+
+@pytest.mark.parametrize("cached", [False, True], ids=["file", "whole-model cache"])
+def test_what_overflowed_float16_on_the_examples_stays_out_of_it_without_them(cached):
+    old, new = (nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)).eval() for _ in range(2))
+    x, script = torch.rand(3, 8) * 1e6, torch.jit.script(old)
+    module = compiled(script if cached else old, x, use_fp16=True)
+    module = compiled(script, x, use_fp16=True) if cached else reloaded(module)
+    assert not module._compiled.examples
+    module.load_state_dict(new.state_dict())
+    assert_serves(module, new, x, 1e-2)
 
 
 def test_weights_that_fold_otherwise_are_lowered_afresh():

@@ -19,6 +19,8 @@ def test_the_advice_at_a_miss_works(device):
     miss = [((rows(9).to(device),), {})]
     with pytest.raises(ShapeMissError, match=r"porosx\.load\(path, model=model\)"):
         run(load(module), miss)
+    with pytest.raises(AttributeError, match=r"does not hold a; .*model="):
+        _ = load(module).a
     loaded = load(module, model=model)
     with pytest.warns(porosx.PorosWarning, match="differs"):
         assert_same(run(loaded, calls + miss), run(model, calls + miss))

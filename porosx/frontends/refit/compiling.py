@@ -56,12 +56,11 @@ def with_state(
     """None if nothing would change. `change` is what has been done to the model since it was compiled."""
     if not isinstance(state, Mapping):
         raise RefitError(f"load_state_dict takes a state dict, not a {type(state).__name__}")
+    if odd := [repr(key) for key in state if not isinstance(key, str)]:
+        raise RefitError(f"the keys of a state dict are names, not {listing(odd)}")
     compiled, start = old.compiled, time.perf_counter()
-    if compiled.source is None and not compiled.weights:
-        raise RefitError(
-            "this module has no list of its weights, as it comes from an ONNX model or a file of format 1; "
-            "compile the model again"
-        )
+    if refusal := _why_no_weights_fit(old):
+        raise RefitError(refusal)
     with working_on(compiled):
         loaded = (into_model if compiled.source else into_weights)(compiled, state, strict)
         change = change or loaded.beyond_weights
@@ -76,6 +75,18 @@ def with_state(
             new = recompiled(old, loaded.source, reason)
     new.report.compile_seconds = time.perf_counter() - start
     return new, loaded
+
+
+def _why_no_weights_fit(old: Bundle) -> str | None:
+    compiled, again = old.compiled, "compile the model again"
+    if compiled.source is None and not compiled.weights:
+        return f"an ONNX model or a file of format 1 has no list of its weights; {again}"
+    if old.options.quantize and not compiled.examples:
+        return f"a quantised file has no calibration data for new weights; {again}"
+    if rule := compiled.loading_rule:
+        advice = again if compiled.original else _WITH_MODEL
+        return f"the model loads weights with code of its own ({rule}), which a file does not hold; {advice}"
+    return None
 
 
 def _why_capture_again(old: Bundle, changed: Sequence[str]) -> str | None:
@@ -208,8 +219,6 @@ def recompiled(old: Bundle, source: Source, reason: str) -> Bundle:
             report,
             options,
         )
-    if options.quantize and not compiled.examples:
-        raise RefitError("a quantised file has no calibration data for new weights; compile the model again")
 
     def run(call: Call) -> Any:
         with quiet(), source.preserved():
@@ -225,6 +234,7 @@ def recompiled(old: Bundle, source: Source, reason: str) -> Bundle:
     except PorosError as error:
         raise RefitError(f"the changed model does not compile: {error}") from error
     new.compiled.examples, new.compiled.info = compiled.examples, compiled.info
+    new.compiled.statistics = compiled.statistics
     if isinstance(compiled.original, Reshaped) and isinstance(source.module, torch.jit.ScriptModule):
         if new.compiled.shell is None:  # A file's script, whose results the Python model gave other classes.
             raise RefitError(f"the file cannot take these weights, since {reason}; compile the model again")

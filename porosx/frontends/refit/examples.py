@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from porosx.calls.assumptions import Assumptions
-from porosx.calls.inputs import generate
+from porosx.calls.inputs import generate, statistics
 from porosx.calls.inputs.domain_check import DomainCheck
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.runtime.compiled import Compiled
@@ -22,7 +22,7 @@ def examples_of(compiled: Compiled, run: Callable[[Call], Any]) -> list[Examples
             one._replace(calls=[_placed(call, one.signature) for call in one.calls])
             for one in compiled.examples
         ]
-    groups = [_generated(signature, run) for signature in compiled.signatures]
+    groups = [_generated(signature, compiled.statistics, run) for signature in compiled.signatures]
     return [group for group in groups if group.calls]
 
 
@@ -32,7 +32,7 @@ def _placed(call: Call, signature: Signature) -> Call:
     return call.map(lambda tensor: tensor.to(devices[id(tensor)]))
 
 
-def _generated(signature: Signature, run: Callable[[Call], Any]) -> Examples:
+def _generated(signature: Signature, known: statistics.Statistics, run: Callable[[Call], Any]) -> Examples:
     """At the ends of the range, and twice at the optimum."""
     generator, same, calls = torch.Generator().manual_seed(0), signature.assumptions.same, []
     low, opt, high = (
@@ -45,7 +45,8 @@ def _generated(signature: Signature, run: Callable[[Call], Any]) -> Examples:
                 for shape, spec in zip(shapes, signature.tensors, strict=True)
             ]
             tensors = [
-                tensor.to(spec.device) for tensor, spec in zip(tensors, signature.tensors, strict=True)
+                statistics.imitate(tensor, known.get(spec.name)).to(spec.device)
+                for tensor, spec in zip(tensors, signature.tensors, strict=True)
             ]
             tensors = [tensors[first] for first in same] if same else tensors
             call = Call.unflatten(tensors, signature.structure)

@@ -33,7 +33,7 @@ def with_original(bundle: Bundle, model: Any, name: str) -> Bundle:
         if fault := _share_weights(compiled, source):
             raise FileError(f"{refusal}: {fault}")
         whole = dataclasses.replace(
-            compiled, original=source.module, source=source, weights={}, attributes=()
+            compiled, original=source.module, source=source, weights={}, attributes=(), loading_rule=None
         )
         if bundle.options.verify and (check := _compare(whole, source, bundle)).verdict == "mismatch":
             raise FileError(f"{refusal}: {check.detail}")

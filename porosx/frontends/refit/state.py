@@ -55,8 +55,11 @@ def into_model(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Lo
         before = Snapshot([source.module])
         try:
             missing, unexpected = source.module.load_state_dict(state, strict)
-        except RuntimeError as error:
-            raise RefitError(" ".join(str(error).split())) from None
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # The model's hooks may raise anything.
+            text = str(error) if type(error) is RuntimeError else f"loading raised {error!r}"
+            raise RefitError(" ".join(text.split())) from error
         assigned, written = before.python_changes(), before.written()
     old, new = compiled.source.module.state_dict(), source.module.state_dict()
     changed = [key for key in new if not _equal(old.get(key), new[key])]
@@ -85,10 +88,10 @@ def into_weights(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> 
     ]
     given = {weight.name: (key, state[key]) for key, weight in weights.items() if key in state}
     for name, (key, value) in given.items():
-        if not isinstance(value, torch.Tensor) or value.is_meta:
-            faults.append(
-                f"{key} is {'on the meta device' if isinstance(value, torch.Tensor) else 'no tensor'}"
-            )
+        if not isinstance(value, torch.Tensor):
+            faults.append(f"{key} is no tensor")
+        elif value.is_meta or value.is_quantized or value.is_nested:
+            faults.append(f"{key} is a meta, quantised or nested tensor")
         elif value.shape != weights[name].shape:
             faults.append(f"{key} has the shape {list(value.shape)}, not {list(weights[name].shape)}")
     if faults:

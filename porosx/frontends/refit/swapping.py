@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import fx
 
 from porosx.cuda.driver import empty_cache
@@ -40,6 +41,11 @@ def replacing(module: PorosModule) -> Iterator[Bundle]:
     with compile_lock:
         if module._adapters.blocks:
             raise RefitError("the weights cannot change inside a disable_adapter() block; leave it first")
+        if module.stats.in_callers_graph:
+            raise RefitError(
+                "your own CUDA graph has captured this module, and would go on reading the old weights; "
+                "refit a copy.deepcopy of it, and capture that"
+            )
         if any(one() for one in _retired):  # A full collection stops every thread, so it is the last resort.
             gc.collect()
         _retired.clear()
@@ -65,6 +71,8 @@ def prepared(module: PorosModule, new: Bundle) -> Serving:
         with quiet():
             warm_up(compiled, serving["_served"], list(filter(compiled.accepts, calls)))
     compiled.offload()
+    if compiled.device.type == "cuda":  # Calls on other streams will not wait for this one.
+        torch.cuda.current_stream(compiled.device).synchronize()
     return serving
 
 
