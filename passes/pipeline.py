@@ -14,6 +14,7 @@ from porosx.passes.fold_batch_norm import fold_batch_norm
 from porosx.passes.fold_constants import fold_constants
 from porosx.passes.fold_scales import fold_scales
 from porosx.passes.fuse_attention import fuse_attention
+from porosx.passes.fuse_quantizers import fuse_quantizers
 from porosx.passes.group_queries import group_queries
 from porosx.passes.lower_precision import lower_precision
 from porosx.passes.manager import Pass, PassContext
@@ -55,6 +56,7 @@ BUILT_IN: list[Pass] = [
     outer_products,
     fold_batch_norm,
     fold_scales,
+    fuse_quantizers,
     *CACHE_PASSES,
     decompose,
     fold_constants,

@@ -75,8 +75,14 @@ def _share(value: Any) -> float:
     return float(value)
 
 
+def is_data(value: Any) -> bool:
+    return not isinstance(value, str | bytes) and (
+        isinstance(value, Iterable) or hasattr(value, "__getitem__")
+    )
+
+
 def _calls(value: Any) -> Any:
-    if isinstance(value, str | bytes) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
+    if not is_data(value):
         raise ValueError("an iterable of calls, such as a list or a DataLoader")
     return value
 

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from porosx import ir
 from porosx.calls.assumptions import overrides_functions
+from porosx.capture import prequantized
 from porosx.capture.location import Locator
 from porosx.capture.observing import MEMORY_READS, TensorReads, called_by_user, name_of
 from porosx.capture.tracing import Tracer
@@ -45,6 +46,7 @@ _RECURRENT: dict[Any, ir.OpOverload] = {
 _SAMPLERS = (torch.grid_sampler, aten.grid_sampler, aten.grid_sampler.default)
 _LAYERS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.batch_norm, F.layer_norm, F.group_norm, F.gelu}
 _READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
+_FLAG_TESTS = {Tensor.__getitem__, Tensor.__eq__, Tensor.eq}
 _CONVERSIONS = {"numpy", "__array__", "__dlpack__", "__format__", "__complex__"}
 # These leave no node: gradients are never needed, and casts take the place of autocast.
 _SWITCHES = {set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast}
@@ -137,6 +139,10 @@ class RecordingMode(TorchFunctionMode):
             with self._tracer.suspended():
                 self._tracer.read.add(storage(args[0]))
                 return func(*args)
+        if func in _FLAG_TESTS and type(args[-1]) is int and self._is_flag(args[0]):
+            with self._tracer.suspended():
+                self._tracer.read.add(storage(args[0]))
+                return func(*args)
         last = next(iter(reversed(self._graph.nodes)), None)
         self._in_python = False
         try:
@@ -151,7 +157,17 @@ class RecordingMode(TorchFunctionMode):
             is_fake = isinstance(tensor, FakeTensor)
             return not is_fake and storage(tensor) not in self._state
 
+    def _is_flag(self, tensor: Tensor) -> bool:
+        """One byte that no call writes, as in a fake quantiser's `if self.enabled[0] == 1`."""
+        with self._tracer.suspended():
+            is_byte = tensor.dtype == torch.uint8 and tensor.is_cpu
+            return is_byte and self._is_constant(tensor) and tensor.numel() == 1
+
     def _call(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        if (name := name_of(func).removesuffix(".default")) in prequantized.NAMES:
+            result = prequantized.rewrite(name, args, kwargs, self._tracer, self._state)
+            if result is not NotImplemented:
+                return result
         if func in _RECURRENT and isinstance(args[3], bool):  # Otherwise it is a packed sequence.
             op = _RECURRENT[func]
             return self._tracer.call(op, [list(a) if isinstance(a, tuple) else a for a in args], kwargs)

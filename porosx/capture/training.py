@@ -15,6 +15,8 @@ def leave_training_mode(module: nn.Module, name: str) -> str | None:
     """Put a private copy in eval mode. Returns what to warn the user of, if anything."""
     # An exported graph has the flag set, and never reads it.
     exported = {part for one in module.modules() if _is_exported(one) for part in one.modules()}
+    # Nor do the layers that PyTorch's quantisers have just made.
+    unread = exported | {one for one in module.modules() if ".quantized." in type(one).__module__}
     parts = [part for part in module.modules() if getattr(part, "training", False)]
     if any(part not in exported for part in parts) and not exported:
         module.eval()
@@ -25,7 +27,7 @@ def leave_training_mode(module: nn.Module, name: str) -> str | None:
             f"{name} was traced in training mode, so its {recorded} keeps behaving as in training; "
             "call .eval() before tracing"
         )
-    if any(part not in exported for part in parts):
+    if any(part not in unread for part in parts):
         return f"{name} is in training mode, so a copy in eval mode is compiled; call .eval() first"
     return None
 

@@ -17,8 +17,10 @@ from porosx.utils import VERSION
 _MODEL = "a .pt, .pt2 or .onnx file, or torchvision:NAME (random weights) or torchvision:NAME:DEFAULT"
 _INPUT = (
     "one input, as [NAME=]SHAPE[:DTYPE]; repeat it for several. A size may be MIN..MAX or MIN..OPT..MAX: "
-    "1x3x224x224, ids=1..32x128:int64. The default is what the model file declares"
+    "1x3x224x224, ids=1..32x128:int64. Real values follow an @: @image.npy, scales=@[0.6,1]. "
+    "The default is what the model file declares"
 )
+_TENSORS = "a .npy or .npz file, or one from torch.save"
 _ALIASES = {"use_fp16": "--fp16", "use_bf16": "--bf16"}
 
 
@@ -116,6 +118,7 @@ def parser() -> argparse.ArgumentParser:
     comparing.add_argument(
         "-o", "--output", metavar="DIR", help="keep the converted models and the summaries"
     )
+    comparing.add_argument("--data", metavar="FILE", help=f"real inputs to measure the error on: {_TENSORS}")
     comparing.add_argument("--peer", action="append", default=[], choices=PEERS, help="time this as well")
     comparing.add_argument("--runs", type=int, metavar="N", help="timed calls of each variant")
     comparing.add_argument(
@@ -134,6 +137,7 @@ def _add_options(command: argparse.ArgumentParser) -> None:
             settings["action"] = argparse.BooleanOptionalAction
             settings["help"] = f"{settings.get('help', '')}{' (default: on)' if default else ''}"
         group.add_argument(*flags, dest=name, default=argparse.SUPPRESS, **settings)
+    group.add_argument("--calibration", metavar="FILE", help=f"real inputs for --quantize: {_TENSORS}")
     group.add_argument(
         "--no-cache",
         dest="cache_dir",

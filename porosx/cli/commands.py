@@ -11,6 +11,7 @@ from rich.console import Console
 
 from porosx.cli.models import resolve
 from porosx.compare.run import compare as compare_variants
+from porosx.compare.tensor_files import read_tensors
 from porosx.engines.selection import allows_gpu
 from porosx.frontends import compiler
 from porosx.options import FIELDS, PorosOptions
@@ -46,7 +47,7 @@ def compare_model(arguments: Namespace) -> None:
     options = _options(arguments)
     model, inputs = resolve(arguments.model, arguments.input, has_config=arguments.config is not None)
     timing = {name: value for name in ("runs", "seconds") if (value := getattr(arguments, name)) is not None}
-    places = {"config": arguments.config, "output": arguments.output}
+    places = {"config": arguments.config, "output": arguments.output, "data": _data(arguments.data)}
     model = model if arguments.config else _placed(model, options)
     _show(compare_variants(model, inputs, options, peers=arguments.peer, **places, **timing))
     if arguments.output:
@@ -56,7 +57,13 @@ def compare_model(arguments: Namespace) -> None:
 def _options(arguments: Namespace) -> PorosOptions:
     fields = {name: value for name, value in vars(arguments).items() if name in FIELDS}
     device = fields.pop("device", {})
-    return PorosOptions(**device | fields)
+    return PorosOptions(**device | fields, calibration=_data(arguments.calibration))
+
+
+def _data(path: str | None) -> Any:
+    """A tuple in a file is one call, as it is in `inputs`."""
+    found = None if path is None else read_tensors(path)
+    return [found] if isinstance(found, tuple) else found
 
 
 def _placed(model: Any, options: PorosOptions) -> Any:
@@ -73,7 +80,7 @@ def _placed(model: Any, options: PorosOptions) -> Any:
 
 def _check_outputs(arguments: Namespace, saved: str | None = None) -> None:
     """Before the minutes that a build may take."""
-    keep = [arguments.model]
+    keep = [arguments.model, *filter(None, [arguments.calibration])]
     if saved is not None:
         outputs.check_file(saved, keep)
         keep.append(saved)

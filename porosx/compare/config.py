@@ -14,6 +14,7 @@ import torch
 
 from porosx.calls.inputs import Input
 from porosx.calls.inputs.spec import why_too_large
+from porosx.compare.tensor_files import parse_dtype, parse_values
 from porosx.compare.yaml_file import read_documents
 from porosx.errors import FileError, InputError
 
@@ -26,7 +27,7 @@ class Config:
     path: str
     device: dict[str, Any] = field(default_factory=dict)
     """The fields of `PorosOptions` that it sets."""
-    inputs: dict[str, Input] = field(default_factory=dict)
+    inputs: dict[str, Input | torch.Tensor] = field(default_factory=dict)
     outputs: dict[str, Shape] = field(default_factory=dict)
 
     def error(self, key: str, problem: str) -> InputError:
@@ -67,7 +68,8 @@ def read_config(path: str | os.PathLike[str]) -> Config:
     for name, entry in _mapping(config, "input", top.get("input", {})).items():
         config.inputs[name] = _input(config, f"input.{name}", entry)
     for name, entry in _mapping(config, "output", top.get("output", {})).items():
-        config.outputs[name] = _shapes(config, f"output.{name}", entry)["use_shape"]
+        key = f"output.{name}"
+        config.outputs[name] = _shapes(config, key, _fields(config, key, entry, _SHAPE_KEYS))["use_shape"]
     return config
 
 
@@ -115,9 +117,9 @@ def _fields(config: Config, key: str, given: Any, known: Sequence[str]) -> dict[
     return {name: entry for name, entry in found.items() if entry not in ("", "~", "null", None)}
 
 
-def _shapes(config: Config, key: str, entry: Any) -> dict[str, Shape]:
+def _shapes(config: Config, key: str, fields: dict[str, Any]) -> dict[str, Shape]:
     shapes = {}
-    for name, given in _fields(config, key, entry, _SHAPE_KEYS).items():
+    for name, given in fields.items():
         try:
             shapes[name] = parse_shape(given)
         except ValueError as error:
@@ -127,8 +129,17 @@ def _shapes(config: Config, key: str, entry: Any) -> dict[str, Shape]:
     return shapes
 
 
-def _input(config: Config, key: str, entry: Any) -> Input:
-    shapes = _shapes(config, key, entry)
+def _input(config: Config, key: str, entry: Any) -> Input | torch.Tensor:
+    fields, dtype, values = _fields(config, key, entry, (*_SHAPE_KEYS, "dtype", "values")), None, None
+    try:
+        if (name := "dtype") in fields:
+            dtype = parse_dtype(str(fields.pop(name)))
+        if (name := "values") in fields:
+            values = parse_values(fields.pop(name), dtype, os.path.dirname(config.path))
+            fields.setdefault("use_shape", list(values.shape))
+    except ValueError as error:
+        raise config.error(f"{key}.{name}", f"is wrong: {error}") from None
+    shapes = _shapes(config, key, fields)
     low, high, use = (shapes.get(name, shapes["use_shape"]) for name in _SHAPE_KEYS)
     for name, shape in shapes.items():
         if len(shape) != len(use):
@@ -139,4 +150,12 @@ def _input(config: Config, key: str, entry: Any) -> Input:
         if not least <= size <= most:
             problem = f"is outside its range on axis {axis}: {list(use)} against {list(low)} to {list(high)}"
             raise config.error(f"{key}.use_shape", problem)
-    return Input(min_shape=low, opt_shape=use, max_shape=high)
+    if values is None:
+        return Input(min_shape=low, opt_shape=use, max_shape=high, dtype=dtype)
+    if low != high:
+        raise config.error(f"{key}.values", "have one shape; leave out min_shape and max_shape")
+    if values.numel() != 1 and [n for n in values.shape if n != 1] != [n for n in use if n != 1]:
+        raise config.error(
+            f"{key}.values", f"have the shape {list(values.shape)}, and use_shape is {list(use)}"
+        )
+    return values.reshape(()).expand(use) if values.numel() == 1 else values.reshape(use)

@@ -12,7 +12,7 @@ from porosx.calls.inputs import Input
 from porosx.capture import files
 
 
-def with_declared_types(model: Any, specs: dict[str, Input] | tuple[Input, ...]) -> Any:
+def with_declared_types(model: Any, specs: dict[str, Any] | tuple[Any, ...]) -> Any:
     """`specs`, by name or by position, with missing dtypes filled in if `model` is an exported program."""
     if isinstance(model, str | os.PathLike) and files.file_kind(model) == "exported":
         model = files.load_exported(model)
@@ -23,7 +23,9 @@ def with_declared_types(model: Any, specs: dict[str, Input] | tuple[Input, ...])
     declared: dict[Any, torch.dtype] = {name: values[name].dtype for name in names}
     declared |= dict(enumerate(declared.values()))
 
-    def typed(key: Any, spec: Input) -> Input:
+    def typed(key: Any, spec: Input | torch.Tensor) -> Input | torch.Tensor:
+        if isinstance(spec, torch.Tensor):
+            return spec
         low, best, high = spec.shapes
         return Input(min_shape=low, opt_shape=best, max_shape=high, dtype=spec.dtype or declared.get(key))
 

@@ -8,23 +8,28 @@ import os
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir
 import torch
 
+from porosx.calls.binding import Binder
 from porosx.calls.inputs import Input
 from porosx.calls.signature import Call
 from porosx.capture.onnx import examples
+from porosx.capture.onnx.binding import OnnxBinder
 from porosx.capture.onnx.source import OnnxSource
+from porosx.compare.accuracy import calls_of
 from porosx.compare.config import Config
-from porosx.compare.variants import BuiltVariant, Setting, Variant, settings, to_half
+from porosx.compare.onnx_quantizer import quantized
+from porosx.compare.variants import BuiltVariant, Setting, Variant, quantized_settings, settings, to_half
 from porosx.engines import engine_class, make_engine
 from porosx.engines.onnx import plans
 from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
 from porosx.engines.selection import choose_device
 from porosx.errors import EngineError, InputError, PorosError
 from porosx.frontends.compiler import compile_onnx
+from porosx.ir.quantization import Kernels
 from porosx.lowering.onnx import noise, precision
 from porosx.options import PorosOptions
 from porosx.utils import outputs
@@ -46,18 +51,25 @@ class OnnxVariants:
         groups = examples.gather(
             source, self._inputs, lambda call: self._original.run(call.args), options.is_dynamic
         )
-        self.examples = groups[-1]
+        self.examples, self.signatures = groups[-1], [group.signature for group in groups]
+        self.binder: Binder = OnnxBinder([port.name for port in source.inputs], examples.CPU)
         if config:
             config.check_outputs(self.outputs(self._original.run(self.examples.calls[-1].args)))
 
     def variants(self, folder: Path) -> Iterator[Variant]:
         note = "on the CPU" if self.device.type != "cpu" else ""
         original = BuiltVariant(
-            lambda *inputs: self._original.run(inputs), file_bytes=self._source.file_bytes, note=note
+            lambda *inputs: self.run(Call(inputs, {})), file_bytes=self._source.file_bytes, note=note
         )
         yield Variant("original (onnxruntime)", lambda: original)
         for setting in [*settings(self.device), Setting("onnxruntime", fp16=True)]:
             yield Variant(str(setting), functools.partial(self._build, setting, folder))
+        for setting in quantized_settings(self.device, self._options):
+            yield Variant(str(setting), functools.partial(self._build, setting, folder))
+
+    def run(self, call: Call) -> Any:
+        results = self._original.run([tensor.cpu() for tensor in call.args])
+        return results[0] if len(results) == 1 else tuple(results)
 
     def outputs(self, result: Any) -> list[tuple[str, torch.Tensor]]:
         tensors = [result] if isinstance(result, torch.Tensor) else result
@@ -67,6 +79,12 @@ class OnnxVariants:
         device = self.device if self.device.type in engine_class(setting.engine).devices else examples.CPU
         place = {"device": "GPU", "device_id": device.index} if device.type == "cuda" else {"device": "CPU"}
         options = setting.applied_to(self._options).replace(require_full_compilation=True, **place)
+        if setting.quantize:
+            if isinstance(
+                kernels := make_engine(setting.engine, options, device).kernels(setting.quantize), str
+            ):
+                raise EngineError(kernels)
+            options = setting._replace(quantize=None).applied_to(options)
         engine = make_engine(setting.engine, options, device)
         if reason := engine.unavailable():
             raise EngineError(reason)
@@ -83,6 +101,7 @@ class OnnxVariants:
             raise (error.__cause__ if isinstance(error.__cause__, EngineError) else error) from None
         files = _keep(module._compiled.programs[-1].parts[0].plan, folder / f"{setting.stem}{engine.suffix}")
         note = "on the CPU" if device != self.device else ""
+        note = "by ONNX Runtime's quantiser, with no budget" if setting.quantize else note
         size = sum(file.stat().st_size for file in files)
         return BuiltVariant(
             module, lambda call: Call(tuple(map(convert, call.args)), {}), files[0], size, note
@@ -94,18 +113,29 @@ class OnnxVariants:
             precision.widen(model)
         if setting.fp16_io:
             precision.use_half_ports(model)
+        if setting.quantize:
+            given = self._options.calibration
+            calls = self.examples.calls if given is None else calls_of(self, given, "calibration")
+            kernels = cast(Kernels, make_engine(setting.engine, self._options, self.device).kernels("int8"))
+            return OnnxSource(self.name, quantized(model, setting.quantize, calls, kernels.weight_top < 127))
         return OnnxSource(self.name, onnx_ir.to_proto(model))
 
 
-def _configured(source: OnnxSource, config: Config) -> tuple[Input, ...]:
+def _configured(source: OnnxSource, config: Config) -> tuple[Input | torch.Tensor, ...]:
     """The config's inputs in the model's order. One that the file fixes entirely may be left out."""
     keys = config.match("input", config.inputs, [port.name for port in source.inputs])
-    specs = []
+    specs: list[Input | torch.Tensor] = []
     for port in source.inputs:
         if port.name in keys:
-            specs.append(config.inputs[keys[port.name]])
-            if found := examples.shape_mismatch(port, specs[-1]):
-                field = ("min_shape", "use_shape", "max_shape")[found[0]]
+            specs.append(given := config.inputs[keys[port.name]])
+            if found := examples.shape_mismatch(
+                port, given if isinstance(given, Input) else Input(given.shape)
+            ):
+                field = (
+                    ("min_shape", "use_shape", "max_shape")[found[0]]
+                    if isinstance(given, Input)
+                    else "values"
+                )
                 raise config.error(f"input.{keys[port.name]}.{field}", found[1])
             continue
         try:

@@ -48,6 +48,12 @@ class Row:
     reason: str | None = None
     note: str = ""
     outputs: list[Sample] = field(default_factory=list)
+    data_error: float | None = None
+    """The relative L2 error on the user's data, over every output."""
+    metric: float | None = None
+
+    def add_note(self, text: str) -> None:
+        self.note = "; ".join(filter(None, [self.note, text]))
 
 
 class Column(NamedTuple):
@@ -69,6 +75,10 @@ COLUMNS = (
     Column("Max error", lambda row: row.max_error, ".1e", "0.0E+00"),
     Column("Note", lambda row: printable(f"failed: {row.reason}" if row.reason else row.note)),
 )
+_FURTHER = (
+    Column("Data error", lambda row: row.data_error, ".1e", "0.0E+00"),
+    Column("Metric", lambda row: row.metric, ".5g"),
+)
 SUFFIXES = (".xlsx", ".csv", ".json", ".md")
 SUMMARIES = tuple(f"summary{suffix}" for suffix in SUFFIXES)
 
@@ -86,6 +96,11 @@ class Comparison:
     @property
     def title(self) -> str:
         return printable(f"{self.model} on {self.device}; {', '.join(self.inputs)}")
+
+    @property
+    def _columns(self) -> list[Column]:
+        further = (one for one in _FURTHER if any(one.read(row) is not None for row in self.rows))
+        return [*COLUMNS[:-1], *further, COLUMNS[-1]]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.xlsx`, `.csv`, `.json` or `.md`, by the suffix. A folder gets `summary` in all four."""
@@ -114,7 +129,7 @@ class Comparison:
             from porosx.compare.workbook import render
         except ImportError as error:
             raise FileError(f"a workbook needs {error.name}; run: pip install openpyxl") from None
-        summary = [[column.read(row) for column in COLUMNS] for row in self.rows]
+        summary = [[column.read(row) for column in self._columns] for row in self.rows]
         samples = [  # The variants of one output are adjacent, so that their values line up.
             [sample.name, row.variant, sample.dtype, str(sample.shape), *sample.values]
             for index in range(len(self.rows[0].outputs))
@@ -123,7 +138,7 @@ class Comparison:
         ]
         setup: list[list[Any]] = [["Model", self.model], ["Device", self.device], ["Batch", self.batch]]
         setup += [["Input", one] for one in self.inputs]
-        return render(self.title, {one.title: one.excel for one in COLUMNS}, summary, samples, setup)
+        return render(self.title, {one.title: one.excel for one in self._columns}, summary, samples, setup)
 
     def _csv(self) -> bytes | str:
         def inert(value: Any) -> Any:
@@ -132,8 +147,8 @@ class Comparison:
 
         text = io.StringIO()
         writer = csv.writer(text)
-        writer.writerow(column.title for column in COLUMNS)
-        writer.writerows([inert(column.read(row)) for column in COLUMNS] for row in self.rows)
+        writer.writerow(column.title for column in self._columns)
+        writer.writerows([inert(column.read(row)) for column in self._columns] for row in self.rows)
         return text.getvalue()
 
     def _json(self) -> bytes | str:
@@ -143,15 +158,15 @@ class Comparison:
         def line(cells: list[str]) -> str:
             return f"| {' | '.join(cells)} |"
 
-        lines = [_escape(self.title), "", line([column.title for column in COLUMNS])]
-        lines.append(line(["--:" if column.text else "---" for column in COLUMNS]))
-        lines += [line([_escape(_cell(column, row)) for column in COLUMNS]) for row in self.rows]
+        lines = [_escape(self.title), "", line([column.title for column in self._columns])]
+        lines.append(line(["--:" if column.text else "---" for column in self._columns]))
+        lines += [line([_escape(_cell(column, row)) for column in self._columns]) for row in self.rows]
         return "\n".join(lines) + "\n"
 
     def __rich__(self) -> Any:
         from rich import box, console, table, text
 
-        *columns, remark = COLUMNS
+        *columns, remark = self._columns
         grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for column in columns:
             words = column.title.replace(" latency", "").replace("File size", "Size").replace(" ", "\n")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import math
 import numbers
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +17,15 @@ import numpy as np
 import torch
 
 from porosx.calls.signature import Call, dtype_name
+from porosx.calls.structure import flatten
 from porosx.capture.files import file_kind
+from porosx.compare import accuracy
+from porosx.compare.accuracy import Outputs
 from porosx.compare.result import SUMMARIES, Comparison, Row, Sample
 from porosx.compare.timing import Timer, interleave
-from porosx.compare.variants import ModelVariants, Setting, Variant
+from porosx.compare.variants import BuiltVariant, ModelVariants, Setting, Variant
 from porosx.errors import FileError, OptionError, PorosError, PorosWarning, summary
-from porosx.options import ENGINES, PorosOptions, checked_options
+from porosx.options import ENGINES, FORMATS, PorosOptions, checked_options, is_data
 from porosx.process import compile_lock, preserved_generators, quiet, timing
 from porosx.report import strings
 from porosx.report.progress import Progress
@@ -33,7 +37,7 @@ if TYPE_CHECKING:
 PEERS = ("torch.compile", "torch_tensorrt")
 _CALLS = 3
 _SAMPLED_VALUES = 10
-Outputs = list[tuple[str, torch.Tensor]]
+Metric = Callable[[Any], float]
 
 
 def compare(
@@ -46,6 +50,8 @@ def compare(
     peers: Sequence[str] = (),
     runs: int = 200,
     seconds: float = 2.0,
+    data: Any = None,
+    metric: Metric | None = None,
 ) -> Comparison:
     """Time every variant of `model` that the device allows, and measure its error against the original.
 
@@ -53,19 +59,39 @@ def compare(
     `config` is a YAML file with the device and the shapes. `output` is a folder for the converted models and
     the summaries. `peers` adds `"torch.compile"` or `"torch_tensorrt"`. Each variant is timed on `runs`
     calls, or on fewer where those would take longer than `seconds`.
+
+    `data` is real calls, and `metric(module)` a number where higher is better. Each adds a column, and serves
+    the quantised variants as `calibration` or `metric` where the options have none.
     """
     peers = [peers] if isinstance(peers, str) else list(peers)
     _check_arguments(peers, runs, seconds)
-    options = checked_options(options)
+    options, data = checked_options(options), accuracy.rereadable(data)
+    if data is not None and not is_data(data):
+        raise OptionError(f"data must be an iterable of calls, such as a list or a DataLoader, not {data!r}")
+    given, metric = (
+        options.calibration,
+        options.replace(metric=options.metric if metric is None else metric).metric,
+    )
+    options.calibration = data if given is None else accuracy.rereadable(given)
+    options.metric = options.metric or metric
     if output is not None:
         _check_output(output, [one for one in (model, config) if isinstance(one, str | os.PathLike)])
     with compile_lock, Progress() as progress, torch.no_grad(), preserved_generators():
         progress.stage("opening the model")
         target = _target(model, inputs, options, config, peers)
         calls = _calls(target)
+        for name, one in (("data", data), ("calibration", None if given is None else options.calibration)):
+            if one is not None:  # Before the minutes that the builds may take.
+                collections.deque(accuracy.calls_of(target, one, name), maxlen=0)
         with _folder(output) as folder:
-            rows, timers = _build_all(target, folder, calls, progress)
+            rows, built = _build_all(target, folder, calls, metric, progress)
+        if data is not None and not target.noise:
+            progress.stage("running the data")
+            accuracy.add_data_errors(target, built, accuracy.calls_of(target, data, "data"))
         progress.stage("timing")
+        timers = {
+            row.variant: Timer(one.function, list(map(one.adapt, calls)), target.device) for row, one in built
+        }
         with timing():
             interleave(list(timers.values()), runs, seconds)
     tensors = calls[-1].flatten()[0]
@@ -74,6 +100,8 @@ def compare(
     for row in rows:
         row.file = row.file if output is not None else None
         if row.variant in timers:
+            if given is None and data is not None and row.variant.endswith(FORMATS):
+                row.add_note("it was calibrated on the same data")
             _add_times(row, timers[row.variant], batch, rows[0])
     specs = zip(target.examples.signature.tensors, tensors, strict=True)
     described = [f"{spec.name}: {dtype_name(tensor.dtype)}{list(tensor.shape)}" for spec, tensor in specs]
@@ -98,7 +126,7 @@ def _check_output(output: Any, read: list[outputs.AnyPath]) -> None:
         raise OptionError(f"output must be the path of a folder, not {output!r}")
     outputs.check_folder(output)
     switches = (False, True)
-    stems = {Setting(*one).stem for one in itertools.product(ENGINES, switches, switches)}
+    stems = {Setting(*one).stem for one in itertools.product(ENGINES, switches, switches, (None, *FORMATS))}
     # A model with external data is in a folder that is named as a variant is.
     names = [Path(*parts[-n:]) for parts in (Path(one).resolve().parts for one in read) for n in (1, 2)]
     for name in [*map(Path, SUMMARIES), *(name for name in names if Path(name.parts[0]).stem in stems)]:
@@ -148,70 +176,68 @@ def _folder(output: str | os.PathLike[str] | None) -> Iterator[Path]:
 
 
 def _calls(target: ModelVariants) -> list[Call]:
-    """Calls of the optimum shapes, all of which the model is known to accept."""
+    """Calls that the model is known to accept, with the optimum's shapes in their results too.
 
-    def shapes(call: Call) -> list[torch.Size]:
-        return [tensor.shape for tensor in call.flatten()[0]]
+    Other values may mean other work, as they do for a speech synthesiser.
+    """
 
-    calls = [call for call in target.examples.calls if shapes(call) == shapes(target.examples.calls[-1])]
-    return calls[:_CALLS]
+    def shapes(value: Any) -> list[torch.Size]:
+        return [tensor.shape for tensor in flatten(value, (torch.Tensor,))[0]]
+
+    *others, example = target.examples.calls
+    calls = [call for call in others if shapes(tuple(call)) == shapes(tuple(example))][:_CALLS]
+    expected = shapes(target.run(example.clone()))
+    return [*(call for call in calls if shapes(target.run(call.clone())) == expected), example][:_CALLS]
 
 
 def _build_all(
-    target: ModelVariants, folder: Path, calls: list[Call], progress: Progress
-) -> tuple[list[Row], dict[str, Timer]]:
+    target: ModelVariants, folder: Path, calls: list[Call], metric: Metric | None, progress: Progress
+) -> tuple[list[Row], list[tuple[Row, BuiltVariant]]]:
+    """Every row, and those that were built."""
     rows: list[Row] = []
-    timers = {}
+    working = []
     expected: list[Outputs] = []
     for variant in target.variants(folder):
         progress.stage(f"building {variant.name}")
         try:
-            row, timers[variant.name] = _build(target, variant, folder, calls, expected)
+            row, built = _build(target, variant, folder, calls, expected)
         except Exception as error:
             if not rows:
                 raise PorosError(f"{target.name} fails on random inputs: {summary(error)}") from error
-            row = Row(variant.name, reason=summary(error))
+            rows.append(Row(variant.name, reason=summary(error)))
+            continue
+        try:
+            row.metric = metric and accuracy.metric_of(target, built, metric, variant.name)
+        except OptionError as error:
+            if not rows:
+                raise
+            row.add_note(summary(error))
         rows.append(row)
-    return rows, timers
+        working.append((row, built))
+    return rows, working
 
 
 def _build(
     target: ModelVariants, variant: Variant, folder: Path, calls: list[Call], expected: list[Outputs]
-) -> tuple[Row, Timer]:
+) -> tuple[Row, BuiltVariant]:
     """The first variant's outputs become `expected`."""
     with quiet(PorosWarning):  # The row says what fell back.
         built = variant.build()
-    results = [target.outputs(built.adapt(call).run(built.function)) for call in calls]
-    results = [[(name, tensor.to("cpu", copy=True)) for name, tensor in result] for result in results]
+    results = [accuracy.outputs_of(target, built, call) for call in calls]
     expected += [] if expected else results
     file = built.file.relative_to(folder).as_posix() if built.file else None
     row = Row(variant.name, file, built.file_bytes, note=built.note)
     if target.noise:
-        row.note = "; ".join(filter(None, [row.note, f"no error is given, as {target.noise} draws noise"]))
+        row.add_note(f"no error is given, as {target.noise} draws noise")
     else:
-        row.mean_error, row.max_error = _errors(results, expected)
+        errors = accuracy.Errors()
+        for pair in zip(results, expected, strict=True):
+            errors.add(*pair)
+        row.mean_error, row.max_error = errors.mean, errors.largest
     for (name, _), (_, tensor) in zip(expected[0], results[0], strict=True):
-        values = _real(tensor).flatten()[:_SAMPLED_VALUES].tolist()
+        values = accuracy.real(tensor).flatten()[:_SAMPLED_VALUES].tolist()
         row.outputs.append(Sample(name, dtype_name(tensor.dtype), list(tensor.shape), values))
-    return row, Timer(built.function, [built.adapt(call) for call in calls], target.device)
-
-
-def _errors(results: list[Outputs], expected: list[Outputs]) -> tuple[float, float]:
-    """The mean and the largest absolute difference. NaN where only one side is NaN."""
-    differences = [torch.zeros(0, dtype=torch.float64)]
-    for ours, theirs in zip(results, expected, strict=True):
-        for (_, got), (name, wanted) in zip(ours, theirs, strict=True):
-            if got.shape != wanted.shape:
-                raise PorosError(f"{name} has the shape {list(got.shape)}, not {list(wanted.shape)}")
-            got, wanted = _real(got).double(), _real(wanted).double()
-            same = torch.isclose(got, wanted, rtol=0, atol=0, equal_nan=True)
-            differences.append((got - wanted).abs().masked_fill(same, 0).flatten())
-    joined = torch.cat(differences)
-    return (float(joined.mean()), float(joined.max())) if joined.numel() else (0.0, 0.0)
-
-
-def _real(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return row, built
 
 
 def _add_times(row: Row, timer: Timer, batch: int, original: Row) -> None:

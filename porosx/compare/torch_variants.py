@@ -19,7 +19,7 @@ from porosx.capture.effects import find_effects
 from porosx.compare.config import Config
 from porosx.compare.exported import with_declared_types
 from porosx.compare.timing import Restoring
-from porosx.compare.variants import BuiltVariant, Setting, Variant, settings, to_half
+from porosx.compare.variants import BuiltVariant, Setting, Variant, quantized_settings, settings, to_half
 from porosx.engines.selection import choose_device, examples_device
 from porosx.errors import EngineError, InputError, PorosError
 from porosx.frontends import compiler, saving
@@ -38,10 +38,11 @@ class TorchVariants:
         self.device = device = choose_device(options, home, inputs)
         self._source = source = Source.open(model, device)
         self._options, self._peers, self.name = options, peers, source.name
-        binder = Binder(source.parameters)
+        self.binder = binder = Binder(source.parameters)
         if config and inputs is None:
             keys = config.match("input", config.inputs, binder.names)
             inputs = with_declared_types(model, {name: config.inputs[key] for name, key in keys.items()})
+            inputs = map_tensors(lambda tensor: tensor.to(device), inputs)
         elif inputs is None:
             raise InputError(f"{self.name} needs example inputs, or a config file with their shapes")
         home = home or examples_device(inputs)
@@ -53,21 +54,20 @@ class TorchVariants:
             "is_dynamic": options.is_dynamic,
             "float_dtype": next(floats, torch.get_default_dtype()),
         }
-        self.examples = gather_examples(
-            self._inputs, binder, self._run, lambda tensor: tensor, device, **kinds
-        )[-1]
+        groups = gather_examples(self._inputs, binder, self.run, lambda tensor: tensor, device, **kinds)
+        self.examples, self.signatures = groups[-1], [group.signature for group in groups]
         with quiet():
             effects = find_effects(source, source.module, self.examples.calls[-1:])
         self._stateful = bool(effects.written or effects.python)
         if config:
-            config.check_outputs(self.outputs(self._run(self.examples.calls[-1].clone())))
+            config.check_outputs(self.outputs(self.run(self.examples.calls[-1].clone())))
 
     def variants(self, folder: Path) -> Iterator[Variant]:
         yield Variant("original (eager)", self._eager)
         chosen = list(settings(self.device))
         if self.device.type == "cpu":
             chosen = [Setting("onnxruntime"), Setting("onnxruntime", fp16=True), *chosen]
-        for setting in chosen:
+        for setting in [*chosen, *quantized_settings(self.device, self._options)]:
             yield Variant(str(setting), functools.partial(self._build, setting, folder))
         if "torch.compile" in self._peers:
             yield Variant("torch.compile", self._torch_compile)
@@ -80,7 +80,7 @@ class TorchVariants:
         paths = [path for path, part in walk(structure, "output") if part[0] == "leaf"]
         return list(zip(paths, tensors, strict=True))
 
-    def _run(self, call: Call) -> Any:
+    def run(self, call: Call) -> Any:
         with quiet(), self._source.preserved():
             return call.run(self._source.module)
 
@@ -117,6 +117,11 @@ class TorchVariants:
         if not report.coverage:
             raise EngineError(f"nothing runs in {setting.engine}: {reasons}")
         notes = [f"{strings.share(report.coverage, 1)} of the ops run in it: {reasons}"] if reasons else []
+        if setting.quantize:
+            formats = [layer.format for layer in report.quantization]
+            if setting.quantize not in formats:
+                raise EngineError(report.notes[-1])
+            notes.append(f"{formats.count(setting.quantize)} of {len(formats)} layers are quantised")
         file = folder / f"{setting.stem}.pt"
         function = Restoring(module, module._compiled.preserved) if self._stateful else module
         try:

@@ -54,7 +54,7 @@ class Job(Protocol):
     def link(self, capture: Capture, lowered: list[list[Lowered]]) -> Compiled: ...
 
 
-def check_options(options: PorosOptions, engine: Engine | str) -> None:
+def check_options(options: PorosOptions, device: torch.device, engine: Engine | str) -> None:
     """Before any time is spent."""
     if not options.quantize:
         if unused := [name for name in UNSAVED if getattr(options, name) is not None]:
@@ -62,9 +62,10 @@ def check_options(options: PorosOptions, engine: Engine | str) -> None:
         return
     kernels = engine if isinstance(engine, str) else engine.kernels(str(options.quantize))
     if isinstance(kernels, str):
+        cause = f"cannot be used: {kernels}" if device.type == "cpu" else "is not supported on a GPU yet"
         raise EngineError(
-            f'quantize="{options.quantize}" cannot be used: {kernels}. porosx runs "int8" and '
-            '"int8_weights" on a CPU, with ONNX Runtime or OpenVINO, and no format on a GPU yet'
+            f'quantize="{options.quantize}" {cause}. porosx runs "int8" and "int8_weights" with '
+            'device="CPU", on ONNX Runtime or OpenVINO'
         )
 
 
@@ -119,6 +120,7 @@ def quantize(
 
     _record(module.report, list(graphs.layers.values()), record)
     if isinstance(outcome, str):
+        plain.report.notes.append(f"it is not quantised, since {outcome}")
         advice = ". Raise the budget, or give a metric" if "budget" in outcome else ""
         return (
             plain,

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.ir.quantization import REFERENCES
 
 DROPOUTS = frozenset(
     f"aten::{name}" for name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -56,7 +57,7 @@ def is_aten(node: fx.Node) -> bool:
 
 def is_unknown(node: fx.Node) -> bool:
     """Whether a node calls something of which no more than a schema is known, such as a custom op."""
-    if node.op != "call_function" or is_aten(node) or ir.is_getitem(node):
+    if node.op != "call_function" or is_aten(node) or ir.is_getitem(node) or node.target in REFERENCES:
         return False
     return isinstance(node.target, ir.OpOverload) or not ir.is_scalar(node)
 

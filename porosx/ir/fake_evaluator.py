@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from porosx import ir
 from porosx.calls.signature import Signature
+from porosx.ir.aliasing import storage
 from porosx.ir.fake_tensors import FastFakeMode, TensorMetadata, fake_of, undispatched
 from porosx.ir.shape_functions import shape_function, traceable
 from porosx.ir.symbols import SymbolicSizes
@@ -20,6 +21,9 @@ from porosx.utils.compat import (
     disable_current_modes,
     enable_python_dispatcher,
 )
+
+PACKED = -1
+"""In `FakeEvaluator.read`, it stands for weights that are inside objects, and have no storage to go by."""
 
 
 class FakeEvaluator:
@@ -58,6 +62,16 @@ class FakeEvaluator:
                 self._constants[id(tensor)] = tensor, fake
                 self._lifted(tensor, fake)
         return self._constants[id(tensor)][1]
+
+    def real(self, tensor: torch.Tensor, state: set[int]) -> torch.Tensor | None:
+        """The model's own tensor behind a value, which now counts as read; None for `state` or any other."""
+        found = (real for real, fake in self._constants.values() if fake is tensor)
+        real = next(found, None) if isinstance(tensor, FakeTensor) else tensor
+        with self.suspended():
+            if real is None or storage(real) in state:
+                return None
+            self.read.add(storage(real))
+        return real
 
     def call(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), self._lift)  # type: ignore[misc]

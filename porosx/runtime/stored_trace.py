@@ -12,6 +12,7 @@ from torch import fx
 from porosx import ir
 from porosx.ir import serialization
 from porosx.ir.aliasing import storage
+from porosx.ir.fake_evaluator import PACKED
 from porosx.ir.weights import first_names, view_of
 from porosx.report.paths import shorten_in_text, shortened
 
@@ -30,7 +31,9 @@ class StoredTrace:
     def of(
         graph: fx.GraphModule, named: Mapping[str, torch.Tensor], device: torch.device
     ) -> StoredTrace | None:
-        """None if the graph has no JSON form, or has state that its names do not tell apart."""
+        """None if the graph has no JSON form, or has weights or state that its names do not tell apart."""
+        if PACKED in graph.meta.get("read", ()):
+            return None
         table, names = serialization.TensorTable(), first_names(named)
         origins = dict.fromkeys(map(ir.origin, graph.graph.nodes))
         numbers = {origin: number for number, origin in enumerate(origins)}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from porosx import ir
+from porosx.capture import prequantized
 from porosx.capture.torchscript import canonical_ops, nodes, primitives
 from porosx.capture.torchscript.attention import NestedTensorRewriter
 from porosx.capture.torchscript.concrete_evaluator import ConcreteEvaluator
@@ -150,6 +151,13 @@ class SymbolicEvaluator(ConcreteEvaluator):
     def _tensor_op(self, node: Node, args: list[Any]) -> Any:
         if node.kind() == "prim::NumToTensor":
             return self._number_tensor(args[0])
+        if (name := node.kind().partition("::")[2]) in prequantized.NAMES:
+            with self.fakes.suspended():
+                given = [one.unwrapped() if isinstance(one, ObjectRef) else one for one in args]
+            if (
+                result := prequantized.rewrite(name, given, {}, self.fakes, self._state)
+            ) is not NotImplemented:
+                return result
         op = nodes.operator(node)
         if op is None or any(isinstance(leaf, ObjectRef) for leaf in tree_leaves(args)):
             raise GraphBreak("it works on an object" if op else "porosx does not know this TorchScript op")

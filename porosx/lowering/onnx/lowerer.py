@@ -20,7 +20,7 @@ from porosx.errors import EngineError, OptionError, PorosError, summary
 from porosx.lowering.build import Built, build_segment
 from porosx.lowering.cache import EngineCache
 from porosx.lowering.onnx import describe, precision, program
-from porosx.lowering.onnx.quantization import quantization_of
+from porosx.lowering.onnx.quantization import layer_formats, quantization_of
 from porosx.lowering.onnx.segment import PRECISIONS, OnnxSegment, widened
 from porosx.options import PorosOptions
 from porosx.report.report import Report
@@ -37,6 +37,11 @@ class OnnxLowerer:
         if options.engine != "auto" and not engine_class(options.engine).reads_onnx:
             *others, last = (f'"{engine.name}"' for engine in engine_classes() if engine.reads_onnx)
             raise OptionError(f'an ONNX model runs on {", ".join(others)} or {last}, not "{options.engine}"')
+        if options.quantize:
+            raise OptionError(
+                "quantize takes a PyTorch model. An ONNX file that is quantised already runs as such "
+                "without it, and compare(..., data=..., output=...) writes one"
+            )
         self._source, self._options = source, options
         self._inputs = examples.canonical_inputs(source, inputs)
         self._device = choose_device(options, None, inputs, building=building)
@@ -146,6 +151,8 @@ class OnnxLowerer:
     def _report(self, groups: list[Examples], engines: list[str], low: torch.dtype | None) -> Report:
         notes = list(dict.fromkeys(self.fallbacks + self._notes))
         report = describe.report(self._source, groups, engines, self._device, notes)
-        quantization = quantization_of(self._source.editable())
+        quantization = quantization_of(model := self._source.editable())
+        if quantization:
+            report.quantization = layer_formats(model, PRECISIONS[low])
         report.precision = quantization.format if quantization else PRECISIONS[low]
         return report

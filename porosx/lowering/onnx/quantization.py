@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import re
 from typing import Any, NamedTuple
 
 import onnx_ir
 from onnx_ir import Node
+
+from porosx.report.records import LayerFormat
 
 QUANTISERS = ("QuantizeLinear", "DynamicQuantize", "MatMulNBits")
 """How the names begin of the ops that may quantise their first input."""
@@ -31,6 +34,25 @@ def quantization_of(model: onnx_ir.Model) -> Quantization | None:
     formats = collections.Counter(filter(None, map(_format, nodes))).most_common(1)
     rounds = any(node.op_type.startswith(_ROUNDING) for node in nodes)
     return Quantization(formats[0][0] if formats else "int8", rounds)
+
+
+def layer_formats(model: onnx_ir.Model, wide: str) -> list[LayerFormat]:
+    """A record for each convolution, and for each product with a constant."""
+    records = []
+    for node in (one for one in model.graph.all_nodes() if re.search("Conv|Gemm|MatMul", one.op_type)):
+        makers = [value.producer() if value else None for value in node.inputs[:2]]
+        read = [one if one and one.op_type == "DequantizeLinear" else None for one in makers]
+        if node.op_type.startswith(_ROUNDING + _READING):
+            format = (_format(node) or "int8") + "_weights" * node.op_type.startswith(("MatMulN", "MatMulB"))
+        elif read[-1]:
+            format = (_format(read[-1]) or "int8") + "_weights" * (not read[0])
+        elif "Conv" in node.op_type or not makers[-1] or makers[-1].op_type == "Constant":
+            format = wide
+        else:
+            continue
+        reason = f"the model has it {'in floats' if format == wide else 'quantised'}"
+        records.append(LayerFormat(node.name or node.outputs[0].name or "", format, reason))
+    return records
 
 
 def _format(node: Node) -> str | None:

@@ -79,7 +79,7 @@ def _by_groups(x: Value, weight: Value, weight_scale: Value, bias: Value | None,
     settings = {"K": columns, "N": rows, "bits": 8, "block_size": group, "accuracy_level": 4}
     attributes = [onnx_ir.AttrInt64(*item) for item in settings.items()]
     inputs, result = [x, packed, scales, *([] if bias is None else [None, None, bias])], SymbolicTensor(op)
-    recorder: Any = onnxscript.evaluator.default()
+    recorder: Any = onnxscript.evaluator.default()  # type: ignore[attr-defined]
     recorder.nodes.append(onnx_ir.Node("com.microsoft", "MatMulNBits", inputs, attributes, outputs=[result]))
     return result
 

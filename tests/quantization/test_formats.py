@@ -1,0 +1,142 @@
+"""Each format on each engine, and what a quantised module can do."""
+
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import porosx
+from porosx.lowering.quantization import calibration, search
+from tests.quantization.tools import Residual, batches, error, formats, fused_ops, mlp, quantized
+from tests.support.small import compiled, in_torch
+
+pytestmark = pytest.mark.filterwarnings("error::porosx.PorosWarning")
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_int8(engine, tmp_path):
+    model, data = Residual(), batches(shape=(2, 3, 8, 8))
+    module, x = quantized(model, data, engine=engine), torch.randn(2, 3, 8, 8)
+    layers = [(layer.name, layer.format) for layer in module.report.quantization]
+    assert layers == [("stem.0", "int8"), ("inner", "int8"), ("head", "int8")]
+    assert (module.report.precision, module.report.check.verdict) == ("int8", "verified")
+    assert 1e-3 < error(module(x), model(x)) < 0.05
+    assert (module.stats.engine_calls, in_torch(module)) == (1, [])
+    if engine == "onnxruntime":
+        ops = fused_ops(module, tmp_path)
+        assert (ops.count("QLinearConv"), ops.count("QGemm")) == (2, 1)
+    module.report.save(tmp_path / "report.html")
+    assert "<td>stem.0</td><td>int8</td><td>calibrated input" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_int8_weights_needs_no_data(engine):
+    model, x = Residual(), torch.randn(2, 3, 8, 8)
+    module = compiled(model, x, quantize="int8_weights", engine=engine)
+    assert formats(module) == ["fp32", "fp32", "int8_weights"]
+    assert 1e-4 < error(module(x * 9), model(x * 9)) < 0.02
+    assert module.stats.engine_calls == 1
+
+
+def test_without_data_the_examples_serve_and_tokens_are_scaled():
+    model, x = mlp(), torch.randn(4, 32)
+    with pytest.warns(porosx.PorosWarning, match="no calibration data"):
+        module = compiled(model, x, quantize="int8")
+    assert all("by token" in layer.reason for layer in module.report.quantization)
+    assert 1e-4 < error(module(x * 100), model(x * 100)) < 0.03
+
+
+@pytest.mark.parametrize("shape", [(4, 32), (2, 3, 8, 8)], ids=["linear", "convolution"])
+def test_an_outlying_channel_is_smoothed_into_the_weights(shape):
+    layers = (nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 8, 3)) if len(shape) == 4 else mlp()
+    model, data = nn.Sequential(*layers).eval().requires_grad_(False), batches(shape=shape)
+    model[0].weight[0] *= 200
+    model[2].weight[:, 0] /= 200
+    module, x = quantized(model, data), torch.randn(shape)
+    assert formats(module) == ["int8"] * 2
+    assert "smoothed" in module.report.quantization[1].reason
+    assert error(module(x), model(x)) < 0.05
+
+
+def test_a_data_loader_with_labels_and_a_range_saved_and_loaded(tmp_path):
+    model, rows = mlp(), TensorDataset(torch.randn(100, 32), torch.arange(100))
+    options = {
+        "quantize": "int8",
+        "calibration": DataLoader(rows, 24),
+        "metric": lambda m: 1 + 0 * m(x).sum(),
+    }
+    x = torch.randn(5, 32)
+    module = compiled(model, porosx.Input(min_shape=(1, 32), max_shape=(16, 32)), **options)
+    porosx.save(module, tmp_path / "m.pt")
+    for other in (porosx.load(tmp_path / "m.pt"), pickle.loads(pickle.dumps(module))):
+        assert other.report.quantization == module.report.quantization
+        assert (other.options.calibration, other.options.metric) == (None, None)
+        for size in (1, 7, 16):
+            x = torch.randn(size, 32)
+            assert torch.equal(other(x), module(x))
+            assert 1e-4 < error(other(x), model(x)) < 0.1
+        assert other.stats.misses == 0
+
+
+def test_the_cache_keeps_the_choice_for_the_same_data(tmp_path, timings):
+    model, data = mlp(), batches()
+    first = quantized(model, data, cache_dir=tmp_path)
+    timings["layer"] = [1.0, 2.0]
+    again = quantized(model, data, cache_dir=tmp_path)
+    assert all(segment.cached for segment in again.report.segments)
+    assert torch.equal(again(data[0]), first(data[0]))
+    with pytest.warns(porosx.PorosWarning, match="no layer is faster"):
+        quantized(model, [data[0], *batches()], cache_dir=tmp_path)
+
+
+def test_calibration_holds_few_calls_and_judges_by_none_that_it_has_used(monkeypatch):
+    monkeypatch.setattr(calibration, "HELD_CALLS", 4)
+    alive, used, most, read = weakref.WeakSet(), set(), [0], search.Calibration.stream
+
+    def stream(self, calls):
+        def watched():
+            for call in calls:
+                alive.add(call.args[0])
+                most[0] = max(most[0], len(alive))
+                yield call
+
+        add = self.add
+        self.add = lambda call: (used.add(float(call.args[0].sum())), add(call))
+        read(self, watched())
+        assert len(used) + len(self.held) == 60
+        assert used.isdisjoint(float(call.args[0].sum()) for call in self.held)
+
+    monkeypatch.setattr(search.Calibration, "stream", stream)
+    module = compiled(mlp(), torch.randn(4, 32), quantize="int8", calibration=iter(batches(60)))
+    assert formats(module) == ["int8"] * 2
+    assert 0 < most[0] <= 8
+
+
+def test_new_weights_are_quantised_too():
+    module, other, x = quantized(mlp(), batches()), mlp(), torch.randn(4, 32)
+    module.load_state_dict(other.state_dict())
+    assert 1e-4 < error(module(x), other(x)) < 0.1
+    assert module.stats.misses == 0
+
+
+def test_generate():
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "n_layer": 1,
+        "n_head": 2,
+        "n_embd": 64,
+        "vocab_size": 64,
+        "bos_token_id": 0,
+        "eos_token_id": None,
+    }
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+    module = porosx.compile(model, options={"quantize": "int8_weights"})
+    assert formats(module) == ["int8_weights"] * 5
+    given = {"input_ids": torch.tensor([[3, 9, 27]]), "max_new_tokens": 4, "pad_token_id": 0}
+    given |= {"output_logits": True, "return_dict_in_generate": True}
+    got, expected = (torch.cat(one.generate(**given).logits) for one in (module, model))
+    assert 1e-4 < error(got, expected) < 0.05
+    assert (module.stats.engine_calls, module.stats.misses) == (4, 0)
