@@ -125,7 +125,7 @@ def minilm(batch: int = 8) -> Case:
 
     def calls(side: str) -> Calls:
         settings = {"padding": "max_length", "truncation": True, "max_length": TOKENS, "return_tensors": "pt"}
-        tokens = tokenizer(paragraphs(side)[:128], **settings)
+        tokens = tokenizer(paragraphs(side)[: 10 * batch], **settings)
         return list(zip(tokens["input_ids"].split(batch), tokens["attention_mask"].split(batch), strict=True))
 
     return Case(

@@ -6,12 +6,15 @@ folded into them, so the step is read from the weights and not from their quanti
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor, fx
 
 from porosx import ir
-from porosx.ir.quantization import FAKE_QUANTIZE, Rounding, rounding_of
-from porosx.passes.editing import PERMUTES, RESHAPES, names, source
+from porosx.ir.quantization import FAKE_QUANTIZE, LINEAR, Rounding, rounding_of
+from porosx.passes.editing import PERMUTES, RESHAPES, add_like, aten, drop_constants, names, replace, source
+from porosx.passes.fold_batch_norm import fold_batch_norm
 from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
 from porosx.passes.quantizable import find_layers
@@ -24,10 +27,14 @@ _LARGEST_BIAS = 2.0**30
 
 
 def fuse_quantizers(graph: fx.GraphModule, context: PassContext) -> None:
-    if not graph.graph.find_nodes(op="call_function", target=FAKE_QUANTIZE):
+    if not any(node.target in (FAKE_QUANTIZE, LINEAR) for node in ir.calls(graph)):
         return
     if isinstance(kernels := context.kernels("int8"), str):
         return
+    if kernels.weight_top < 127:
+        for node in graph.graph.find_nodes(op="call_function", target=LINEAR):
+            _split(graph, node)
+    fold_batch_norm(graph, context)  # Training puts scales before it, which have only now been folded.
     memory, writer = Memory(graph), LayerWriter(graph)
     for layer in find_layers(graph):
         rounding = None if layer.obstacle else _rounding(layer.input, memory)
@@ -38,6 +45,19 @@ def fuse_quantizers(graph: fx.GraphModule, context: PassContext) -> None:
         fits = bias is None or bool((bias.abs() / scale.flatten() < _LARGEST_BIAS * rounding.scale).all())
         if fits and steps.max() <= top and steps.min() >= -top - (top == 127):
             writer.write(layer, Recipe(steps.to(torch.int8).contiguous(), scale, bias, rounding), rounding)
+
+
+def _split(graph: fx.GraphModule, node: fx.Node) -> None:
+    """A layer from `quantize_dynamic` as the sum of two in 7 bits, for kernels whose sums would overflow."""
+    x, weight, scale, bias, *rounding = cast(Any, node.args)
+    half = ir.attribute(weight) // 2
+    with graph.graph.inserting_before(node):
+        halves = [
+            add_like(graph, node, LINEAR, x, ir.add_constant(graph, one), scale, offset, *rounding)
+            for one, offset in ((half, bias), (ir.attribute(weight) - half, None))
+        ]
+        replace(node, add_like(graph, node, aten.add.Tensor, *halves))
+    drop_constants(graph, [weight])
 
 
 def _rounding(node: fx.Node, memory: Memory) -> Rounding | None:

@@ -66,7 +66,7 @@ def test_an_onnx_file_on_data(tmp_path):
     graph = "g (float[4, 32] x) => (float[4, 32] y) { y = MatMul(x, weight) }"
     path = onnx_models.write(tmp_path / "m.onnx", graph, {"weight": torch.randn(32, 32).numpy()})
     row = porosx.compare(path, options={"device": "CPU"}, data=torch.randn(10, 32), runs=1).rows[-2]
-    assert row.variant == "onnxruntime int8"
+    assert (row.variant, row.reason) == ("onnxruntime int8", None)
     assert 1e-3 < row.data_error < 0.05
 
 

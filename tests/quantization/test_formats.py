@@ -49,7 +49,7 @@ def test_without_data_the_examples_serve_and_tokens_are_scaled():
     assert 1e-4 < error(module(x * 100), model(x * 100)) < 0.03
 
 
-@pytest.mark.parametrize("shape", [(4, 32), (2, 3, 8, 8)], ids=["linear", "convolution"])
+@pytest.mark.parametrize("shape", [(64, 32), (2, 3, 8, 8)], ids=["linear", "convolution"])
 def test_an_outlying_channel_is_smoothed_into_the_weights(shape):
     layers = (nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 8, 3)) if len(shape) == 4 else mlp()
     model, data = nn.Sequential(*layers).eval().requires_grad_(False), batches(shape=shape)
@@ -62,7 +62,7 @@ def test_an_outlying_channel_is_smoothed_into_the_weights(shape):
 
 
 def test_a_data_loader_with_labels_and_a_range_saved_and_loaded(tmp_path):
-    model, rows = mlp(), TensorDataset(torch.randn(100, 32), torch.arange(100))
+    model, rows = mlp(), TensorDataset(torch.randn(500, 32), torch.arange(500))
     options = {
         "quantize": "int8",
         "calibration": DataLoader(rows, 24),
@@ -112,7 +112,7 @@ def test_calibration_holds_few_calls_and_judges_by_none_that_it_has_used(monkeyp
     monkeypatch.setattr(search.Calibration, "stream", stream)
     module = compiled(mlp(), torch.randn(4, 32), quantize="int8", calibration=iter(batches(60)))
     assert formats(module) == ["int8"] * 2
-    assert 0 < most[0] <= 8
+    assert 0 < most[0] <= 12
 
 
 def test_new_weights_are_quantised_too():

@@ -14,7 +14,7 @@ from tests.quantization.tools import Residual, error, formats, fused_ops, mlp
 from tests.support import onnx_models
 from tests.support.small import compiled, in_torch
 
-pytestmark = pytest.mark.filterwarnings("error::porosx.PorosWarning", "ignore:Please use quant_min")
+pytestmark = pytest.mark.filterwarnings("error::porosx.PorosWarning", "ignore::UserWarning:torch")
 
 
 def trained(backend, version, x):
@@ -52,7 +52,11 @@ def test_new_ranges_reach_the_engine_and_a_live_observer_stays_live():
     ("scheme", "form", "engine"),
     [
         (quantization.default_dynamic_qconfig, copy.copy, "onnxruntime"),
-        (quantization.per_channel_dynamic_qconfig, torch.jit.script, "onnxruntime"),
+        (
+            quantization.per_channel_dynamic_qconfig,
+            lambda model: torch.jit.script(model.eval()),
+            "onnxruntime",
+        ),
         (quantization.float16_dynamic_qconfig, copy.copy, "onnxruntime"),
         (quantization.default_dynamic_qconfig, copy.copy, "openvino"),
     ],

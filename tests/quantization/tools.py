@@ -3,6 +3,7 @@ import itertools
 import torch
 from torch import nn
 
+from porosx import ir
 from porosx.engines.onnx import plans
 from tests.support.small import compiled
 
@@ -40,7 +41,7 @@ def formats(module):
 
 
 def error(got, expected):
-    return float((got - expected).norm() / expected.norm())
+    return float(((got - expected).norm() / expected.norm()).detach())
 
 
 def fused_ops(module, folder):
@@ -52,5 +53,7 @@ def fused_ops(module, folder):
     settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     settings.optimized_model_filepath = str(folder / "fused.onnx")
-    onnxruntime.InferenceSession(plans.with_values(part.plan, plans.by_name(part.weights)), settings)
+    onnxruntime.InferenceSession(
+        plans.with_values(part.plan, plans.by_name(ir.constants(part.graph))), settings
+    )
     return [node.op_type for node in onnx.load(folder / "fused.onnx").graph.node]

@@ -30,6 +30,9 @@ _ONNX_BFLOAT16 = 16
 _FATAL = 4
 _WORTH_RELEASING = 32 << 20
 _GROUP = 128
+_INTEGER_OPS = re.compile(
+    rb"MatMulInteger|Q(Linear(Conv|MatMul)|Gemm|Attention)|DynamicQuantize(MatMul|LSTM)"
+)
 _OUTSIDE = re.compile(
     "invalid dimensions for input|invalid rank for input|invalid ind|out of (data bounds|range)",
     re.IGNORECASE,
@@ -66,6 +69,7 @@ def open_session(
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     if b"Quantize" in plan and _saturates():  # Unsigned weights are slower, and exact.
         settings.add_session_config_entry("session.x64quantprecision", "1")
+        optimise = optimise or bool(_INTEGER_OPS.search(plan))  # It takes a rewrite to make them so.
     if not optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if weights:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir
 from onnx_ir import Node
+from onnx_ir.convenience import get_const_tensor
 
 from porosx.report.records import LayerFormat
 
@@ -46,7 +47,7 @@ def layer_formats(model: onnx_ir.Model, wide: str) -> list[LayerFormat]:
             format = (_format(node) or "int8") + "_weights" * node.op_type.startswith(("MatMulN", "MatMulB"))
         elif read[-1]:
             format = (_format(read[-1]) or "int8") + "_weights" * (not read[0])
-        elif "Conv" in node.op_type or not makers[-1] or makers[-1].op_type == "Constant":
+        elif "Conv" in node.op_type or ((weight := node.inputs[1]) and get_const_tensor(weight) is not None):
             format = wide
         else:
             continue

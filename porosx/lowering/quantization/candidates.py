@@ -22,6 +22,8 @@ from porosx.verify.measure import relative_error
 
 _RANKING_FLOPS, _LEAST_RUNS = 4e12, 12
 """A larger model has its layers tried in runs of several, which share the harm by their own errors."""
+_ROWS_FOR_A_RANGE = 256
+"""Fewer say too little of how far a linear layer's input can go."""
 _COST_OF_NEXT_OPTION = 0.25
 """Against that of leaving 8 bits altogether."""
 
@@ -68,8 +70,9 @@ def add_options(
         else:  # A layer that has read more values than this one has other statistics.
             readers.setdefault((layer.input, given.calls), []).append(one)
     for group in readers.values():
-        layers, scalings = [one.layer for one in group], ("static", "token") if static else ("token",)
-        found = recipes.for_linears(layers, calibration.inputs[layers[0].key], format, kernels, scalings)
+        layers, given = [one.layer for one in group], calibration.inputs[group[0].layer.key]
+        scalings = ("static", "token") if static and given.count >= _ROWS_FOR_A_RANGE else ("token",)
+        found = recipes.for_linears(layers, given, format, kernels, scalings)
         for one, options in zip(group, found, strict=True):
             one.options = options
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -64,7 +65,8 @@ def for_linears(
 
     def rounding(scaling: str, factor: Tensor | None) -> Rounding:
         by = 1.0 if factor is None else factor
-        ends = float((given.low * by).min()), float((given.high * by).max())
+        room = 1 + 2 / math.sqrt(given.count)  # The fewer rows were seen, the further the next may go.
+        ends = room * float((given.low * by).min()), room * float((given.high * by).max())
         return spanning(format, *ends) if scaling == "static" else Rounding(format, scaling)
 
     def error(scaling: str, factor: Tensor | None) -> float:

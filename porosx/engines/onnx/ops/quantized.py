@@ -29,10 +29,10 @@ def _static(x: Value, rounding: Rounding) -> Value:
     if x.meta.get("rounding") == rounding:  # It never left 8 bits.
         return x
     step, zero = _float(rounding.scale), cast(rounding.zero_point, DataType.UINT8)
-    result = op.DequantizeLinear(op.QuantizeLinear(x, step, zero), step, zero)
+    steps = op.QuantizeLinear(x, step, zero)
     if rounding.top < 255:
-        highest = op.Min(result, _float(rounding.scale * (rounding.top - rounding.zero_point)))
-        result = op.DequantizeLinear(op.QuantizeLinear(highest, step, zero), step, zero)
+        steps = op.Clip(steps, None, cast(rounding.top, DataType.UINT8))
+    result = op.DequantizeLinear(steps, step, zero)
     result.meta["rounding"] = rounding
     return result
 
