@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import collections
 import copy
+import statistics
 import tempfile
 import time
 import warnings
@@ -22,9 +23,9 @@ import porosx
 from benchmarks import command
 from benchmarks.accuracy import relative_error
 from benchmarks.quantization_cases import CASES, Case
-from benchmarks.timing import in_turns
 
 Model = Callable[..., Tensor]
+_TURNS = 15
 
 
 def pytorch_int8(case: Case) -> Iterator[tuple[str, Model]]:
@@ -85,6 +86,20 @@ def _has_convolutions(case: Case) -> bool:
     return any(isinstance(module, nn.Conv2d) for module in case.model.modules())
 
 
+def in_turns(models: list[Model], call: tuple[Tensor, ...]) -> list[float]:
+    """Each model's median milliseconds. A turn starts when the last model's threads have stopped spinning."""
+
+    def turn(model: Model) -> float:
+        time.sleep(0.1)
+        model(*call)
+        start = time.perf_counter()
+        model(*call)
+        return 1e3 * (time.perf_counter() - start)
+
+    turns = [list(map(turn, models)) for _ in range(_TURNS)]
+    return list(map(statistics.median, zip(*turns, strict=True)))
+
+
 @torch.no_grad()
 def measure(case: Case, arguments: argparse.Namespace) -> list[dict[str, Any]]:
     models: dict[str, Model] = {}
@@ -109,7 +124,7 @@ def measure(case: Case, arguments: argparse.Namespace) -> list[dict[str, Any]]:
         score = case.score(case.test, results, expected)
         rows.append({"variant": name, "score": score, "error": error, "note": notes.get(name, "")})
     if arguments.speed:
-        for row, taken in zip(rows, in_turns(list(models.values()), case.test[:4], 0.05), strict=True):
+        for row, taken in zip(rows, in_turns(list(models.values()), case.test[0]), strict=True):
             row["milliseconds"] = taken
     return rows
 

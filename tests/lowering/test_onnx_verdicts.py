@@ -48,7 +48,7 @@ def test_a_wrong_engine_shows_through_the_noise(tmp_path, monkeypatch):
         def run(self, tensors):
             return [result * 1.01 for result in super().run(tensors)]
 
-    monkeypatch.setattr(OnnxRuntimeEngine, "load", lambda self, plan, kernels=None: Wrong(plan))
+    monkeypatch.setattr(OnnxRuntimeEngine, "load_with", lambda self, plan, *rest: Wrong(plan))
     with pytest.raises(porosx.PorosError, match="with its noise fixed"):
         porosx.compile(noisy(tmp_path), torch.randn(4, 8), ON_CPU)
 

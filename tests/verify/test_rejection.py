@@ -21,7 +21,7 @@ def spoil(monkeypatch, device):
     """Make the device's real engine misbehave on segments that hold all of some ops."""
     engine = type(make_engine("auto", porosx.PorosOptions(), torch.device(device)))
     monkeypatch.setattr(engine, "backup", None)  # Which would take the whole segment, with no search.
-    build, load, spoiled = engine.build, engine.load, set()
+    build, load, spoiled = engine.build, engine.load_with, set()
 
     def install(ops, results=None, at=None):
         class Spoiled(Executable):
@@ -40,14 +40,14 @@ def spoil(monkeypatch, device):
             spoiled.update([plan] if guilty else [])
             return plan
 
-        def loading(self, plan, kernel_cache=None):
+        def loading(self, plan, weights, kernel_cache=None):
             if plan in spoiled and at == "load":
                 raise EngineError("no kernel")
-            real = load(self, plan, kernel_cache)
+            real = load(self, plan, weights, kernel_cache)
             return Spoiled(real) if plan in spoiled else real
 
         monkeypatch.setattr(engine, "build", building)
-        monkeypatch.setattr(engine, "load", loading)
+        monkeypatch.setattr(engine, "load_with", loading)
 
     return install
 
