@@ -11,7 +11,6 @@ import porosx
 from porosx import ir
 from porosx.engines import Executable, make_engine
 from porosx.errors import EngineError
-from porosx.passes.manager import copy_graph
 from porosx.verify.measure import Trial, judge, relative_error
 from tests.support.small import Function, assert_near, compiled, convnet, engines, image, in_torch
 
@@ -105,22 +104,17 @@ def test_a_fault_of_two_ops_together_splits_the_engine(spoil, device):
 def test_a_near_miss_is_built_again_more_exactly(kept, monkeypatch):
     """Each ordinary engine is 0.7% off for each convolution in it, against a bound of 1%."""
     engine = type(make_engine("auto", porosx.PorosOptions(), torch.device("cpu")))
-    build = engine.build
+    load = engine.load_with
 
-    def building(self, segment):
-        rough = copy_graph(segment)
-        for node in ir.calls(rough):
-            if ir.is_product(node) and not self.care:
-                weight = node.args[1]
-                setattr(rough, weight.target, ir.attribute(weight) * 1.007)
-        return build(self, rough)
+    def loading(self, plan, weights, kernel_cache=None):
+        return load(self, plan, [one if self.care else one * 1.007 for one in weights], kernel_cache)
 
     def more_exact(self, segment):
         careful = copy.copy(self)
         careful.care = "with care"
         return iter([] if self.care else [careful])
 
-    monkeypatch.setattr(engine, "build", building)
+    monkeypatch.setattr(engine, "load_with", loading)
     monkeypatch.setattr(engine, "more_exact", more_exact)
     first, second = nn.Conv2d(3, 8, 3, bias=False), nn.Conv2d(8, 8, 3, bias=False)
     model, x = nn.Sequential(first, nn.MaxPool2d(2), second).eval(), image()
