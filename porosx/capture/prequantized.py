@@ -1,7 +1,7 @@
 """The ops of a model that PyTorch has quantised, as ops that engines know.
 
 These are frozen fake quantisers, from quantisation-aware training, and the linear layers of
-`quantize_dynamic`. Only on a CPU, since no engine for a GPU has 8-bit kernels.
+`quantize_dynamic`. Only on a CPU: TensorRT, the first choice on a GPU, has none of these ops.
 """
 
 from __future__ import annotations

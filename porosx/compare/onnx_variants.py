@@ -64,7 +64,7 @@ class OnnxVariants:
         yield Variant("original (onnxruntime)", lambda: original)
         for setting in [*settings(self.device), Setting("onnxruntime", fp16=True)]:
             yield Variant(str(setting), functools.partial(self._build, setting, folder))
-        for setting in quantized_settings(self.device, self._options):
+        for setting in quantized_settings(examples.CPU, self._options):
             yield Variant(str(setting), functools.partial(self._build, setting, folder))
 
     def run(self, call: Call) -> Any:
@@ -101,7 +101,8 @@ class OnnxVariants:
             raise (error.__cause__ if isinstance(error.__cause__, EngineError) else error) from None
         files = _keep(module._compiled.programs[-1].parts[0].plan, folder / f"{setting.stem}{engine.suffix}")
         note = "on the CPU" if device != self.device else ""
-        note = "by ONNX Runtime's quantiser, with no budget" if setting.quantize else note
+        if setting.quantize:
+            note = "; ".join(filter(None, [note, "by ONNX Runtime's quantiser, with no budget"]))
         size = sum(file.stat().st_size for file in files)
         return BuiltVariant(
             module, lambda call: Call(tuple(map(convert, call.args)), {}), files[0], size, note
@@ -116,7 +117,7 @@ class OnnxVariants:
         if setting.quantize:
             given = self._options.calibration
             calls = self.examples.calls if given is None else calls_of(self, given, "calibration")
-            kernels = cast(Kernels, make_engine(setting.engine, self._options, self.device).kernels("int8"))
+            kernels = cast(Kernels, make_engine(setting.engine, self._options, examples.CPU).kernels("int8"))
             return OnnxSource(self.name, quantized(model, setting.quantize, calls, kernels.weight_top < 127))
         return OnnxSource(self.name, onnx_ir.to_proto(model))
 

@@ -91,11 +91,15 @@ def settings(device: torch.device) -> Sequence[Setting]:
 
 
 def quantized_settings(device: torch.device, options: PorosOptions) -> Sequence[Setting]:
-    """The format that is asked for; else INT8 on a CPU, if there is real data to calibrate it."""
-    if not options.quantize and (device.type != "cpu" or options.calibration is None):
+    """The format that is asked for; else those that real data can calibrate, if there is any."""
+    if not options.quantize and options.calibration is None:
         return []
-    engines = ["onnxruntime", "openvino"] if device.type == "cpu" else ["tensorrt"]
-    return [Setting(engine, quantize=options.quantize or "int8") for engine in engines]
+    if device.type == "cpu":
+        return [
+            Setting(engine, quantize=options.quantize or "int8") for engine in ("onnxruntime", "openvino")
+        ]
+    formats = [options.quantize] if options.quantize else ["int8", "fp8"]
+    return [Setting("triton", fp16=True, quantize=format) for format in formats]
 
 
 def to_half(tensor: torch.Tensor) -> torch.Tensor:

@@ -180,7 +180,7 @@ class _Job:
         self.options, self.device, self.stage = options, device, stage
         self.home = home if home != device else None
         self.engine = choose_engine(options, device, building=building)
-        quantizing.check_options(options, device, self.engine)
+        quantizing.check_options(options, self.engine)
         self.caveat: str | None = None
         """What the user must know of how quantising went."""
         self.dump_dir = None if options.dump_dir is None else Path(options.dump_dir).expanduser()

@@ -54,7 +54,7 @@ class Job(Protocol):
     def link(self, capture: Capture, lowered: list[list[Lowered]]) -> Compiled: ...
 
 
-def check_options(options: PorosOptions, device: torch.device, engine: Engine | str) -> None:
+def check_options(options: PorosOptions, engine: Engine | str) -> None:
     """Before any time is spent."""
     if not options.quantize:
         if unused := [name for name in UNSAVED if getattr(options, name) is not None]:
@@ -62,10 +62,9 @@ def check_options(options: PorosOptions, device: torch.device, engine: Engine | 
         return
     kernels = engine if isinstance(engine, str) else engine.kernels(str(options.quantize))
     if isinstance(kernels, str):
-        cause = f"cannot be used: {kernels}" if device.type == "cpu" else "is not supported on a GPU yet"
         raise EngineError(
-            f'quantize="{options.quantize}" {cause}. porosx runs "int8" and "int8_weights" with '
-            'device="CPU", on ONNX Runtime or OpenVINO'
+            f'quantize="{options.quantize}" cannot be used: {kernels}. "int8" and "int8_weights" run on a CPU '
+            'in ONNX Runtime and OpenVINO; they and "fp8" run on a GPU in the Triton engine'
         )
 
 

@@ -94,8 +94,6 @@ def test_an_onnx_file_is_not_left_in_floats_without_a_word(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_gpu_is_not_supported_yet():
-    for format in ("int8", "int8_weights", "fp8"):
-        for engine in ("auto", "triton"):
-            with pytest.raises(porosx.PorosError, match="not supported on a GPU yet"):
-                compiled(mlp().cuda(), torch.randn(4, 32, device="cuda"), quantize=format, engine=engine)
+def test_tensorrt_says_that_it_cannot():
+    with pytest.raises(porosx.PorosError, match="the tensorrt engine has no 8-bit kernels"):
+        compiled(mlp().cuda(), torch.randn(4, 32, device="cuda"), quantize="int8", engine="tensorrt")
