@@ -135,7 +135,7 @@ def serve(
         )
     else:
         forward = _serve_shell(compiled, compiled.shell, slots, stats, on_miss, retrace)
-    return forward if compiled.home is None else _transferring(forward, compiled.home, compiled.device)
+    return forward if compiled.home is None else transferring(forward, compiled.home, compiled.device)
 
 
 def serve_eagerly(compiled: Compiled, model: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +145,7 @@ def serve_eagerly(compiled: Compiled, model: Callable[..., Any]) -> Callable[...
         untraced(compiled.reload)
         return run_original(model, Call(args, kwargs), compiled.signatures, compiled.device)
 
-    return forward if compiled.home is None else _transferring(forward, compiled.home, compiled.device)
+    return forward if compiled.home is None else transferring(forward, compiled.home, compiled.device)
 
 
 def _retrace_of(
@@ -221,9 +221,7 @@ def _serve_shell(
     return forward
 
 
-def _transferring(
-    forward: Callable[..., Any], home: torch.device, device: torch.device
-) -> Callable[..., Any]:
+def transferring(forward: Callable[..., Any], home: torch.device, device: torch.device) -> Callable[..., Any]:
     def transfer(*args: Any, **kwargs: Any) -> Any:
         if active_tracer():  # It must see the moves, and nothing may cut its gradients.
             result = Call(args, kwargs).map(lambda t: t.to(device) if t.device == home else t).run(forward)

@@ -1,6 +1,7 @@
 """A compiled module stands in for a Hugging Face model."""
 
 import pytest
+import torch
 
 from tests.support.small import compiled
 
@@ -14,9 +15,13 @@ SIZES = {
 }
 
 
-def test_a_pipeline_runs_in_the_engines():
+@pytest.fixture
+def tokenizer():
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
-    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+
+
+def test_a_pipeline_runs_in_the_engines(tokenizer):
     config = transformers.BertConfig(**SIZES, initializer_range=0.5)
     model = transformers.BertForSequenceClassification(config).eval()
     module = compiled(model, tokenizer("good film", return_tensors="pt"))
@@ -26,3 +31,13 @@ def test_a_pipeline_runs_in_the_engines():
     )
     assert got == [{"label": expected[0]["label"], "score": pytest.approx(expected[0]["score"], rel=1e-4)}]
     assert module.stats.engine_calls and not module.stats.misses
+
+
+def test_a_sentence_transformer_encodes_in_the_engines(tokenizer, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    transformers.BertModel(transformers.BertConfig(**SIZES)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model, texts = library.SentenceTransformer(str(tmp_path), device="cpu"), ["good film", "bad bad film"]
+    module = compiled(model, (model.preprocess(texts),))
+    torch.testing.assert_close(module.encode(texts), model.encode(texts))
+    assert (module.stats.engine_calls, module.stats.misses) == (1, 0)

@@ -25,21 +25,23 @@ _BART = {
     "decoder_start_token_id": 1,
     "forced_eos_token_id": None,
 }
+_TWO = _GROUPED | {"num_hidden_layers": 2}
+_SLIDING = _TWO | {"sliding_window": 4}
+_T5 = _TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "decoder_start_token_id": 0}
 CONFIGS = {
-    "llama": _GROUPED | {"num_hidden_layers": 2},
+    "llama": _TWO,
     "gpt2": _PLAIN | {"n_positions": 24},
-    "qwen3": _GROUPED,
-    "gemma2": _GROUPED | {"num_hidden_layers": 2, "sliding_window": 4},
+    "gemma2": _SLIDING,
+    "gemma3_text": _SLIDING | {"layer_types": ["sliding_attention", "full_attention"]},
+    "qwen2": _SLIDING | {"use_sliding_window": True, "max_window_layers": 1},
     "mistral": _GROUPED | {"sliding_window": 4},
-    "phi": _PLAIN,
-    "phi3": _GROUPED,
     "opt": _PLAIN | {"ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.3},
-    "gpt_neox": _PLAIN,
-    "bloom": _PLAIN,
-    "mamba": _PLAIN,
-    "t5": _TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "decoder_start_token_id": 0},
-    "bart": _BART,
-    "marian": _BART,
+    "gptj": _PLAIN | {"rotary_dim": 4},
+    "deepseek_v3": _PLAIN | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 6},
+    **dict.fromkeys(("qwen3", "gemma", "phi3", "olmo2"), _GROUPED),
+    **dict.fromkeys(("phi", "gpt_neox", "gpt_bigcode", "bloom", "falcon", "mamba"), _PLAIN),
+    **dict.fromkeys(("t5", "mt5"), _T5),
+    **dict.fromkeys(("bart", "marian", "pegasus", "m2m_100"), _BART),
 }
 
 

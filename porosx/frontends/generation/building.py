@@ -16,16 +16,17 @@ from porosx.errors import CaptureError, summary
 from porosx.frontends.generation.caches import LayerSpec, Miss
 from porosx.frontends.generation.decoder import CHUNK, Decoder, new_cache
 from porosx.frontends.generation.step import CrossAttentionCache, Encoder, Keywords, Step
-from porosx.verify.measure import FLOORS, MARGIN, Trial, judge
+from porosx.verify.measure import FLOORS, MARGIN, Trial, judge, relative_error
 
 Build = Callable[[str, nn.Module, Examples], None]
 """Compiles a module under a name. Raises `CaptureError`."""
 
 STEP, CROSS, ENCODER = "step", "cross-attention cache", "encoder"
-_LARGEST = {"batch": 1 << 12, "new": CHUNK, "kept": CHUNK}
-_LONGEST = 1 << 20
+_LARGEST_BATCH, _LONGEST = 1 << 12, 1 << 20
 """No engine on a CPU allocates by these bounds."""
 _SOURCE_LENGTH = 7
+_SAME_KERNELS = 1e-5
+"""The error between two runs on equal shapes. Experts may still get other numbers of tokens."""
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
@@ -47,11 +48,33 @@ def probe(model: Any) -> Decoder:
             )
             for padded in ((True, False) if names.positions else ())
         }
+        chunk = _LONGEST if _depends_on_length(model, names) else CHUNK
     except (Miss, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise Miss(f"its forward does not run on tokens and a cache alone ({summary(error)})") from error
-    return Decoder(model, names, specs, counts, _unbuilt, CrossAttentionCache(model), _unbuilt)
+    return Decoder(model, names, specs, counts, _unbuilt, CrossAttentionCache(model), _unbuilt, chunk)
+
+
+def _depends_on_length(model: Any, names: Keywords) -> bool:
+    """Whether a prompt's last position changes the tokens before it, as under LongRoPE. It cannot be cut."""
+    longest = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if not names.positions or not longest:
+        return False
+
+    def ending_far_away(given: dict[str, Any]) -> Any:
+        given[names.positions or ""][:, -1] = longest - 1
+        return model(**given)
+
+    def earlier_tokens(forward: Callable[[dict[str, Any]], Any]) -> Tensor:
+        result, _ = next(_conversation(model, names, forward, padded=False))
+        return result[0][:, :-1]
+
+    near = earlier_tokens(functools.partial(_call, model))
+    try:
+        return relative_error(earlier_tokens(ending_far_away), near) > _SAME_KERNELS
+    except IndexError:  # Its positions are rows of a table.
+        return False
 
 
 def _call(model: Any, given: dict[str, Any]) -> Any:
@@ -160,11 +183,14 @@ def _step_examples(decoder: Decoder, calls: list[Call]) -> Examples:
         axes += [("batch", "source"), ("batch", "source_mask")]
         axes += [("batch", None, "source")] * 2 * len(encoded["keys"])
     parameters = ["tokens", "mask", "position", "keys", "values", "position_ids", "logits_to_keep", "encoded"]
-    return _examples(calls, parameters, axes)
+    return _examples(calls, parameters, axes, new=decoder.chunk, kept=decoder.chunk)
 
 
-def _examples(calls: list[Call], names: list[str], axes: Sequence[Sequence[str | None]]) -> Examples:
-    """`axes` names the leading axes of each tensor that take any size."""
+def _examples(
+    calls: list[Call], names: list[str], axes: Sequence[Sequence[str | None]], **largest: int
+) -> Examples:
+    """`axes` names the leading axes of each tensor that take any size, or any up to `largest`."""
+    largest["batch"] = _LARGEST_BATCH
     signature = Signature.of(calls[-1:], names)
     sizes: dict[str, int] = {}
     for call in calls:
@@ -182,7 +208,7 @@ def _examples(calls: list[Call], names: list[str], axes: Sequence[Sequence[str |
         )
         for spec, named in zip(signature.tensors, axes, strict=True)
     )
-    symbols = {name: Range(1, size, _LARGEST.get(name, _LONGEST)) for name, size in sizes.items()}
+    symbols = {name: Range(1, size, largest.get(name, _LONGEST)) for name, size in sizes.items()}
     return Examples(Signature(signature.structure, tensors, symbols), calls, size_oblivious=True)
 
 

@@ -25,6 +25,11 @@ def new_cache(model: Any) -> Cache:
     return EncoderDecoderCache(one(), one()) if model.config.is_encoder_decoder else one()
 
 
+def _uses_cache(config: Any) -> bool:
+    """It takes milliseconds, since an encoder-decoder's config is copied."""
+    return getattr(config.get_text_config(decoder=True), "use_cache", True)
+
+
 def refuse_others(given: dict[str, Any]) -> None:
     """What is left of a call must be absent, or ask for no further output."""
     for name, value in given.items():
@@ -44,7 +49,8 @@ class Decoder:
     step: Callable[..., Any]
     cross: Callable[[Tensor], tuple[list[Tensor], list[Tensor]]]
     encode: Callable[[dict[str, Any]], Any]
-    chunk: int = CHUNK
+    chunk: int
+    """The most tokens that a step takes."""
 
     def __call__(self, given: dict[str, Any], on_copy: Callable[[], None] = lambda: None) -> Any:
         """The model's result, or `Miss`. `on_copy` hears if the cache's tensors have been replaced."""
@@ -53,7 +59,7 @@ class Decoder:
         tokens, mask = given.pop(names.tokens, None), given.pop(names.mask, None)
         positions, keep = given.pop(names.positions or "", None), given.pop(names.keep or "", 0)
         cache = next((given.pop(name) for name in CACHE_NAMES if name in given), None)
-        use_cache = given.pop("use_cache", getattr(config.get_text_config(decoder=True), "use_cache", True))
+        use_cache = given.pop("use_cache") if "use_cache" in given else _uses_cache(config)
         return_dict = given.pop("return_dict", config.return_dict)
         if "cache_position" not in names.parameters:  # The model ignores it too.
             given.pop("cache_position", None)
@@ -105,7 +111,8 @@ class Decoder:
 
     def _encoded(self, cache: Any, source: dict[str, Any]) -> Encoded:
         outputs = source.pop("encoder_outputs", None) or self.encode(source)
-        if len(outputs) > 1 or outputs[0].ndim != 3:
+        is_pooled = getattr(outputs, "pooler_output", None) is not None  # That is for classifiers.
+        if len(outputs) > 1 + is_pooled or outputs[0].ndim != 3:
             raise Miss("encoder_outputs has more than the last hidden state")
         states, cross = outputs[0], cache.cross_attention_cache
         if not any(cache.is_updated.values()):

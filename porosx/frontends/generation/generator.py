@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -23,7 +24,7 @@ from porosx.frontends.generation.decoder import Decoder, refuse_others
 from porosx.options import PorosOptions
 from porosx.process import compile_lock, quiet
 from porosx.report.report import Report
-from porosx.runtime.compiled import Compiled, miss_handler
+from porosx.runtime.compiled import Compiled, miss_handler, transferring
 from porosx.runtime.dispatch import Dispatcher
 from porosx.runtime.program import Program, plain_inference
 from porosx.runtime.slots import CpuSlots
@@ -70,13 +71,18 @@ class Generator:
         return decoder(positional | kwargs, on_copy)
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        home, device = self._compiled.home, self._compiled.device
+        return (transferring(self._generate, home, device) if home else self._generate)(*args, **kwargs)
+
+    def _generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `generate`, run on a shallow copy of it, so that other threads notice nothing."""
         model, reasons, steps = self._model, list[str](), 0
 
         def note(reason: str) -> None:
             reasons.append(reason)
-            if len(reasons) == 1 and reason not in self._warned:
-                self._warned.add(reason)
+            kind = re.sub(r"\d+", "", reason)  # Other sizes are no news.
+            if len(reasons) == 1 and kind not in self._warned:
+                self._warned.add(kind)
                 warn(f"generate() is not accelerated{reason}")
 
         def copied() -> None:
@@ -102,6 +108,7 @@ class Generator:
             return self._decode(args, kwargs, copied)
 
         if isinstance(decoder := self.prepare(), str):
+            self._stats.misses += 1
             note(f", and runs in PyTorch: {decoder}")
             return model.generate(*args, **kwargs)
         proxy = _calling(model, falling_back(step, model))
@@ -112,6 +119,7 @@ class Generator:
             vars(proxy)["get_encoder"] = lambda *a, **k: model.get_encoder(*a, **k) if a or k else encoder
         result = proxy.generate(*args, **kwargs)
         if not steps:
+            self._stats.misses += 1
             note(", and runs in PyTorch: it never calls the model itself")
         return result
 

@@ -67,6 +67,7 @@ class Dependencies:
         written = [tensor for program in compiled.programs for tensor in program.state]
         self.state = set(map(storage, [*written, *(self.live.state if self.live else ())]))
         """The storages that calls read and write in place. Anyone may write to them."""
+        self._compiled = compiled
         self.found: dict[int, Dependency] = {}
         self.by_storage: dict[int, list[int]] = {}
         self.places: collections.Counter[int] = collections.Counter()
@@ -75,6 +76,8 @@ class Dependencies:
     def search(self, records: Mapping[int, ContainerRecord]) -> None:
         """A container that has a record counts with what it held when compiled."""
         self.found, self.by_storage, self.places = {}, {}, collections.Counter()
+        for programs in self._compiled.generation.values():  # They are built when first needed.
+            self.state.update(storage(tensor) for program in programs for tensor in program.state)
         for path, root in self._roots:
             self.add(path, root, records)
 

@@ -1,6 +1,7 @@
 """`compiled.generate(...)` gives transformers' results, from engines."""
 
 import copy
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,9 @@ from tests.support.language_models import CONFIGS, cache_in, prompts, tiny, tran
 
 NEW = 8
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
+ARCHITECTURES = (
+    CONFIGS if os.environ.get("POROSX_ARCHITECTURES") == "all" else ["llama", "gemma2", "opt", "t5"]
+)
 
 
 def both(model, module, **arguments):
@@ -26,7 +30,7 @@ def porosx_warnings(caught):
     return [str(one.message) for one in caught if one.category is PorosWarning]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in CONFIGS if kind != "mamba"])
+@pytest.mark.parametrize("kind", [kind for kind in ARCHITECTURES if kind != "mamba"])
 def test_each_architecture_runs_every_token_in_one_engine(compiled_once, kind):
     model, module = compiled_once(kind)
     calls = [prompts(), {"input_ids": prompts(1)["input_ids"]}, prompts(1, 1)]
@@ -53,7 +57,7 @@ def test_each_architecture_runs_every_token_in_one_engine(compiled_once, kind):
     ],
     ids=lambda settings: next(iter(settings)),
 )
-@pytest.mark.parametrize("kind", ["llama", "mistral", "t5"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "t5"])
 def test_settings(compiled_once, kind, settings):
     model, module = compiled_once(kind)
     assert torch.equal(*both(model, module, **prompts(), **settings))
@@ -83,6 +87,32 @@ def test_a_long_prompt_goes_in_parts_and_the_cache_grows(compiled_once, kind, mo
     assert torch.equal(*both(model, module, **prompts(2, 600)))
     assert module.stats.engine_calls == 3 + NEW - 1
     assert torch.equal(*both(model, module, **prompts(), max_new_tokens=40))
+
+
+def test_a_prompt_whose_length_sets_the_rotary_frequencies_goes_whole():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 280}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    model = tiny("qwen3", max_position_embeddings=400, rope_parameters=rope)
+    module = porosx.compile(model, options=PorosOptions(verify=False))
+    for length in (300, 9):
+        got, expected = both(model, module, **prompts(1, length), **DETAILS)
+        torch.testing.assert_close(got.logits, expected.logits, rtol=1e-3, atol=1e-3)
+    assert (module.stats.engine_calls, module.stats.misses) == (2 * NEW, 0)
+
+
+def test_an_encoder_of_images_is_compiled_at_the_first_call_and_may_pool():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 0, "num_attention_heads": 2}
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+        transformers.ViTConfig(**sizes, image_size=8, patch_size=4),
+        tiny("gpt2").config,
+        decoder_start_token_id=1,
+    )
+    model = transformers.VisionEncoderDecoderModel(config).eval()
+    module = porosx.compile(model, options=PorosOptions(verify=False, unconst_ops_thres=0))
+    for batch in (1, 3):
+        got, expected = both(model, module, pixel_values=torch.randn(batch, 3, 8, 8), **DETAILS)
+        torch.testing.assert_close(got.logits, expected.logits, rtol=1e-3, atol=1e-4)
+    assert (module.stats.engine_calls, module.stats.misses) == (2 * (NEW + 2), 0)
 
 
 def test_a_conversation_goes_on_from_the_returned_cache(compiled_once):
@@ -132,8 +162,8 @@ def test_what_is_not_accelerated_gives_the_same_with_one_warning(
 def test_a_model_with_another_kind_of_cache_runs_in_pytorch():
     model = tiny("mamba")
     with pytest.warns(PorosWarning, match=r"generate\(\) is not accelerated.*cache") as caught:
-        assert torch.equal(*both(model, porosx.compile(model), **prompts(1)))
-    assert len(porosx_warnings(caught)) == 1
+        assert torch.equal(*both(model, module := porosx.compile(model), **prompts(1)))
+    assert len(porosx_warnings(caught)) == module.stats.misses == 1
     with pytest.raises(porosx.PorosError, match=r"require_full_compilation.*cache"):
         porosx.compile(model, options=PorosOptions(require_full_compilation=True))
 
@@ -158,9 +188,8 @@ def test_with_examples_the_step_is_compiled_at_the_first_generate():
     assert module.stats.engine_calls == NEW + 1 and "the step has 100% coverage" in module.report.notes[-1]
 
 
-def test_a_changed_model_is_never_stale():
-    model = tiny("gpt2")
-    module = porosx.compile(model, options=PorosOptions(verify=False))
+def test_a_changed_model_is_never_stale(compiled_once):
+    model, module = map(copy.deepcopy, compiled_once("gpt2"))
     for one in (model, module):
         one.transformer.ln_f.weight.data.neg_()
     with pytest.warns(PorosWarning, match="ln_f.weight has changed"):
@@ -176,7 +205,7 @@ def test_the_models_own_errors_come_through(compiled_once):
         module.generate(torch.tensor([[5]]), no_such=1)
 
 
-@pytest.mark.parametrize("kind", ["llama", "bart"])
+@pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_threads_generate_at_once(compiled_once, kind):
     model, module = compiled_once(kind)
     calls = [prompts(1 + index % 3, 4 + index) | {"max_new_tokens": 12} for index in range(8)]
@@ -195,8 +224,8 @@ def test_bfloat16_keeps_its_type():
 
 
 def test_explain_builds_nothing():
-    report = porosx.explain(tiny("marian"))
-    assert [segment.region for segment in report.segments] == ["encoder", "cross-attention cache", "step"]
+    report = porosx.explain(tiny("gpt2"), options=PorosOptions(verify=False))
+    assert [segment.region for segment in report.segments] == ["step"]
     assert report.coverage == 1 and report.compile_seconds is None
 
 
@@ -214,11 +243,11 @@ def test_a_pipeline_generates_in_the_engines(compiled_once):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["llama", "t5"])
-def test_on_a_gpu_it_gives_transformers_answer_with_one_warning(kind):
-    model = tiny(kind).cuda()
-    call = {name: tensor.cuda() for name, tensor in prompts().items()}
-    with pytest.warns(PorosWarning, match=r"not accelerated.*CPU") as caught:
-        module = porosx.compile(model)
-        assert all(torch.equal(*both(model, module, **call)) for _ in range(2))
-    assert len(porosx_warnings(caught)) == 1
+def test_on_a_gpu_it_gives_transformers_answer_with_one_warning():
+    for kind, home in (("llama", "cuda"), ("t5", "cuda"), ("llama", "cpu")):
+        model = tiny(kind).to(home)
+        call = {name: tensor.to(home) for name, tensor in prompts().items()}
+        with pytest.warns(PorosWarning, match=r"not accelerated.*CPU") as caught:
+            module = porosx.compile(model, options=PorosOptions(device="GPU"))
+            assert all(torch.equal(*both(model, module, **call)) for _ in range(2))
+        assert (len(porosx_warnings(caught)), module.stats.misses) == (1, 2)
