@@ -63,8 +63,8 @@ def check_options(options: PorosOptions, engine: Engine | str) -> None:
     kernels = engine if isinstance(engine, str) else engine.kernels(str(options.quantize))
     if isinstance(kernels, str):
         raise EngineError(
-            f'quantize="{options.quantize}" cannot be used: {kernels}. "int8" and "int8_weights" run on a CPU '
-            'in ONNX Runtime and OpenVINO; they and "fp8" run on a GPU in the Triton engine'
+            f'quantize="{options.quantize}" cannot be used: {kernels}. "int8" and "int8_weights" run on a '
+            'CPU in ONNX Runtime and OpenVINO; they and "fp8" run on a GPU in the Triton engine'
         )
 
 
