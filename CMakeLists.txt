@@ -6,6 +6,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 option(POROSX_WITH_OPENVINO "Run ONNX segments on OpenVINO, if it is found" ON)
+option(POROSX_WITH_TRITON "Run the launch plans of Triton segments, if cuda.h is found" ON)
 option(POROSX_WITH_TENSORRT "Run TensorRT segments, if its SDK and CUDA's are found" ON)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -43,6 +44,22 @@ if(POROSX_WITH_OPENVINO)
     message(STATUS "porosx: ONNX segments run on OpenVINO ${OpenVINO_VERSION}")
   else()
     message(STATUS "porosx: ONNX segments run in PyTorch; `pip install openvino` or set OpenVINO_DIR")
+  endif()
+endif()
+
+if(POROSX_WITH_TRITON)
+  # A CUDA build of torch installs the header beside it.
+  file(GLOB beside_torch "${POROSX_TORCH_ROOT}/../nvidia/*/include")
+  find_path(POROSX_CUDA_INCLUDE_DIR cuda.h HINTS ${beside_torch} ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
+  if(POROSX_CUDA_INCLUDE_DIR)
+    target_sources(porosx_runtime PRIVATE
+      csrc/triton/aten_call.cpp csrc/triton/executor.cpp csrc/triton/plan.cpp csrc/triton/syntax.cpp)
+    target_compile_definitions(porosx_runtime PRIVATE POROSX_TRITON)
+    target_include_directories(porosx_runtime SYSTEM PRIVATE ${POROSX_CUDA_INCLUDE_DIR})
+    target_link_libraries(porosx_runtime PRIVATE ${CMAKE_DL_LIBS})
+    message(STATUS "porosx: Triton segments run on the CUDA driver")
+  else()
+    message(STATUS "porosx: Triton segments run in PyTorch; they need cuda.h, in POROSX_CUDA_INCLUDE_DIR")
   endif()
 endif()
 

@@ -24,4 +24,6 @@ std::unique_ptr<Executable> load_openvino(std::string_view plan, const std::vect
 
 std::unique_ptr<Executable> load_tensorrt(std::string_view plan, at::Device device);
 
+std::unique_ptr<Executable> load_triton(std::string_view plan, at::Device device);
+
 }  // namespace porosx

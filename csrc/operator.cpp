@@ -51,6 +51,13 @@ void warn_once(const std::string& engine, const std::exception& error) {
   if (given.insert(message).second) TORCH_WARN(message);
 }
 
+[[maybe_unused]] at::Device gpu_of(at::TensorList inputs) {
+  for (const auto& input : inputs) {
+    if (input.is_cuda()) return input.device();
+  }
+  throw std::runtime_error("its inputs are not on a GPU");
+}
+
 std::unique_ptr<Executable> load([[maybe_unused]] const std::string& engine, const at::Tensor& plan,
                                  [[maybe_unused]] at::TensorList inputs,
                                  [[maybe_unused]] const Tensors& weights) {
@@ -63,12 +70,10 @@ std::unique_ptr<Executable> load([[maybe_unused]] const std::string& engine, con
   }
 #endif
 #ifdef POROSX_TENSORRT
-  if (engine == "tensorrt") {
-    for (const auto& input : inputs) {
-      if (input.is_cuda()) return load_tensorrt(bytes, input.device());
-    }
-    throw std::runtime_error("its inputs are not on a GPU");
-  }
+  if (engine == "tensorrt") return load_tensorrt(bytes, gpu_of(inputs));
+#endif
+#ifdef POROSX_TRITON
+  if (engine == "triton") return load_triton(bytes, gpu_of(inputs));
 #endif
   throw std::runtime_error("no engine for it is built into libporosx_runtime");
 }

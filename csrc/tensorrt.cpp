@@ -70,10 +70,13 @@ class TensorRt final : public Executable {
     std::vector<at::Tensor> dense, outputs;
     for (const char* name : inputs_) dense.push_back(bind_input(name, inputs.at(dense.size())));
     for (const char* name : outputs_) outputs.push_back(bind_output(name));
-    const auto stream = c10::cuda::getCurrentCUDAStream();
-    finished_.block(stream);  // The previous call may still be using the context on another stream.
-    require(context_->enqueueV3(stream), "run the engine");
-    finished_.record(stream);
+    // Its own stream keeps calls in order, and on the default one TensorRT would synchronise.
+    const auto caller = c10::cuda::getCurrentCUDAStream();
+    handover_.record(caller);
+    handover_.block(stream_);
+    require(context_->enqueueV3(stream_), "run the engine");
+    handover_.record(stream_);
+    handover_.block(caller);
     return outputs;
   }
 
@@ -113,7 +116,8 @@ class TensorRt final : public Executable {
   std::vector<const char*> inputs_, outputs_;
   at::Tensor dummy_;
   std::mutex mutex_;
-  c10::Event finished_{at::kCUDA};
+  c10::cuda::CUDAStream stream_ = c10::cuda::getStreamFromPool(false, device_.index());
+  c10::Event handover_{at::kCUDA};
 };
 
 }  // namespace

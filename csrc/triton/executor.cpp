@@ -1,0 +1,327 @@
+// Launch plans on the caller's CUDA stream, as porosx/engines/triton/dynamic.py runs them.
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <mutex>
+
+#include "../engine.h"
+#include "driver.h"
+#include "plan.h"
+
+namespace porosx::triton {
+namespace {
+
+constexpr int kLevelsPerOctave = 2, kHopper = 90, kDefaultSharedBytes = 48 << 10, kAlignment = 16;
+
+CUdeviceptr address(const at::Tensor& tensor) {
+  return reinterpret_cast<CUdeviceptr>(tensor.const_data_ptr());
+}
+
+// libtorch's own way to ask needs the headers of the CUDA toolkit.
+CUstream current_stream(at::Device device) {
+  static const auto get = reinterpret_cast<std::int32_t (*)(std::int32_t, CUstream*)>(
+      dlsym(RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream"));
+  CUstream stream = nullptr;
+  if (!get || get(device.index(), &stream)) throw std::runtime_error("this libtorch has no CUDA streams");
+  return stream;
+}
+
+// A step's kernel with its arguments.
+struct Launch {
+  Launch(const Step& step, const Json& kernel, CUfunction function, const Tensors& buffers)
+      : step(step), function(function), threads(kernel[2].integer()), shared_bytes(kernel[3].integer()) {
+    for (const auto& argument : step.source["args"].items) {
+      if (!argument.has("node") || !argument["node"].is_list) {
+        add(terms.emplace_back(argument).number);
+        continue;
+      }
+      const View view(argument);
+      const auto start = address(buffers.at(view.buffer)) + view.offset.number;
+      view.mapped ? add_map(view, start, kernel[5][maps.size()]) : add(start);
+    }
+    while (std::ssize(arguments) < kernel[4].integer()) add(0);  // Triton's own.
+  }
+  Launch(const Launch&) = delete;
+
+  // The driver reads as many bytes as each parameter has, and the low ones come first.
+  void add(std::int64_t number) { arguments.push_back(&numbers.emplace_back(number)); }
+
+  void add_map(const View& view, CUdeviceptr start, const Json& layout) {
+    const auto shape = view.shape.at({}), strides = view.strides.at({});
+    const auto bytes = c10::elementSize(view.dtype);
+    const auto block = layout[0].integers();
+    std::vector<cuuint64_t> sizes(shape.rbegin(), shape.rend()), steps(strides.rbegin(), strides.rend());
+    for (auto& one : steps) one *= bytes;
+    const std::vector<cuuint32_t> box(block.rbegin(), block.rend()), ones(box.size(), 1);
+    const auto type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                      : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    arguments.push_back(&maps.emplace_back());
+    POROSX_CUDA(cuTensorMapEncodeTiled, &maps.back(), type, sizes.size(), reinterpret_cast<void*>(start),
+                sizes.data(), steps.data() + 1, box.data(), ones.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                static_cast<CUtensorMapSwizzle>(layout[1].integer()), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    for (const auto size : shape) add(size);
+    for (const auto stride : strides) add(stride);
+  }
+
+  void operator()(const Values& values, CUstream stream) {
+    POROSX_CUDA(cuLaunchKernel, function, step.programs.at(values), 1, 1, threads, 1, 1, shared_bytes, stream,
+                arguments.data(), nullptr);
+  }
+
+  const Step& step;
+  CUfunction function;
+  unsigned threads, shared_bytes;
+  std::vector<Number> terms;  // The arguments that are no tensors.
+  std::deque<std::int64_t> numbers;
+  std::deque<CUtensorMap> maps;
+  std::vector<void*> arguments;
+};
+
+// Consecutive launches as one CUDA graph, and the call that follows them, if any.
+struct Run {
+  void replay(const Values& values, double headroom, bool overlap, CUstream stream) {
+    const auto suffices = [&](std::size_t at) {
+      return launches[at].second->step.programs.at(values) <= grids[at];
+    };
+    bool fits = graph != nullptr;
+    for (std::size_t at = 0; fits && !values.empty() && at < launches.size(); ++at) fits = suffices(at);
+    if (!fits) build(values, headroom, overlap);
+    POROSX_CUDA(cuGraphLaunch, graph.get(), stream);
+  }
+
+  // Node by node, since recording a stream would forbid other threads to synchronise the device.
+  void build(const Values& values, double headroom, bool overlap) {
+    graph.reset();
+    CUgraph raw;
+    POROSX_CUDA(cuGraphCreate, &raw, 0);
+    const std::shared_ptr<CUgraph_st> owner(raw, POROSX_DRIVER(cuGraphDestroy));
+    std::map<std::int64_t, CUgraphNode> by_step, by_stream;
+    grids.resize(launches.size());
+    for (std::size_t at = 0; at < launches.size(); ++at) {
+      const auto& [index, launch] = launches[at];
+      const auto& step = launch->step;
+      const auto wanted = std::ceil(step.programs.at(values) * (step.programs.is_formula ? headroom : 1));
+      CUDA_KERNEL_NODE_PARAMS settings{};
+      settings.func = launch->function;
+      settings.gridDimX = grids[at] =
+          std::max<std::int64_t>({grids[at], std::int64_t(wanted), step.programs.at(values)});
+      settings.blockDimX = launch->threads;
+      settings.gridDimY = settings.gridDimZ = settings.blockDimY = settings.blockDimZ = 1;
+      settings.sharedMemBytes = launch->shared_bytes;
+      settings.kernelParams = launch->arguments.data();
+      std::vector<CUgraphNode> awaited;
+      for (const auto earlier : step.waits) {
+        if (by_step.contains(earlier)) awaited.push_back(by_step[earlier]);
+      }
+      CUgraphNode node;
+      POROSX_CUDA(cuGraphAddKernelNode, &node, raw, awaited.data(), awaited.size(), &settings);
+      if (by_stream.contains(step.stream)) {
+        CUgraphEdgeData edge{};
+        if (overlap && awaited.empty()) {
+          edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+          edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+        }
+        POROSX_CUDA(cuGraphAddDependencies_v2, raw, &by_stream[step.stream], &node, &edge, 1);
+      }
+      by_step[index] = by_stream[step.stream] = node;
+    }
+    CUgraphExec made;
+    POROSX_CUDA(cuGraphInstantiateWithFlags, &made, raw, 0);
+    graph.reset(made, POROSX_DRIVER(cuGraphExecDestroy));
+  }
+
+  std::vector<std::pair<std::int64_t, Launch*>> launches;  // Each after its step's number.
+  const Step* call = nullptr;
+  std::vector<std::int64_t> grids;
+  std::shared_ptr<CUgraphExec_st> graph;
+};
+
+// The memory and the graphs of one stream. Every buffer stays in place, so inputs and outputs are copied.
+class Session {
+ public:
+  Session(const Plan& plan, const std::vector<CUfunction>& functions, const Tensors& inputs,
+          at::Device device)
+      : plan_(plan), overlap_(plan.data["target"][0].integer() >= kHopper) {
+    const auto allocate = [&](std::int64_t bytes) {
+      return at::empty({(bytes / kAlignment + 1) * kAlignment}, at::TensorOptions(device).dtype(at::kByte));
+    };
+    buffers_.push_back(allocate(plan.data["arena_bytes"].integer()));
+    for (const auto& input : plan.range ? Tensors{} : inputs) {
+      buffers_.push_back(allocate(input.nbytes()));
+      shapes_.push_back(input.sizes().vec());
+    }
+    buffers_.insert(buffers_.end(), plan.constants.begin(), plan.constants.end());
+    const auto place = [&](const View& view) {  // Outside the arena it is all of its buffer, and dense.
+      buffers_.resize(std::max(buffers_.size(), view.buffer + 1));
+      if (buffers_[view.buffer].defined()) return;
+      buffers_[view.buffer] =
+          allocate(c10::multiply_integers(view.shape.at({})) * c10::elementSize(view.dtype));
+    };
+    std::ranges::for_each(plan.outputs, place);
+    for (const auto& step : plan.steps) {
+      for (const auto& result : step.results) {
+        if (result) place(*result);
+      }
+    }
+    for (std::size_t index = 0; index < plan.steps.size(); ++index) {
+      const auto& step = plan.steps[index];
+      if (step.kernel < 0) continue;
+      launches_.try_emplace(index, step, plan.data["kernels"][step.kernel], functions.at(step.kernel),
+                            buffers_);
+    }
+  }
+
+  Tensors run(const Tensors& inputs, CUstream stream) {
+    double volume = 1;
+    const auto values = plan_.range ? plan_.range->evaluate(inputs, volume) : Values{};
+    const int level = std::ceil(kLevelsPerOctave * std::log2(volume));
+    const std::lock_guard lock(mutex_);
+    if (plan_.range) {
+      auto& writer = launches_.at(0);
+      for (std::size_t at = 0; at < writer.terms.size(); ++at)
+        writer.numbers[1 + at] = writer.terms[at].at(values);
+      writer(values, stream);
+    }
+    copy_in(inputs, values, stream);
+    CUstreamCaptureStatus capturing;
+    POROSX_CUDA(cuStreamIsCapturing, stream, &capturing);
+    for (auto& run : work_of(level)) {
+      if (capturing != CU_STREAM_CAPTURE_STATUS_NONE) {
+        for (const auto& [index, launch] : run.launches) (*launch)(values, stream);
+      } else if (!run.launches.empty()) {
+        run.replay(values, std::exp2(double(level) / kLevelsPerOctave) / volume, overlap_, stream);
+      }
+      if (run.call) call_aten(*run.call, buffers_, values);
+    }
+    Tensors outputs;
+    for (const auto& view : plan_.outputs) {
+      const auto& output =
+          outputs.emplace_back(at::empty(view.shape.at(values), buffers_[0].options().dtype(view.dtype)));
+      copy(address(output), start_of(view, values), output.nbytes(), stream);
+    }
+    return outputs;
+  }
+
+ private:
+  CUdeviceptr start_of(const View& view, const Values& values) const {
+    return address(buffers_.at(view.buffer)) + view.offset.at(values);
+  }
+
+  static void copy(CUdeviceptr target, CUdeviceptr source, std::size_t bytes, CUstream stream) {
+    if (bytes) POROSX_CUDA(cuMemcpyDtoDAsync, target, source, bytes, stream);
+  }
+
+  void copy_in(const Tensors& inputs, const Values& values, CUstream stream) {
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      if (plan_.range && !plan_.range->copies.at(index)) continue;
+      const auto dense = inputs[index].resolve_conj().resolve_neg().contiguous();
+      if (dense.device() != buffers_[0].device() || (!plan_.range && dense.sizes() != shapes_.at(index))) {
+        throw std::runtime_error("an input has another shape or device than the plan is for");
+      }
+      const auto target =
+          plan_.range ? start_of(*plan_.range->copies[index], values) : address(buffers_[1 + index]);
+      copy(target, address(dense), dense.nbytes(), stream);
+    }
+  }
+
+  // With the tiles that were timed nearest to the level.
+  std::vector<Run>& work_of(int level) {
+    auto& work = levels_[level];
+    if (!work.empty()) return work;
+    const auto volumes = plan_.range ? plan_.range->volumes : std::vector<std::int64_t>{1};
+    const auto distance = [&](std::int64_t one) {
+      return std::abs(std::log2(one) - (level - 0.5) / kLevelsPerOctave);
+    };
+    const auto tier = std::ranges::min_element(volumes, {}, distance) - volumes.begin();
+    work.emplace_back();
+    for (std::size_t index = plan_.range ? 1 : 0; index < plan_.steps.size(); ++index) {
+      const auto& step = plan_.steps[index];
+      if (!step.tiers.empty() && !std::ranges::count(step.tiers, tier)) continue;
+      if (step.kernel >= 0) {
+        work.back().launches.emplace_back(index, &launches_.at(index));
+      } else {
+        work.back().call = &step;
+        work.emplace_back();
+      }
+    }
+    return work;
+  }
+
+  const Plan& plan_;
+  bool overlap_;
+  Tensors buffers_;
+  std::vector<std::vector<std::int64_t>> shapes_;
+  std::map<std::size_t, Launch> launches_;
+  std::map<int, std::vector<Run>> levels_;
+  std::mutex mutex_;
+};
+
+class Triton final : public Executable {
+ public:
+  Triton(std::string_view bytes, at::Device device) : plan_(bytes, device), device_(device) {
+    const c10::DeviceGuard guard(device_);
+    CUdevice gpu;
+    int major, minor;
+    POROSX_CUDA(cuDeviceGet, &gpu, device.index());
+    POROSX_CUDA(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu);
+    POROSX_CUDA(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu);
+    if (const auto wanted = plan_.data["target"][0].integer(); wanted != 10 * major + minor) {
+      throw std::runtime_error(
+          c10::str("its kernels are for sm_", wanted, ", and this GPU is sm_", major, minor));
+    }
+    POROSX_CUDA(cuDevicePrimaryCtxRetain, &context_, gpu);
+    POROSX_CUDA(cuCtxSetCurrent, context_);
+    for (const auto& cubin : plan_.cubins) {
+      const auto& kernel = plan_.data["kernels"][functions_.size()];
+      CUmodule module;
+      POROSX_CUDA(cuModuleLoadData, &module, cubin.data());
+      modules_.emplace_back(module, POROSX_DRIVER(cuModuleUnload));
+      auto& function = functions_.emplace_back();
+      POROSX_CUDA(cuModuleGetFunction, &function, module, kernel[0].text().c_str());
+      if (const auto shared = kernel[3].integer(); shared > kDefaultSharedBytes) {
+        POROSX_CUDA(cuFuncSetCacheConfig, function, CU_FUNC_CACHE_PREFER_SHARED);
+        POROSX_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared);
+      }
+    }
+  }
+
+  // Its kernels and memory may still be in use on any stream.
+  ~Triton() override { c10::impl::VirtualGuardImpl(device_.type()).synchronizeDevice(device_.index()); }
+
+  Tensors run(const Tensors& inputs) override {
+    const c10::DeviceGuard guard(device_);
+    POROSX_CUDA(cuCtxSetCurrent, context_);  // A new thread has none.
+    const auto stream = current_stream(device_);
+    std::unique_lock lock(mutex_);
+    auto found = sessions_.find(stream);
+    if (found == sessions_.end()) {
+      const c10::InferenceMode writable(false);  // Later calls write to its buffers, in any mode.
+      found = sessions_.try_emplace(stream, plan_, functions_, inputs, device_).first;
+    }
+    lock.unlock();
+    return found->second.run(inputs, stream);
+  }
+
+ private:
+  Plan plan_;
+  at::Device device_;
+  CUcontext context_;
+  std::vector<std::shared_ptr<CUmod_st>> modules_;
+  std::vector<CUfunction> functions_;
+  std::map<CUstream, Session> sessions_;
+  std::mutex mutex_;
+};
+
+}  // namespace
+}  // namespace porosx::triton
+
+std::unique_ptr<porosx::Executable> porosx::load_triton(std::string_view plan, at::Device device) {
+  return std::make_unique<triton::Triton>(plan, device);
+}
