@@ -1,5 +1,6 @@
 // porosx-run: check a saved model, run it and time it, with no Python.
 #include <c10/core/GradMode.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <porosx/runtime.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -105,18 +106,31 @@ void print_tensors(const char* label, const c10::IValue& value) {
   });
 }
 
-// Milliseconds for each call, until its result is ready.
-std::vector<double> time_calls(torch::jit::Module model, const Arguments& shared, c10::Device device,
-                               int calls) {
+void wait_for(c10::Device device) {
+  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+}
+
+struct Times {
+  std::vector<double> returned, finished;  // Milliseconds for each call.
+};
+
+// On a GPU each thread has a stream of its own.
+Times time_calls(torch::jit::Module model, const Arguments& shared, c10::Device device, int calls) {
   const c10::NoGradGuard no_grad;
+  c10::OptionalStreamGuard stream;
+  if (!device.is_cpu()) stream.reset_stream(c10::impl::VirtualGuardImpl(device.type()).getNewStream(device));
   Arguments arguments;  // The model may write to them.
   for (const auto& argument : shared) arguments.push_back(argument.deepcopy());
-  std::vector<double> times;
+  Times times;
   for (int call = -kWarmUpCalls; call < calls; ++call) {
     const auto start = Clock::now();
+    const auto elapsed = [&] {
+      return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+    };
     model.forward(arguments);
-    if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
-    if (call >= 0) times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+    if (call >= 0) times.returned.push_back(elapsed());
+    wait_for(device);
+    if (call >= 0) times.finished.push_back(elapsed());
   }
   return times;
 }
@@ -137,16 +151,23 @@ void run(const Options& options) {
   std::cout << "segments  " << stats.engine_calls << " ran in an engine, " << stats.fallback_calls
             << " fell back\n";
 
-  std::vector<std::future<std::vector<double>>> workers;
+  wait_for(device);
+  std::vector<std::future<Times>> workers;
   for (int thread = 0; thread < options.threads; ++thread) {
     workers.push_back(std::async(std::launch::async, time_calls, model, arguments, device, options.calls));
   }
-  std::vector<double> times;
-  for (auto& worker : workers) std::ranges::copy(worker.get(), std::back_inserter(times));
+  std::vector<double> times, host;
+  for (auto& worker : workers) {
+    const auto own = worker.get();
+    std::ranges::copy(own.finished, std::back_inserter(times));
+    std::ranges::copy(own.returned, std::back_inserter(host));
+  }
   std::ranges::sort(times);
+  std::ranges::sort(host);
   std::cout.precision(3);
   std::cout << std::fixed << "latency   median " << times[times.size() / 2] << " ms, p99 "
             << times[times.size() * 99 / 100] << " ms, over " << times.size() << " calls\n";
+  if (!device.is_cpu()) std::cout << "host      median " << host[host.size() / 2] << " ms\n";
 }
 
 }  // namespace

@@ -122,6 +122,30 @@ def test_an_engine_that_is_not_built_in_runs_in_pytorch_with_one_warning(call, t
     assert counts == (0, 2) and errors.count("runs in PyTorch") == 1
 
 
+class Branches(nn.Module):
+    """Side by side, with a layer large enough for TMA, and an op that has no kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow = nn.Linear(256, 1024), nn.Linear(256, 64)
+
+    def forward(self, x):
+        return self.wide(x).relu() * self.narrow(x.tanh()).mean(-1, True), x.cumsum(1) / x.shape[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shapes", [[(8, 200)], [(1, 3), (8, 200), (4, 64)]], ids=["static", "dynamic"])
+def test_launch_plans_give_pythons_results(call, tmp_path, shapes):
+    examples = [(torch.randn(*shape, 256, device="cuda"),) for shape in shapes]
+    options = {"engine": "triton", "use_fp16": True, "is_dynamic": len(shapes) > 1}
+    compiled = saved(tmp_path / "model.porosx", Branches().cuda().eval(), examples, **options)
+    for shape in [(7, 131), (1, 5)] if len(shapes) > 1 else shapes:
+        x = torch.randn(*shape, 256, device="cuda")
+        result, counts, errors = call(tmp_path / "model.porosx", x.cpu())
+        assert (counts, errors) == ((1, 0), "")
+        torch.testing.assert_close(result, compiled(x), rtol=0, atol=0)
+
+
 def test_runs_and_times_a_file_alone(prefix, two_engines):
     output = run(prefix / "bin/porosx-run", two_engines[0]).stdout
     assert "Float[2, 3, 8, 8]" in output and "Float[2, 5]" in output and "over 100 calls" in output
