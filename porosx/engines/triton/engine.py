@@ -60,9 +60,12 @@ class TritonEngine(Engine):
         return "the size of its result depends on data" if new_symbols(node) else None
 
     def kernels(self, format: str) -> Kernels | str:
-        capability = torch.cuda.get_device_capability(self.device)
-        if format == "fp8" and capability < (8, 9):
-            return "FP8 needs a GPU from Ada on, and this one is sm_{}{}".format(*capability)
+        if (
+            format == "fp8"
+            and self.device.type == "cuda"
+            and (found := Target.of(self.device).capability) < 89
+        ):
+            return f"FP8 needs a GPU from Ada on, and this one is sm_{found}"
         both = format != "int8_weights"
         return Kernels(convolutions=both, chained=both, signed=True, fused=both)
 

@@ -1,6 +1,7 @@
 """The Triton engine in a compiled module."""
 
 import itertools
+import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +11,14 @@ import torch.nn.functional as F
 
 import porosx
 from porosx.engines import engine_class
+from porosx.lowering.quantization import search
 from tests.support.graphs import graph_of
 from tests.support.small import Function, assert_near, compiled, convnet, image
 
 pytest.importorskip("triton")
 
 from porosx.engines.triton import arena, tuning
+from porosx.engines.triton.kernels import tiles
 from tests.engines.triton.harness import planned
 
 OPTIONS = {"engine": "triton", "use_fp16": True}
@@ -97,6 +100,25 @@ def test_2000_shapes_from_8_threads_in_flat_memory(tmp_path, monkeypatch):
     for _ in range(4):  # A shape that recurs has a graph of its own.
         assert_near(module(pixels), whole)
     assert module.stats.graph_replays and not module.stats.capture_failures
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["int8", "fp8", "int8_weights"])
+def test_auto_quantises_on_it(format, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "LEAST_GAIN", 0)  # So that no timing decides.
+    monkeypatch.setattr(search, "MOST_LOSS", math.inf)
+    monkeypatch.setattr(tiles, "MAX_CANDIDATES", 2)
+    layers = [torch.nn.LayerNorm(64), torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 64)]
+    model = torch.nn.Sequential(*layers).cuda().eval()
+    x, *data = (torch.randn(96, 64, device="cuda") for _ in range(9))
+    compiled(model, x, quantize=format, calibration=data, tolerance=0.1, use_fp16=True).save(
+        tmp_path / "model.pt"
+    )
+    module = porosx.load(tmp_path / "model.pt")
+    assert [layer.format for layer in module.report.quantization] == [format] * 2
+    (part,) = module._compiled.programs[0].parts
+    assert [one.itemsize for one in part.executable.plan.constants].count(1) == 2
+    assert_near(module(x), model(x), 0.1)
 
 
 def test_a_plan_is_data_and_reuses_its_arena(runnable, device):
