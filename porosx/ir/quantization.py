@@ -44,6 +44,12 @@ class Kernels(NamedTuple):
     """Whether a convolution's input must fit int8 with no zero point, as its padding is read as 0."""
     fused: bool = False
     """Whether the op before a linear layer rounds its input, at no cost."""
+    fast_top: int = 0
+    """If set, a layer whose integer weights stay within this has a faster kernel."""
+
+    @property
+    def fast(self) -> "Kernels":
+        return self._replace(weight_top=self.fast_top or self.weight_top)
 
 
 def fake_quantize(

@@ -19,7 +19,7 @@ from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.dtypes import ONNX_TYPES
 from porosx.engines.onnx.engine import OnnxEngine, shape_difference
 from porosx.engines.onnx.fused_attention import fuse_attention
-from porosx.engines.onnx.saturation import saturates
+from porosx.engines.onnx.saturation import SAFE_WEIGHT, saturates
 from porosx.errors import EngineError, OutOfProfileError, summary
 from porosx.ir.aliasing import as_bytes
 from porosx.ir.quantization import Kernels
@@ -67,7 +67,9 @@ def open_session(
     settings.intra_op_num_threads = threads
     # Threads spin between the ops of a run, but not after it, when others need the cores.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    if b"Quantize" in plan and _saturates():  # Unsigned weights are slower, and exact.
+    # Its sum and layer norm in one kernel take several times as long as the two.
+    settings.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+    if b"Quantize" in plan and _saturates():  # Weights past `SAFE_WEIGHT` become unsigned: slower, and exact.
         settings.add_session_config_entry("session.x64quantprecision", "1")
         optimise = optimise or bool(_INTEGER_OPS.search(plan))  # It takes a rewrite to make them so.
     if not optimise:
@@ -160,7 +162,9 @@ class OnnxRuntimeEngine(OnnxEngine):
 
     def _integer_kernels(self, weights_only: bool) -> Kernels:
         """Its kernel that leaves the input in floats is several times slower than float32 weights are."""
-        return Kernels(convolutions=False, group=_GROUP) if weights_only else Kernels(chained=True)
+        if weights_only:
+            return Kernels(convolutions=False, group=_GROUP)
+        return Kernels(chained=True, fast_top=SAFE_WEIGHT if _saturates() else 0)
 
     def _try_alone(self, node: fx.Node) -> str | None:
         try:

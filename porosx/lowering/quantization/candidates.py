@@ -66,7 +66,7 @@ def add_options(
         elif given is None or (layer.is_convolution and result is None):
             one.obstacle = "no call of the calibration data reaches it"
         elif result is not None:
-            one.options = [recipes.for_convolution(layer, given, result, format, kernels)]
+            one.options = recipes.for_convolution(layer, given, result, format, kernels)
         else:  # A layer that has read more values than this one has other statistics.
             readers.setdefault((layer.input, given.calls), []).append(one)
     for group in readers.values():

@@ -21,6 +21,8 @@ _STRENGTHS = (0.25, 0.5, 0.75)
 _WORTH_SMOOTHING = 0.8
 """It may cost a pass over the input, so it must bring the squared error down to this share."""
 _SAMPLED_CHANNELS = 256
+_WITH_ANOTHER_BIT = 0.7
+"""About the share of a convolution's squared error that is left when its weights go from 7 bits to 8."""
 
 
 class Option(NamedTuple):
@@ -30,12 +32,17 @@ class Option(NamedTuple):
     error: float = 1.0
     """The squared error of the layer's own result. It only compares the options of one layer."""
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.recipe.weight.dtype == torch.int8 and int(self.recipe.weight.abs().max()) <= 64
+
     def __str__(self) -> str:
         scaling, group = self.recipe.input.scaling, self.recipe.input.group
         if group:
             return f"its kernel rounds each {group} input channels as it runs"
         words = {"none": "weights alone", "static": "calibrated input", "token": "input scaled by token"}
-        return words[scaling] + ("" if self.recipe.smoothing is None else ", smoothed")
+        smoothed = self.recipe.smoothing is not None
+        return words[scaling] + ", 7-bit weights" * self.is_narrow + ", smoothed" * smoothed
 
 
 def for_weights(layer: Quantizable, given: Inputs | None, kernels: Kernels) -> Option:
@@ -45,13 +52,18 @@ def for_weights(layer: Quantizable, given: Inputs | None, kernels: Kernels) -> O
 
 def for_convolution(
     layer: Quantizable, given: Inputs, result: Ranges, format: str, kernels: Kernels
-) -> Option:
-    recipe = rounded(layer.weight, layer.bias, given.best_rounding(format, kernels.signed), kernels, given)
-    return Option(
-        dataclasses.replace(
-            recipe, output=result.best_rounding(format, kernels.signed) if kernels.chained else None
-        )
-    )
+) -> list[Option]:
+    rounding = given.best_rounding(format, kernels.signed)
+    output = result.best_rounding(format, kernels.signed) if kernels.chained else None
+    recipes = (rounded(layer.weight, layer.bias, rounding, one, given) for one in _fastest_first(kernels))
+    return [
+        Option(dataclasses.replace(recipe, output=output), _WITH_ANOTHER_BIT**level)
+        for level, recipe in enumerate(recipes)
+    ]
+
+
+def _fastest_first(kernels: Kernels) -> list[Kernels]:
+    return list(dict.fromkeys([kernels.fast, kernels]))
 
 
 def for_linears(
@@ -69,7 +81,7 @@ def for_linears(
         ends = room * float((given.low * by).min()), room * float((given.high * by).max())
         return spanning(format, *ends) if scaling == "static" else Rounding(format, scaling)
 
-    def error(scaling: str, factor: Tensor | None) -> float:
+    def error(scaling: str, kernels: Kernels, factor: Tensor | None) -> float:
         result = rounded(some, None, rounding(scaling, factor), kernels, None, factor).run(
             layers[0], given.sample
         )
@@ -78,13 +90,14 @@ def for_linears(
 
     factors = [None, *(_smoothing(given.peaks, columns, strength) for strength in _STRENGTHS)]
     found: list[list[Option]] = [[] for _ in layers]
-    for scaling in scalings:
-        errors = [error(scaling, factor) for factor in factors]
+    ways = [(scalings[0], kernels.fast), *((scaling, kernels) for scaling in scalings)]
+    for scaling, used in dict.fromkeys(ways):
+        errors = [error(scaling, used, factor) for factor in factors]
         best = errors.index(min(errors)) if min(errors) < _WORTH_SMOOTHING * errors[0] else 0
         if not found[0] or errors[best] < found[0][-1].error:
             for options, layer, weight in zip(found, layers, weights, strict=True):
                 recipe = rounded(
-                    weight, layer.bias, rounding(scaling, factors[best]), kernels, given, factors[best]
+                    weight, layer.bias, rounding(scaling, factors[best]), used, given, factors[best]
                 )
                 options.append(Option(recipe, errors[best]))
     return found

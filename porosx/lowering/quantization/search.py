@@ -138,7 +138,7 @@ class Search:
         self._gains: dict[str, list[float]] = {}
         chained = {}
         for one in self._open():
-            key, found = one.layer.key, [timer.speedup(one.layer, option.recipe) for option in one.options]
+            key, found = one.layer.key, [timer.speedup(one.layer, option) for option in one.options]
             gains = self._gains[key] = [0.0 if isinstance(gain, str) else gain for gain in found]
             if gains[0] >= LEAST_GAIN:
                 choice.levels[key] = 0

@@ -17,6 +17,7 @@ from porosx.engines import Engine
 from porosx.ir.fake_tensors import fake_of
 from porosx.ir.quantization import CONV, FAKE_QUANTIZE, LINEAR
 from porosx.lowering.build import GraphSegment, build_segment
+from porosx.lowering.quantization.recipes import Option
 from porosx.passes.editing import aten
 from porosx.passes.quantizable import Quantizable
 from porosx.passes.quantize import Recipe
@@ -54,13 +55,14 @@ class LayerTimer:
         self._engine, self._one_row = engine, one_row
         self._known: dict[Hashable, float | str] = {}
 
-    def speedup(self, layer: Quantizable, recipe: Recipe) -> float | str:
+    def speedup(self, layer: Quantizable, option: Option) -> float | str:
         """Or why the engine cannot run the recipe."""
         shapes = ir.shape_range(layer.input)
         if shapes is None or 0 in shapes.opt:
             return "its input is empty, or has a size with no bound"
         shape = (1, shapes.opt[-1]) if self._one_row else shapes.opt
-        key = (shape, recipe.weight.shape, repr(layer.window), recipe.input.scaling)
+        recipe = option.recipe
+        key = (shape, recipe.weight.shape, repr(layer.window), recipe.input.scaling, option.is_narrow)
         if key not in self._known:
             self._known[key] = self._measure(layer, recipe, shape)
         return self._known[key]
