@@ -105,10 +105,12 @@ def measure(case: Case, arguments: argparse.Namespace) -> list[dict[str, Any]]:
     models: dict[str, Model] = {}
     notes = {}
     for engine in arguments.engine:
-        for format in [None] * arguments.speed + arguments.format:
+        budgets = [(format, one) for format in arguments.format for one in (None, *arguments.tolerance)]
+        for format, tolerance in [(None, None)] * arguments.speed + budgets:
             data = {"quantize": format, "calibration": case.calibration} if format else {}
-            options = porosx.PorosOptions(engine=engine, cache_dir=None, **data)
-            name, start = f"porosx, {engine}, {format or 'fp32'}", time.perf_counter()
+            options = porosx.PorosOptions(engine=engine, cache_dir=None, tolerance=tolerance, **data)
+            name = f"porosx, {engine}, {format or 'fp32'}" + f", tolerance {tolerance}" * bool(tolerance)
+            start = time.perf_counter()
             models[name] = module = porosx.compile(case.model, [case.calibration[0]], options)
             layers = collections.Counter(layer.format for layer in module.report.quantization)
             counts = "".join(f"{count} {one}, " for one, count in layers.items())
@@ -134,6 +136,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"shell patterns of {', '.join(CASES)}")
     parser.add_argument("--format", nargs="+", default=["int8"])
     parser.add_argument("--engine", nargs="+", default=["onnxruntime"])
+    parser.add_argument("--tolerance", nargs="+", type=float, default=[], help="besides the default budget")
     parser.add_argument("--peers", action="store_true", help="add PyTorch's and ONNX Runtime's quantisers")
     parser.add_argument("--speed", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="folder for the results")

@@ -11,10 +11,10 @@ import torch
 
 from porosx.capture import Source
 from porosx.capture.stored_inputs import stored_inputs
-from porosx.frontends import compiler, generation, peers
+from porosx.frontends import compiler, generation, peers, quantizing
 from porosx.frontends.backend import backend
 from porosx.frontends.module import PorosModule
-from porosx.options import PorosOptions
+from porosx.options import PorosOptions, checked_options
 from porosx.report.report import Report
 from porosx.utils import atomic
 
@@ -34,7 +34,8 @@ def compile(
     if generation.is_for_steps(model, inputs):
         from porosx.frontends.generation.compiling import compile_steps  # It imports transformers.
 
-        return compile_steps(model, options)
+        steps, options = functools.partial(compile_steps, model), checked_options(options)
+        return quantizing.quantize_steps(steps, options) if options.quantize else steps(options)
     return compiler.compile(model, stored_inputs(model) if inputs is None else inputs, options)
 
 

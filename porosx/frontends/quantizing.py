@@ -20,6 +20,7 @@ from porosx.ir import quantization
 from porosx.ir.captured import Capture, Trace
 from porosx.lowering import Lowered, Lowerer
 from porosx.lowering.cache import EngineCache
+from porosx.lowering.quantization.budget import MetricBudget
 from porosx.lowering.quantization.calibration import Graphs
 from porosx.lowering.quantization.search import Outcome, Search
 from porosx.options import UNSAVED, PorosOptions
@@ -134,6 +135,28 @@ def quantize(
     return module, None
 
 
+def quantize_steps(compile: Callable[[PorosOptions], PorosModule], options: PorosOptions) -> PorosModule:
+    """A model that generates. Its steps keep to the tolerance, so the metric can only refuse the whole."""
+    if options.calibration is not None:
+        warn("calibration has no effect on generate(), whose steps are quantised without data")
+    module = compile(options)
+    source = module._compiled.source
+    if options.metric is None or source is None or module.report.precision != options.quantize:
+        return module
+    budget = MetricBudget(options, source.module, source.preserved)
+    check = budget.check(module)
+    module.stats.reset_calls()
+    if check.verdict != "mismatch":
+        module.report.notes.append(f"quantised within {budget}, {check.detail}")
+        return module
+    reason = f"{check.detail} in 8 bits, and the budget is {budget}"
+    plain = compile(options.replace(quantize=None, tolerance=None))
+    wide = plain.report.precision
+    plain.report.quantization = [LayerFormat(one.name, wide, reason) for one in module.report.quantization]
+    warn(f"{plain.report.model} is not quantised, since {reason}. A lower tolerance quantises fewer layers")
+    return plain
+
+
 def _build(
     job: Job, verifier: Verifier, known: list[str], capture: Capture, final: bool
 ) -> PorosModule | str:
@@ -165,7 +188,7 @@ def _conclude(outcome: Outcome, plain: Report, search: Search) -> None:
         check = dataclasses.replace(
             check, verdict="inconclusive", detail=f"unquantised, {plain.check.detail}"
         )
-    elif not calibration.held and search.budget.baseline is None:
+    elif not calibration.held and not search.budget.metric:
         detail = "within the budget, but no call was left that calibration had not used"
         check = dataclasses.replace(check, verdict="inconclusive", detail=detail)
     report.check, report.passes = check, plain.passes

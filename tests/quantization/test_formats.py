@@ -1,5 +1,6 @@
 """Each format on each engine, and what a quantised module can do."""
 
+import contextlib
 import pickle
 import weakref
 
@@ -122,21 +123,21 @@ def test_new_weights_are_quantised_too():
     assert module.stats.misses == 0
 
 
-def test_generate():
+@pytest.mark.parametrize("drop", [0.05, 0])
+def test_generate(drop):
     transformers = pytest.importorskip("transformers")
-    sizes = {
-        "n_layer": 1,
-        "n_head": 2,
-        "n_embd": 64,
-        "vocab_size": 64,
-        "bos_token_id": 0,
-        "eos_token_id": None,
-    }
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
-    module = porosx.compile(model, options={"quantize": "int8_weights"})
-    assert formats(module) == ["int8_weights"] * 5
+    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 64, "vocab_size": 64, "bos_token_id": 0}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, eos_token_id=None)).eval()
     given = {"input_ids": torch.tensor([[3, 9, 27]]), "max_new_tokens": 4, "pad_token_id": 0}
     given |= {"output_logits": True, "return_dict_in_generate": True}
-    got, expected = (torch.cat(one.generate(**given).logits) for one in (module, model))
-    assert 1e-4 < error(got, expected) < 0.05
+
+    def metric(module):
+        return 1 - error(*(torch.cat(one.generate(**given).logits) for one in (module, model)))
+
+    with contextlib.nullcontext() if drop else pytest.warns(porosx.PorosWarning, match="not quantised"):
+        module = porosx.compile(
+            model, None, {"quantize": "int8_weights", "metric": metric, "max_metric_drop": drop}
+        )
+    assert formats(module) == ["int8_weights" if drop else "fp32"] * 5
+    assert (0.95 < metric(module) < 0.9999) == bool(drop)
     assert (module.stats.engine_calls, module.stats.misses) == (4, 0)

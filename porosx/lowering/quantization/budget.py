@@ -50,32 +50,56 @@ def with_centred(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [*results, *(one - one.nan_to_num(0, 0, 0).mean(-1, keepdim=True) for one in rows)]
 
 
+class MetricBudget:
+    """The user's metric, and how far it may drop from that of `original`."""
+
+    def __init__(self, options: PorosOptions, original: Any, preserved: Callable[[], Any]) -> None:
+        self._metric: Any = options.metric
+        self._drop, self._preserved = options.max_metric_drop, preserved
+        with preserved():
+            self._baseline = score(self._metric, original, "the original model")
+        if math.isinf(self._baseline):
+            raise OptionError(
+                f"metric gave {self._baseline} on the original model, so no drop can be measured"
+            )
+
+    def __str__(self) -> str:
+        return f"a drop of {100 * self._drop:.3g}% from a metric of {self._baseline:.6g}"
+
+    def check(self, module: Any) -> Check:
+        with self._preserved():
+            value = score(self._metric, module, "a quantised model")
+        misses, baseline = module.stats.misses, self._baseline
+        if not module.stats.engine_calls:
+            cause = "its calls differ from what was compiled" if misses else "it never calls the module"
+            raise OptionError(
+                f"metric does not measure the quantised model, since {cause}. Have it call the module "
+                "with inputs like the examples, or compile for a range that covers them"
+            )
+        if value < baseline - self._drop * abs(baseline):
+            return Check("mismatch", detail=f"the metric is {value:.6g}")
+        detail = f"by the metric alone, which is {value:.6g} against the original's {baseline:.6g}"
+        if misses:
+            detail += f"; {misses:,} of its calls missed the engines, and ran the original"
+        return Check("inconclusive" if misses > module.stats.engine_calls else "verified", detail=detail)
+
+
 class Budget:
     def __init__(self, options: PorosOptions, graphs: Graphs, original: Any, calls: Sequence[Call]) -> None:
         """`original` is what the metric is given for its baseline, and `calls` are held out."""
         self._options, self._graphs, self._calls = options, graphs, calls
-        self.baseline = None
-        if options.metric is not None:
-            with graphs.preserved():
-                self.baseline = score(options.metric, original, "the original model")
-            if math.isinf(self.baseline):
-                raise OptionError(
-                    f"metric gave {self.baseline} on the original model, so no drop can be measured"
-                )
+        self.metric = None if options.metric is None else MetricBudget(options, original, graphs.preserved)
 
     def __str__(self) -> str:
-        options = self._options
-        if self.baseline is not None:
-            return f"a drop of {100 * options.max_metric_drop:.3g}% from a metric of {self.baseline:.6g}"
-        return f"a relative error of {options.tolerance or DEFAULT_TOLERANCE:.3g}"
+        return str(self.metric or f"a relative error of {self._options.tolerance or DEFAULT_TOLERANCE:.3g}")
 
     def compared(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The tensors whose errors count."""
-        return list(results) if self._options.tolerance and self.baseline is None else with_centred(results)
+        return list(results) if self._options.tolerance and not self.metric else with_centred(results)
 
     def check(self, module: Any) -> Check:
         """A mismatch if the compiled `module` is over the budget."""
-        return self._by_error(module) if self.baseline is None else self._by_metric(module, self.baseline)
+        return self.metric.check(module) if self.metric else self._by_error(module)
 
     @functools.cached_property
     def _expected(self) -> list[list[torch.Tensor]]:
@@ -111,24 +135,6 @@ class Budget:
             detail += ", but the error is too large to tell their results apart"
             return Check("inconclusive", error, bound, detail)
         return Check("verified", error, bound, detail)
-
-    def _by_metric(self, module: Any, baseline: float) -> Check:
-        with self._graphs.preserved():
-            value = score(self._options.metric, module, "a quantised model")  # type: ignore[arg-type]
-        misses = module.stats.misses
-        if not module.stats.engine_calls:
-            cause = "its calls differ from what was compiled" if misses else "it never calls the module"
-            raise OptionError(
-                f"metric does not measure the quantised model, since {cause}. Have it call the module "
-                "with inputs like the examples, or compile for a range that covers them"
-            )
-        detail = f"the metric is {value:.6g}"
-        if value < baseline - self._options.max_metric_drop * abs(baseline):
-            return Check("mismatch", detail=detail)
-        detail = f"by the metric alone, which is {value:.6g} against the original's {baseline:.6g}"
-        if misses:
-            detail += f"; {misses:,} of its calls missed the engines, and ran the original"
-        return Check("inconclusive" if misses > module.stats.engine_calls else "verified", detail=detail)
 
     def harm(self, got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
         """A squared error, so that the harms of several layers add up."""
