@@ -16,7 +16,8 @@ def leave_training_mode(module: nn.Module, name: str) -> str | None:
     # An exported graph has the flag set, and never reads it.
     exported = {part for one in module.modules() if _is_exported(one) for part in one.modules()}
     # Nor do the layers that PyTorch's quantisers have just made.
-    unread = exported | {one for one in module.modules() if ".quantized." in type(one).__module__}
+    quantized = (one for one in module.modules() if ".quantized." in type(one).__module__)
+    unread = exported | {part for one in quantized for part in one.modules()}
     parts = [part for part in module.modules() if getattr(part, "training", False)]
     if any(part not in exported for part in parts) and not exported:
         module.eval()

@@ -247,7 +247,7 @@ class _Job:
             report.notes += lowerer.notes
             if len(used := {segment.engine for segment in report.segments} - {TORCH}) == 1:
                 (report.engine,) = used
-            for trace, one in zip(stored, lowered[0], strict=False):
+            for trace, one in zip(stored, lowered[0] if stored else (), strict=False):
                 cast(Program, one.program).trace = trace
             if self.options.require_full_compilation:
                 require_full(report.segments)

@@ -56,6 +56,12 @@ def test_else_the_result_is_not_quantised_with_one_warning(slow, options, cause,
     assert module.stats.engine_calls == 1
 
 
+def test_data_whose_squares_overflow():
+    with pytest.warns(porosx.PorosWarning, match="not quantised"):
+        module = quantized(mlp(), [torch.randn(4, 32), *(one * 1e30 for one in batches())])
+    assert all("huge" in layer.reason for layer in module.report.quantization)
+
+
 def failing():
     yield torch.randn(4, 32)
     raise OSError("the disk is gone")
@@ -68,6 +74,7 @@ def failing():
         ({"calibration": [torch.zeros(0, 32)]}, "calibration"),
         ({"calibration": [torch.randn(4, 32), torch.randn(4, 31)]}, "item 1 of calibration does not fit"),
         ({"calibration": [torch.ones(4, 32, dtype=torch.int64)]}, "int64"),
+        ({"calibration": torch.utils.data.TensorDataset(torch.randn(4, 32))}, "Give a DataLoader"),
         ({"calibration": ["a sentence"]}, "it is a str without a tensor"),
         ({"calibration": "data.pt"}, "an iterable of calls"),
         ({"calibration": [torch.full((4, 32), math.nan)]}, "holds NaN"),

@@ -141,3 +141,10 @@ def test_generate(drop):
     assert formats(module) == ["int8_weights" if drop else "fp32"] * 5
     assert (0.95 < metric(module) < 0.9999) == bool(drop)
     assert (module.stats.engine_calls, module.stats.misses) == (4, 0)
+
+
+@pytest.mark.parametrize("shape", [(64, 32), (2, 32, 32)])
+def test_a_layer_before_a_relu_gets_the_integer_kernel_too(shape, tmp_path):
+    module = quantized(mlp().append(nn.ReLU6()).eval(), batches(shape=shape))
+    assert all("calibrated" in layer.reason for layer in module.report.quantization)
+    assert fused_ops(module, tmp_path).count("QGemm") == 2

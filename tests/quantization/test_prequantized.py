@@ -77,6 +77,20 @@ def test_quantize_dynamic(scheme, form, engine, tmp_path):
         assert error(module(x), other(x)) < 5e-3
 
 
+def test_a_quantised_recurrent_layer_stays_in_pytorch():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.GRU(8, 8)
+
+        def forward(self, x):
+            return self.layer(x)[0]
+
+    model, x = quantization.quantize_dynamic(Recurrent().eval()), torch.randn(3, 2, 8)
+    with pytest.warns(porosx.PorosWarning, match="nothing was lowered"):
+        assert torch.equal(porosx.compile(model, x)(x), model(x))
+
+
 def test_the_layers_of_an_onnx_file(tmp_path):
     graph = """g (float[8, 8] x) => (float[8, 8] y) {
         q = QuantizeLinear(x, step)

@@ -31,7 +31,10 @@ def read_calls(data: Any, name: str, binder: Binder, signatures: Sequence[Signat
             if pieces and not any(signature.mismatch(piece, signature.structure) for piece in pieces):
                 yield from (Call.unflatten(piece, signature.structure).clone() for piece in pieces)
                 break
-            problem = problem or f"{mismatch}. Give data like the examples, or a range that covers it"
+            advice = "Give data like the examples, or a range that covers it"
+            if isinstance(data, torch.utils.data.Dataset):
+                advice = "Give a DataLoader, which makes batches of a Dataset's items"
+            problem = problem or f"{mismatch}. {advice}"
         else:
             wanted = ", ".join(spec.name for spec in signatures[-1].tensors)
             problem = problem or f"it is a {type(item).__name__} without a tensor for each of {wanted}"

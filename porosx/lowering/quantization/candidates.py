@@ -22,6 +22,8 @@ from porosx.verify.measure import relative_error
 
 _RANKING_FLOPS, _LEAST_RUNS = 4e12, 12
 """A larger model has its layers tried in runs of several, which share the harm by their own errors."""
+_LARGEST = 1e15
+"""The sums of squares of larger values would overflow."""
 _ROWS_FOR_A_RANGE = 256
 """Fewer say too little of how far a linear layer's input can go."""
 _COST_OF_NEXT_OPTION = 0.25
@@ -59,8 +61,8 @@ def add_options(
     for one in candidates:
         layer = one.layer
         given, result = calibration.inputs.get(layer.key), calibration.results.get(layer.key)
-        if not all(bool(ranges.peaks.isfinite().all()) for ranges in (given, result) if ranges):
-            one.obstacle = "its input or its result is not finite on the calibration data"
+        if not all(bool((ranges.peaks < _LARGEST).all()) for ranges in (given, result) if ranges):
+            one.obstacle = "its input or its result is huge or not finite on the calibration data"
         elif format == "int8_weights":
             one.options = [recipes.for_weights(layer, given, kernels)]
         elif given is None or (layer.is_convolution and result is None):

@@ -30,7 +30,7 @@ from porosx.report.records import Check
 LEAST_GAIN = 1.05
 """A layer that gains less gains nothing that a brief timing can tell."""
 MOST_LOSS = 1.1
-"""A whole model that takes so much longer is slower, and not just unlucky in its timing."""
+"""8-bit weights are for decoding, so the last example may take so much longer with them."""
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Search:
         self.choice = Choice()
         self._keep_faster()
         if not self.choice.levels:
-            return "no layer is faster in 8 bits" if self._open() else "it has no layer that can be"
+            return "no layer is faster in 8 bits" if self._open() else "no layer can go from floats to 8 bits"
         outcome = self._meet_budget() or self._finish()
         if self.cache and isinstance(outcome, Outcome):
             self.cache.put_pieces(key, [json.dumps(dataclasses.asdict(self.choice)).encode()], None, Check())
@@ -208,7 +208,8 @@ class Search:
             return f"its engines miss the budget: {check.detail}"
         self.stage("timing")
         speedup = self._speedup(self.plain, module)
-        if speedup < 1 / MOST_LOSS and (speedup := self._speedup(self.plain, module)) < 1 / MOST_LOSS:
+        least = 1 / MOST_LOSS if self.format == "int8_weights" else 1.0
+        if speedup < least and (speedup := self._speedup(self.plain, module)) < least:
             return f"as a whole it would run at {speedup:.2f} times the speed on the last example"
         return Outcome(module, check, speedup)
 

@@ -115,7 +115,13 @@ def quantized_linear(x: Value, weight: Value, weight_scale: Value, bias: Value |
     shape = op.Concat(op.Shape(x, end=-1), vector([channels]), axis=0)
     if rounding.scaling == "static":
         result = op.Gemm(_static(rows, rounding), wide, _whole_bias(bias, weight_scale, rounding), transB=1)
-        return op.Reshape(result, shape, allowzero=1)
+        # Nor does it before a ReLU, so a matrix gets a reshape that is not taken for needless.
+        is_matrix = len(sizes(x)) == 2
+        return (
+            op.Reshape(result, vector([-1, channels]))
+            if is_matrix
+            else op.Reshape(result, shape, allowzero=1)
+        )
     steps, step = _in_steps(rows, rounding)
     result = op.Gemm(_static(steps, _WHOLE_STEPS._replace(format=rounding.format)), wide, transB=1)
     result = op.Reshape(op.Mul(result, step), shape, allowzero=1)
