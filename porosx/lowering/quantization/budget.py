@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -54,7 +54,7 @@ class MetricBudget:
     """The user's metric, and how far it may drop from that of `original`."""
 
     def __init__(self, options: PorosOptions, original: Any, preserved: Callable[[], Any]) -> None:
-        self._metric: Any = options.metric
+        self._metric = cast(Callable[[Any], Any], options.metric)
         self._drop, self._preserved = options.max_metric_drop, preserved
         with preserved():
             self._baseline = score(self._metric, original, "the original model")

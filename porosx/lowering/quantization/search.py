@@ -29,6 +29,8 @@ from porosx.report.records import Check
 
 LEAST_GAIN = 1.05
 """A layer that gains less gains nothing that a brief timing can tell."""
+LEAST_SHARED_GAIN = 1.01
+"""Of the whole model, of which the layers in question may be a small part."""
 MOST_LOSS = 1.1
 """8-bit weights are for decoding, so the last example may take so much longer with them."""
 
@@ -151,7 +153,7 @@ class Search:
         if chained and len(chained) + len(choice.levels) > 1:
             self.stage("timing the layers together")
             both = [self._module(levels, False) for levels in (choice.levels, choice.levels | chained)]
-            if not any(isinstance(one, str) for one in both) and self._speedup(*both) >= LEAST_GAIN:
+            if not any(isinstance(one, str) for one in both) and self._speedup(*both) >= LEAST_SHARED_GAIN:
                 choice.levels |= chained
                 choice.reasons |= dict.fromkeys(chained, "faster together with its neighbours")
 
