@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import collections
 import copy
+import itertools
 import statistics
 import tempfile
 import time
@@ -25,7 +26,7 @@ from benchmarks.accuracy import relative_error
 from benchmarks.quantization_cases import CASES, Case
 
 Model = Callable[..., Tensor]
-_TURNS = 15
+_TURNS = 11
 
 
 def pytorch_int8(case: Case) -> Iterator[tuple[str, Model]]:
@@ -90,11 +91,12 @@ def in_turns(models: list[Model], call: tuple[Tensor, ...]) -> list[float]:
     """Each model's median milliseconds. A turn starts when the last model's threads have stopped spinning."""
 
     def turn(model: Model) -> float:
-        time.sleep(0.1)
-        model(*call)
-        start = time.perf_counter()
-        model(*call)
-        return 1e3 * (time.perf_counter() - start)
+        time.sleep(0.3)
+        ends = [time.perf_counter()]
+        while len(ends) < 3 or ends[-1] - ends[0] < 0.2:
+            model(*call)
+            ends.append(time.perf_counter())
+        return 1e3 * statistics.median(after - before for before, after in itertools.pairwise(ends[1:]))
 
     turns = [list(map(turn, models)) for _ in range(_TURNS)]
     return list(map(statistics.median, zip(*turns, strict=True)))
