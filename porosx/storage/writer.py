@@ -110,7 +110,8 @@ class _Writer:
             reasons = "; ".join(list(dict.fromkeys(op.reason for op in self.shell.ops))[::-1][:5])
             raise FileError(
                 f"{self.name} cannot be saved, because a file holds no Python: {reasons}. "
-                "Make that code scriptable or exportable, or compile and save the children on their own"
+                "Make that code scriptable or exportable (report.notes has what stopped each), "
+                "or compile and save the children on their own"
             )
         for signature in self.compiled.signatures:
             for path, part in argument_paths(signature.structure, self.compiled.binder.names):
