@@ -97,6 +97,7 @@ def test_an_engine_that_cannot_be_refitted_is_rebuilt_and_the_report_says_so(eng
     for one in (module, loaded):
         assert f"{engine} engines were rebuilt, since" in notes(one)
         assert one.report.check.verdict == "verified"
+        assert all("whole model" not in segment.check.detail for segment in engines(one))
     for one in (module, with_model):
         assert_near(one(x[:3]), new(x[:3]), 1e-2)
 
@@ -297,6 +298,17 @@ def test_a_change_made_through_the_module_is_compiled_in_too():
     module.norm.eps = model.norm.eps = 3.0
     module.load_state_dict(model.state_dict())
     assert_serves(module, model, x)
+
+
+def test_an_exported_program_takes_the_keys_of_its_model_and_its_own():
+    old, new, x = Net(), Net(), image()
+    module = compiled(torch.export.export(old, (x,)), None)
+    own = module.state_dict()
+    for one in (reloaded(module), module):
+        assert tuple(one.load_state_dict(new.state_dict() | {"other": x}, strict=False)) == ([], ["other"])
+        assert_serves(one, new, x)
+        one.load_state_dict(own)
+        assert_serves(one, old, x)
 
 
 def test_a_parent_loads_its_compiled_child():

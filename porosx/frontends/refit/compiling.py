@@ -21,7 +21,7 @@ from porosx.engines.selection import choose_engine
 from porosx.errors import PorosError, RefitError, summary, warn
 from porosx.frontends import compiler
 from porosx.frontends.refit.examples import examples_of
-from porosx.frontends.refit.state import Loaded, into_model, into_weights, listing
+from porosx.frontends.refit.state import Loaded, listing, load
 from porosx.ir.captured import Capture, Region, Trace
 from porosx.lowering import Lowerer
 from porosx.lowering.refit import NOTE
@@ -62,7 +62,7 @@ def with_state(
     if refusal := _why_no_weights_fit(old):
         raise RefitError(refusal)
     with working_on(compiled):
-        loaded = (into_model if compiled.source else into_weights)(compiled, state, strict)
+        loaded = load(compiled, state, strict)
         change = change or loaded.beyond_weights
         if not loaded.changed and not change:
             return None, loaded
@@ -108,7 +108,7 @@ def _why_capture_again(old: Bundle, changed: Sequence[str]) -> str | None:
 
 
 def _refitted(old: Bundle, loaded: Loaded) -> Bundle:
-    """Only the result is checked. If that fails, each step is checked and mended as in `compile`."""
+    """Where the plans are kept, only the result is checked. If that fails, all is as in `compile`."""
     compiled, source = old.compiled, loaded.source
     stored: list[Any] = [program.trace for program in compiled.programs]
     if absent := [name for trace in stored for name in trace.names if name not in loaded.named]:
@@ -149,10 +149,10 @@ def _refitted(old: Bundle, loaded: Loaded) -> Bundle:
         trace.examples = list(fits)
     capture = Capture(old.report.route, [Region("forward", traces, original)], original)
     verifier = Verifier(old.options, compiled.device, capture, calls, keep_state)
-    new = _lowered(old, loaded, verifier, checked=False)
+    new = _lowered(old, loaded, verifier, afresh=False)
     if new.report.check.verdict == "mismatch":
         del new
-        new = _lowered(old, loaded, verifier, checked=True)
+        new = _lowered(old, loaded, verifier, afresh=True)
     return _accepted(old, new)
 
 
@@ -163,11 +163,14 @@ def _interpret(traces: Sequence[Trace], *args: Any, **kwargs: Any) -> Any:
     return unflatten(ir.execute(trace.graph, tensors), trace.outputs)
 
 
-def _lowered(old: Bundle, loaded: Loaded, verifier: Verifier, *, checked: bool) -> Bundle:
+def _lowered(old: Bundle, loaded: Loaded, verifier: Verifier, *, afresh: bool) -> Bundle:
     compiled, capture, device = old.compiled, verifier.captured, old.compiled.device
+    first = choose_engine(old.options, device)
+    # A new build is checked by itself, since a call of the whole model may run its standby instead.
+    checked = afresh or not (isinstance(first, str) or first.refittable)
     options = old.options.replace(verify=checked and old.options.verify)
     lowerer = Lowerer(options, device, choose_engine(options, device), verifier, None, lambda stage: None)
-    lowerer.previous = () if checked else compiled.programs
+    lowerer.previous = () if afresh else compiled.programs
     report = copy.deepcopy(old.report)
     labels, report.segments, report.passes = list(dict.fromkeys(s.region for s in report.segments)), [], []
     lowered, programs = [], list[Program]()

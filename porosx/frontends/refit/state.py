@@ -21,6 +21,8 @@ from porosx.runtime.compiled import Compiled
 from porosx.storage.weights import digest_of
 
 _MOST_NAMED = 5
+_PROGRAM = "program."
+"""What `ProgramModule` puts before the keys of an `ExportedProgram`."""
 
 
 class Loaded(NamedTuple):
@@ -45,6 +47,20 @@ def copy_of(compiled: Compiled) -> Source:
     source = Source(model, old.name)
     source.reads = old.reads
     return source
+
+
+def load(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Loaded:
+    """An exported program also takes the keys of the model that it was exported from."""
+    into = into_model if compiled.source else into_weights
+    own = compiled.source.module.state_dict() if compiled.source else compiled.weights
+    is_program = own and all(key.startswith((_PROGRAM, UNLISTED)) for key in own)
+    if not is_program or any(key.startswith(_PROGRAM) for key in state):
+        return into(compiled, state, strict)
+    loaded = into(compiled, {_PROGRAM + key: value for key, value in state.items()}, strict)
+    missing, unexpected = (
+        [key.removeprefix(_PROGRAM) for key in keys] for keys in (loaded.missing, loaded.unexpected)
+    )
+    return loaded._replace(missing=missing, unexpected=unexpected)
 
 
 def into_model(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Loaded:
