@@ -38,6 +38,6 @@ def test_a_sentence_transformer_encodes_in_the_engines(tokenizer, tmp_path):
     transformers.BertModel(transformers.BertConfig(**SIZES)).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     model, texts = library.SentenceTransformer(str(tmp_path), device="cpu"), ["good film", "bad bad film"]
-    module = compiled(model, (model.preprocess(texts),))
+    module = compiled(model.eval(), (model.preprocess(texts),))
     torch.testing.assert_close(module.encode(texts), model.encode(texts))
     assert (module.stats.engine_calls, module.stats.misses) == (1, 0)

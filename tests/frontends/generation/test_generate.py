@@ -2,7 +2,10 @@
 
 import copy
 import os
+import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -229,10 +232,22 @@ def test_explain_builds_nothing():
     assert report.coverage == 1 and report.compile_seconds is None
 
 
-def test_a_pipeline_generates_in_the_engines(compiled_once):
-    model, module = compiled_once("llama")
+@pytest.fixture
+def tokenizer():
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{index}" for index in range(59))]
-    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary)})
+    return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary)})
+
+
+def test_the_example(tokenizer, tmp_path, monkeypatch, capsys):
+    for part in (tiny("gpt2"), tokenizer):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["generate.py", "w1 w2", "--model", str(tmp_path), "--tokens", "4"])
+    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "generate.py"))
+    assert "same greedy tokens: True; engine calls: 8" in capsys.readouterr().out
+
+
+def test_a_pipeline_generates_in_the_engines(compiled_once, tokenizer):
+    model, module = compiled_once("llama")
     got, expected = (
         transformers.pipeline("text-generation", model=one, tokenizer=tokenizer, device="cpu")(
             "w1 w2", max_new_tokens=NEW, do_sample=False
