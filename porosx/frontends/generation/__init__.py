@@ -22,9 +22,14 @@ def is_pretrained(model: Any) -> bool:
     return isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
+def _has_steps(model: Any) -> bool:
+    """Earlier releases have other classes for the cache, so the modules here cannot even be imported."""
+    return is_pretrained(model) and int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
+
+
 def is_for_steps(model: Any, inputs: Any) -> bool:
     """Whether `compile(model, inputs)` means the model's step: it has no examples, or they hold a cache."""
-    if not is_pretrained(model):
+    if not _has_steps(model):
         return False
     if inputs is None:
         return bool(model.can_generate())
@@ -36,7 +41,7 @@ def is_for_steps(model: Any, inputs: Any) -> bool:
 
 def generator_of(compiled: Compiled, report: Report, options: PorosOptions, stats: Stats) -> Generator | None:
     model: Any = compiled.source and compiled.source.module
-    if not is_pretrained(model) or (compiled.signatures and not model.can_generate()):
+    if not _has_steps(model) or (compiled.signatures and not model.can_generate()):
         return None
     from porosx.frontends.generation.generator import Generator
 

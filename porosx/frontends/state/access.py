@@ -99,7 +99,7 @@ class ModelAccess:
                         misses = module.stats.misses  # type: ignore[union-attr]
                         try:
                             return call.run(generator.generate)
-                        finally:  # To give hidden states, transformers leaves hooks on the model.
+                        finally:  # In PyTorch the model may assign to itself, as dynamic RoPE does.
                             watch.after_call(module.stats.misses != misses)  # type: ignore[union-attr]
         if why:
             redirect.warn_once(f"{name}() is not accelerated, and runs in PyTorch: {why}")

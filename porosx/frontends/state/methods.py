@@ -125,7 +125,7 @@ def is_method(value: Any) -> bool:
 def why_not_accelerated(model: Any, name: str, method: Any) -> str | None:
     """For a method whose calls of the model cannot reach the engines."""
     if name == "generate" and hasattr(model, "generation_config"):
-        return "its steps pass a key-value cache"
+        return "that takes a model of transformers 5 or later, and not a wrapper around one"
     if isinstance(method, torch.ScriptMethod):
         calls = cast(Any, method.graph).findAllNodes("prim::CallMethod")
         own = {call.s("name") for call in calls if call.inputsAt(0).node().kind() == "prim::Param"} - {name}

@@ -24,6 +24,8 @@ from porosx.runtime.compiled import Compiled
 
 _WORTH_RELEASING = 16  # So many objects are checked in a few microseconds.
 _CALLS_BEFORE_RELEASING = 8
+_OUTPUT_HOOKS = "transformers.utils.output_capturing"
+"""The first call that asks for hidden states leaves hooks from there. They do nothing in other calls."""
 _DEFERRED = (collections.abc.Iterator, collections.abc.Awaitable, contextlib.AbstractContextManager)
 
 
@@ -245,7 +247,7 @@ class Watch:
             container.changed.add(key)
 
     def _equivalent(self, old: Any, new: Any) -> bool:
-        if old is new:
+        if old is new or (old is MISSING and inspect.isfunction(new) and new.__module__ == _OUTPUT_HOOKS):
             return True
         if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
             record = self._tensors.get(id(old))

@@ -162,6 +162,21 @@ def test_what_is_not_accelerated_gives_the_same_with_one_warning(
     assert len(porosx_warnings(caught)) == 1 and module.stats.engine_calls == 2 * engine_calls
 
 
+def test_a_call_that_asks_for_hidden_states_slows_no_other_that_overlaps_it(compiled_once):
+    module = copy.deepcopy(compiled_once("gpt2")[1])
+
+    def meanwhile(tokens, scores):
+        module.generate(**prompts(), max_new_tokens=NEW)
+        return scores
+
+    with pytest.warns(PorosWarning, match="output_hidden_states"):
+        module.generate(
+            **prompts(), max_new_tokens=1, output_hidden_states=True, logits_processor=[meanwhile]
+        )
+    module.generate(**prompts(), max_new_tokens=NEW)
+    assert (module.stats.engine_calls, module.stats.misses) == (2 * NEW, 1)
+
+
 def test_a_model_with_another_kind_of_cache_runs_in_pytorch():
     model = tiny("mamba")
     with pytest.warns(PorosWarning, match=r"generate\(\) is not accelerated.*cache") as caught:
@@ -169,6 +184,15 @@ def test_a_model_with_another_kind_of_cache_runs_in_pytorch():
     assert len(porosx_warnings(caught)) == module.stats.misses == 1
     with pytest.raises(porosx.PorosError, match=r"require_full_compilation.*cache"):
         porosx.compile(model, options=PorosOptions(require_full_compilation=True))
+
+
+def test_an_earlier_transformers_generates_in_pytorch(monkeypatch):
+    model = tiny("gpt2", num_hidden_layers=0)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.46.0")
+    options = PorosOptions(verify=False, unconst_ops_thres=0)
+    module = porosx.compile(model, prompts() | {"use_cache": False}, options)
+    with pytest.warns(PorosWarning, match=r"not accelerated.*transformers 5"):
+        assert torch.equal(*both(model, module, **prompts(), use_cache=False))
 
 
 def test_a_decode_step_that_differs_from_the_graph_is_caught():
