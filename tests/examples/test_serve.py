@@ -144,6 +144,7 @@ def test_new_weights_are_taken_while_it_answers_and_bad_ones_are_not(service):
         (service.folder / "next").replace(service.folder / "new.safetensors")
 
     old, new, body = service.model, Tagger(), sample()
+    new.head.bias += 1  # Both may have been drawn from the same seed.
     publish(new.state_dict() | {"head.bias": torch.zeros(4)})
     until(lambda: "kept the old weights" in service.log.read_text())
     publish(new.state_dict() | {"head.bias": torch.full((3,), torch.nan)})

@@ -74,7 +74,7 @@ def test_fifty_rising_lengths_compile_at_most_three_times(device, compiles, dyna
     assert (2, 300) in compiles.ranges[-1]  # The table of positions ends there.
 
 
-def test_a_declared_range_is_compiled_once_and_weights_are_never_stale(compiles):
+def test_a_declared_range_is_compiled_once_and_weights_are_never_stale(compiles, monkeypatch):
     model = Encoder()
     fast = torch.compile(model, backend=backend)
     first = text(20)
@@ -83,8 +83,16 @@ def test_a_declared_range_is_compiled_once_and_weights_are_never_stale(compiles)
     for args in [first, *map(text, random.Random(0).sample(range(4, 101), 47)), text(4), text(100)]:
         compiles.check(fast, model, *args)
     assert compiles.ranges == [{(4, 100)}]
+    refit = porosx.PorosModule.load_state_dict
+
+    def counted(module, state):
+        refit(module, state)
+        compiles.stats.append(module.stats)
+
+    monkeypatch.setattr(porosx.PorosModule, "load_state_dict", counted)
     model.out.weight.data.neg_()
     compiles.check(fast, model, *text(33))
+    assert len(compiles.ranges) == 1
 
 
 def test_a_call_beyond_the_model_raises_its_error_and_loses_nothing(compiles):
