@@ -171,4 +171,5 @@ def test_the_triton_engine_takes_a_range(compiles):
     fast = torch.compile(model, backend=backend, dynamic=True, options=options)
     for rows in (4, 9):
         compiles.check(fast, model, torch.randn(rows, 32, device="cuda"))
-    assert [module.report.engine for module in compiles.modules] == ["triton"]
+    (module,) = compiles.modules
+    assert [part.engine for part in module().programs[0].parts] == ["triton"]
