@@ -56,6 +56,7 @@ def test_an_outlying_channel_is_smoothed_into_the_weights(shape):
     model, data = nn.Sequential(*layers).eval().requires_grad_(False), batches(shape=shape)
     model[0].weight[0] *= 200
     model[2].weight[:, 0] /= 200
+    model[0].bias[1:4] = -100  # Trained networks have channels that are never positive.
     module, x = quantized(model, data), torch.randn(shape)
     assert formats(module) == ["int8"] * 2
     assert "smoothed" in module.report.quantization[1].reason

@@ -42,7 +42,7 @@ class Ranges:
 
     @property
     def peaks(self) -> Tensor:
-        return self.high.maximum(-self.low)
+        return self.high.abs().maximum(self.low.abs())  # Never -0.0, which a quotient would turn into -inf.
 
     def rescale(self, factor: Tensor) -> None:
         """As if each channel had been multiplied by a positive factor."""
