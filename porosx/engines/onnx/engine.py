@@ -83,6 +83,13 @@ class OnnxEngine(Engine):
         return None
 
 
+def dense_input(tensor: torch.Tensor) -> torch.Tensor:
+    """NumPy copies it. After a copy by torch, OpenMP's threads would spin on the cores that the run needs."""
+    if tensor.is_contiguous() or tensor.dtype == torch.bfloat16:
+        return tensor.detach().contiguous()
+    return torch.from_numpy(tensor.numpy(force=True).copy())
+
+
 def _shown(shape: Sequence[Any]) -> str:
     """A size that varies is `?`, since its formula is in symbols that the user has never seen."""
     return f"[{', '.join(str(size) if str(size).isdigit() else '?' for size in shape)}]"

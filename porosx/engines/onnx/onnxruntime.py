@@ -17,7 +17,7 @@ from porosx.calls.signature import dtype_name
 from porosx.engines.base import Executable, Session
 from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.dtypes import ONNX_TYPES
-from porosx.engines.onnx.engine import OnnxEngine, shape_difference
+from porosx.engines.onnx.engine import OnnxEngine, dense_input, shape_difference
 from porosx.engines.onnx.fused_attention import fuse_attention
 from porosx.engines.onnx.saturation import SAFE_WEIGHT, saturates
 from porosx.errors import EngineError, OutOfProfileError, summary
@@ -112,7 +112,7 @@ class OnnxRuntimeExecutable(Executable):
     def run(
         self, tensors: Sequence[torch.Tensor], donated: Mapping[int, int] | None = None
     ) -> list[torch.Tensor]:
-        dense, session = [tensor.detach().contiguous() for tensor in tensors], self._session.get()
+        dense, session = list(map(dense_input, tensors)), self._session.get()
         try:
             if donated:
                 return self._run_in_place(session, dense, donated)

@@ -13,7 +13,7 @@ from torch import fx
 from porosx import ir
 from porosx.engines.base import Executable, Session
 from porosx.engines.onnx import export, plans
-from porosx.engines.onnx.engine import OnnxEngine, shape_difference
+from porosx.engines.onnx.engine import OnnxEngine, dense_input, shape_difference
 from porosx.engines.onnx.openvino_indices import check_indices
 from porosx.engines.onnx.openvino_limits import fits_int32, inexact
 from porosx.engines.onnx.saturation import SAFE_WEIGHT, saturates
@@ -139,7 +139,7 @@ class OpenVinoExecutable(Executable):
         return lambda tensors: self._run(request.get(), tensors)
 
     def _run(self, request: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        dense = [tensor.detach().contiguous() for tensor in tensors]
+        dense = list(map(dense_input, tensors))
         for index, (tensor, shape) in enumerate(zip(dense, self._shapes, strict=True)):
             if not shape.compatible(library().PartialShape(list(tensor.shape))):
                 raise OutOfProfileError(f"input {index} has the shape {list(tensor.shape)}, not {shape}")
@@ -203,7 +203,7 @@ def _to_tensor(tensor: torch.Tensor) -> Any:
 
 def _from_tensor(tensor: Any) -> torch.Tensor:
     """A copy, since the request writes its next result to the same memory."""
-    result = torch.from_numpy(tensor.data).clone()
+    result = torch.from_numpy(tensor.data.copy())
     return result.view(torch.bfloat16) if tensor.element_type == library().Type.bf16 else result
 
 
