@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.engines.onnx.broadcasts import raise_scalar_ranks
 from porosx.engines.onnx.plans import serialise
 from porosx.engines.onnx.scatters import expose_scatters
 from porosx.errors import EngineError, summary
@@ -47,6 +48,8 @@ def export(segment: fx.GraphModule, runtime: str, **metadata: str) -> bytes:
         for node in ir.outputs(segment):
             translator.add_output(translator.values[node], node.meta["val"])
     translator.simplify()
+    if runtime == "onnxruntime":
+        raise_scalar_ranks(translator.model)
     translator.model.metadata_props.update(metadata)
     expose_scatters(translator.model)
     return serialise(translator.model)

@@ -208,3 +208,28 @@ def test_constants_are_folded_so_that_runtimes_can_fuse():
     graph = graph_of(lambda x, w: F.hardtanh(F.conv2d(x, w), 0, 6), IMAGE, constants=[randn(4, 4, 1, 1)])
     model = onnx.load_from_string(OnnxRuntimeEngine(PorosOptions(), CPU).build(graph))
     assert {node.op_type for node in model.graph.node} <= {"Conv", "Clip", "Constant", "Identity"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "part", [slice(1, None), slice(None, -2), slice(-3, 99), slice(None), slice(1, None, 2)], ids=str
+)
+def test_a_write_to_a_slice_needs_no_scatter(engine, part, dynamic):
+    def function(x):
+        return torch.slice_scatter(x, x[..., part] * 2, -1, part.start, part.stop, part.step or 1)
+
+    graph = graph_of(function, IMAGE, ranges={0: {3: (6, 20)}} if dynamic else None)
+    assert (b"ScatterND" in engine.build(graph)) == bool(part.step)
+    for x in (IMAGE, randn(2, 4, 7, 13))[: 1 + dynamic]:
+        assert_runs(session_of(engine, graph), function, x)
+
+
+def test_a_scalar_takes_the_rank_of_a_column_for_onnx_runtime():
+    def function(x):
+        return 3 - x[..., :1] * 2, x.mean(-1, keepdim=True) + 0.5
+
+    engine, graph = OnnxRuntimeEngine(PorosOptions(), CPU), graph_of(function, IMAGE)
+    nodes = onnx.load_model_from_string(engine.build(graph)).graph.node
+    values = [one.attribute[0].t for one in nodes if one.op_type == "Constant"]
+    assert sorted(onnx.numpy_helper.to_array(one).item() for one in values if len(one.dims) == 4) == [2, 3]
+    assert_runs(session_of(engine, graph), function, IMAGE)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import torch
 from onnx_ir import DataType, Value
+from onnxscript.function_libs.torch_lib.ops.core import aten_slice_scatter
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
 from porosx.engines.onnx.ops.values import cast, is_float, op, sizes, translation, vector
@@ -57,6 +59,17 @@ def index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
     rank = len(sizes(x))
     along = op.Reshape(never_negative(index), vector([-1 if n == dim % rank else 1 for n in range(rank)]))
     return op.ScatterElements(x, op.Expand(along, op.Shape(source)), source, axis=dim)
+
+
+@translation(aten.slice_scatter.default)
+def slice_scatter(x: Value, source: Value, dim: int, start: Any, end: Any, step: Any) -> Value:
+    """torch.onnx's form transposes both tensors, and the result."""
+    source, start, axis = cast(source, x.dtype), 0 if start is None else start, dim % len(sizes(x))
+    if isinstance(step, Value) or step != 1:
+        return aten_slice_scatter(x, source, dim, start, end, step)
+    before = op.Slice(x, [0], vector([start]), [axis])
+    past = op.Add(*(op.Shape(one, start=axis, end=axis + 1) for one in (before, source)))
+    return op.Concat(before, source, op.Slice(x, past, [sys.maxsize], [axis]), axis=axis)
 
 
 @translation(aten.amax)
