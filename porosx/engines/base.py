@@ -109,6 +109,10 @@ class Engine(ABC):
         """The plan for `new`, which is `old` with other constants. An `EngineError` says why to build it."""
         raise NotImplementedError
 
+    def rebuild(self, plan: bytes, segment: fx.GraphModule) -> bytes:
+        """`build`, after `refit` has refused. It may reuse parts of `plan`, and prepare for more refits."""
+        return self.build(segment)
+
     def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
         """The plan for an ONNX model. `ranges` has its dynamic inputs by name. Raises `EngineError`."""
         raise NotImplementedError

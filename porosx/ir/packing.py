@@ -12,6 +12,7 @@ import torch
 from porosx.calls.signature import dtype_name
 from porosx.ir.aliasing import as_bytes
 from porosx.ir.fake_tensors import TensorMetadata
+from porosx.process import quiet
 
 
 def pack(data: Any, tensors: Sequence[torch.Tensor]) -> list[bytes | memoryview]:
@@ -30,7 +31,9 @@ def pack(data: Any, tensors: Sequence[torch.Tensor]) -> list[bytes | memoryview]
     return [json.dumps([data, layouts]).encode() + b"\n", *pieces, rest.getbuffer()]
 
 
-def unpack(packed: bytes) -> tuple[Any, list[torch.Tensor]]:
+@quiet()  # torch warns that bytes cannot be written.
+def unpack(packed: bytes, *, copy: bool = True) -> tuple[Any, list[torch.Tensor]]:
+    """Without `copy` the tensors are unaligned views of `packed`, good only for copying elsewhere."""
     start = packed.index(b"\n") + 1
     data, layouts = json.loads(packed[:start])
     end = start + sum(layout[-1] for layout in layouts if layout)
@@ -41,8 +44,8 @@ def unpack(packed: bytes) -> tuple[Any, list[torch.Tensor]]:
             tensors.append(next(others))
             continue
         dtype, shape, strides, length = layout
-        flat = torch.empty(length, dtype=torch.uint8, device="cpu")
-        flat.numpy().data[:] = memoryview(packed)[start : start + length]
+        flat = torch.frombuffer(packed, dtype=torch.uint8, count=length, offset=start)
+        flat = flat.clone() if copy else flat
         tensors.append(flat.view(getattr(torch, dtype)).as_strided(shape, strides))
         start += length
     return data, tensors

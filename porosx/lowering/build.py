@@ -38,6 +38,8 @@ class Built:
     seconds: float = 0.0
     cached: bool = False
     key: str = ""
+    care: str = ""
+    """`Engine.care` of the engine that built the plan, which may have been in another process."""
     standby: Built | None = None
     """For the shapes that this engine has not prepared."""
 
@@ -53,6 +55,10 @@ class Buildable(Protocol):
 
     def weights(self) -> Sequence[torch.Tensor]:
         return ()
+
+    def kernel_cache(self) -> bytes | None:
+        """Kernels that a new plan is likely to need."""
+        return None
 
     def check(self, engine: Engine, session: Session, cached: bool) -> Check:
         """`cached` says that the plan came from the cache, and so is known to run."""
@@ -144,8 +150,7 @@ def build_segment(
     if cache and (entry is None or (not known and built.check.verdict != "unchecked")):
         kernels = built.executable.kernel_cache()
         if entry is None or len(kernels or b"") > len(entry.kernels or b""):
-            care = entry.check if entry else Check(detail=built.engine.care)
-            cache.put(key, Entry(built.plan, kernels, care))
+            cache.put(key, Entry(built.plan, kernels, Check(detail=built.care)))
         if examples_key:
             cache.put_verdict(key + place, examples_key + plan_digest(built.plan), built.check)
     built.key, built.seconds = key, time.perf_counter() - start
@@ -162,7 +167,7 @@ def _attempt(
             return passable or built
         check = built.check
         if check.verdict != "mismatch":
-            check.detail = check.detail or (entry.check.detail if entry else engine.care)
+            check.detail = check.detail or built.care
             if entry or passable or not segment.suggests_truncation(engine, check):
                 return min(passable or built, built, key=lambda one: one.check.error or 0.0)
             passable = built
@@ -178,7 +183,8 @@ def _attempt_with(
     try:
         plan = entry.plan if entry else segment.build(engine)
         stage = "load"
-        executable = engine.load_with(plan, segment.weights(), entry.kernels if entry else None)
+        kernels = entry.kernels if entry else segment.kernel_cache()
+        executable = engine.load_with(plan, segment.weights(), kernels)
         session = _on_poisoned_memory(executable, engine.device)
         stage = "run"
         check = known or segment.check(engine, session, entry is not None)
@@ -186,7 +192,8 @@ def _attempt_with(
         raise
     except Exception as error:  # An engine is foreign code, and so is a user's converter.
         return f"{engine.name} failed to {stage} it: {summary(error)}"
-    return Built(engine, plan, executable, check, cached=entry is not None)
+    care = entry.check.detail if entry else engine.care
+    return Built(engine, plan, executable, check, cached=entry is not None, care=care)
 
 
 def _on_poisoned_memory(executable: Executable, device: torch.device) -> Session:

@@ -71,6 +71,8 @@ class Lowerer:
     """Whether the graphs have been through the passes already."""
     previous: Sequence[Program] = ()
     """The same model with other weights, whose partitions and plans are kept where they fit."""
+    brief: bool = False
+    """Whether only what is built anew is checked here, since the caller checks the whole model."""
 
     def __post_init__(self) -> None:
         first = make_engine(self.options.engine, self.options, self.device)
@@ -183,7 +185,10 @@ class Lowerer:
         if isinstance(engine, str):
             return groups, [], []
         builder = Builder(engine, self.verifier if self.options.verify else None, self.cache, examples_key)
-        if self.previous and (kept := refit.refit(partitioner, builder, self.previous, samples, self.notes)):
+        kept = self.previous and refit.refit(
+            partitioner, builder, self.previous, samples, self.notes, brief=self.brief
+        )
+        if kept:
             self.notes += add_standbys(partitioner, builder, kept[1], samples, self.stage)
             return *kept, []
         bisector = Bisector(partitioner, builder, samples, self.stage)
@@ -232,7 +237,7 @@ class Lowerer:
             needs_dense=stride_dependent_inputs(trace.graph),
             views=trace.views,
         )
-        program.partition = refit.record(partitioner, groups)
+        program.partition = refit.record(partitioner, groups, [built for _, built in engines])
         return segments, program
 
     def _part(self, built: Built, graph: fx.GraphModule | None) -> Part:
@@ -255,7 +260,7 @@ class Lowerer:
         return subject, examples_key + "".join(plan_digest(built.plan) for built in engines)
 
     def _check(self, trace: Trace, program: Program, samples: Samples) -> Check:
-        if not self.options.verify:
+        if self.brief or not self.options.verify:
             return Check()
         self.stage("verifying")
         return self.verifier.graph(trace.graph, program.bind(lambda part: part.session()), samples)

@@ -11,13 +11,14 @@ import xxhash
 from torch import fx
 
 from porosx import ir
-from porosx.engines import Engine, make_engine
+from porosx.engines import Engine, Session, make_engine
 from porosx.errors import EngineError
 from porosx.ir.serialization import encode_argument
 from porosx.lowering.bisection import can_take
 from porosx.lowering.build import Builder, Built, GraphSegment, Samples, build_segment, prepare
 from porosx.partition import Fallback, Group, Partitioner, Piece
 from porosx.report.paths import shorten_in_text
+from porosx.report.records import Check
 from porosx.runtime.program import Part, Program
 
 NOTE = "refit: "
@@ -37,7 +38,7 @@ def structure(graph: fx.GraphModule) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(list(map(describe, positions)), default=str).encode())
 
 
-def record(partitioner: Partitioner, groups: Sequence[Group]) -> dict[str, Any]:
+def record(partitioner: Partitioner, groups: Sequence[Group], engines: Sequence[Built]) -> dict[str, Any]:
     """A partition as JSON. It holds what bisection and autotuning have found."""
     positions = {node: position for position, node in enumerate(partitioner.graph.graph.nodes)}
     return {
@@ -53,24 +54,37 @@ def record(partitioner: Partitioner, groups: Sequence[Group]) -> dict[str, Any]:
             ]
             for group in groups
         ],
+        "care": [built.care for built in engines],
     }
 
 
 @dataclass
 class _Refitted(GraphSegment):
     old: Part
+    before: fx.GraphModule | None
+    """The graph that the old plan was built from."""
+    brief: bool
+    """Whether a plan that takes the new weights goes unchecked."""
     refusal: str | None = None
 
     def build(self, engine: Engine) -> bytes:
-        try:
-            if not engine.refittable:
-                raise EngineError("they cannot be refitted")
-            if engine.version() != self.old.version or self.old.graph is None:
-                raise EngineError(f"the plan is for {self.old.version}")
-            return engine.refit(self.old.plan, self.old.graph, self.graph)
-        except EngineError as error:
-            self.refusal = str(error)
-        return super().build(engine)
+        if not engine.refittable:
+            self.refusal = "they cannot be refitted"
+        elif engine.version() != self.old.version or self.before is None:
+            self.refusal = f"the plan is for {self.old.version}"
+        else:
+            try:
+                return engine.refit(self.old.plan, self.before, self.graph)
+            except EngineError as error:
+                self.refusal = str(error)
+            return engine.rebuild(self.old.plan, self.graph)
+        return engine.build(self.graph)
+
+    def kernel_cache(self) -> bytes | None:
+        return self.old.executable.kernel_cache() if self.old.executable else None
+
+    def check(self, engine: Engine, session: Session, cached: bool) -> Check:
+        return Check() if self.brief and not self.refusal else super().check(engine, session, cached)
 
 
 def refit(
@@ -79,6 +93,8 @@ def refit(
     previous: Sequence[Program],
     samples: Samples,
     notes: list[str],
+    *,
+    brief: bool = False,
 ) -> tuple[list[Group], list[tuple[Piece, Built]]] | None:
     """The groups and their engines, or None if the graph has to be lowered afresh. `notes` says which."""
     digest, nodes = structure(partitioner.graph), list(partitioner.graph.graph.nodes)
@@ -92,18 +108,31 @@ def refit(
     ]
     first, runs = builder.engine, [group.nodes for group in groups if group.lowered]
     engines, lines = [], []
-    for part, (piece, values) in zip(
-        old.parts, prepare(partitioner, runs, samples, first.device), strict=True
-    ):
-        engine = first if part.engine == first.name else make_engine(part.engine, first.options, first.device)
-        segment = _Refitted(piece.graph, values if builder.verifier else list, builder.verifier, part)
-        usable = engine.unavailable() is None and can_take(partitioner, engine, piece.nodes)
-        built = build_segment(segment, engine, None) if usable else f"{engine.name} cannot take a segment now"
+
+    def refitted(segment: _Refitted, piece: Piece, care: str) -> Built | str:
+        name = segment.old.engine
+        engine = first if name == first.name else make_engine(name, first.options, first.device)
+        if engine.unavailable() or not can_take(partitioner, engine, piece.nodes):
+            return f"{name} cannot take a segment now"
+        engine = next((one for one in engine.more_exact(piece.graph) if one.care == care), engine)
+        built = build_segment(segment, engine, None)
+        why = built if isinstance(built, str) else segment.refusal
+        lines.append(
+            f"{NOTE}{name} engines " + (f"were rebuilt, since {why}" if why else "took the new weights")
+        )
+        return built
+
+    pieces, cares = prepare(partitioner, runs, samples, first.device), old.partition.get("care")
+    for part, (piece, values), care in zip(old.parts, pieces, cares or [""] * len(runs), strict=True):
+        # A call of the whole model runs only one of an engine and its standby.
+        given = (piece.graph, values if builder.verifier else list, builder.verifier)
+        built = refitted(_Refitted(*given, part, part.graph, brief and not part.standby), piece, care)
         if isinstance(built, str):
             notes.append(f"{NOTE}a graph was partitioned and built afresh, since {built}")
             return None
+        if part.standby:
+            standby = refitted(_Refitted(*given, part.standby, part.graph, False), piece, "")
+            built.standby = standby if isinstance(standby, Built) else None
         engines.append((piece, built))
-        outcome = f"were rebuilt, since {segment.refusal}" if segment.refusal else "took the new weights"
-        lines.append(f"{NOTE}{engine.name} engines {outcome}")
     notes += [line for line in dict.fromkeys(lines) if line not in notes]
     return groups, engines

@@ -27,7 +27,7 @@ def add_standbys(
     pieces = prepare(partitioner, [nodes for nodes, _ in stalling], samples, backup.device)
     for (nodes, built), piece in zip(stalling, pieces, strict=True):
         able = can_take(partitioner, backup, nodes)
-        other = builder.build(*piece) if able else f"{backup.name} cannot take it"
+        other = built.standby or (builder.build(*piece) if able else f"{backup.name} cannot take it")
         if isinstance(other, Built):
             built.standby = other
             notes.append(f"{backup.name} serves each shape that {built.engine.name} has not prepared")

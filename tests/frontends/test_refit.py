@@ -12,8 +12,9 @@ from torch import nn
 
 import porosx
 from porosx import ir
+from porosx.engines import engine_class
 from porosx.engines.onnx import export
-from porosx.engines.onnx.onnxruntime import OnnxRuntimeEngine, OnnxRuntimeExecutable
+from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
 from porosx.errors import RefitError
 from tests.storage.models import CASES, assert_same, compiled_case, run
 from tests.support.small import assert_near, compiled, engines, image
@@ -82,7 +83,7 @@ def normed(device):
 )
 def test_an_engine_that_cannot_be_refitted_is_rebuilt_and_the_report_says_so(engine, monkeypatch, tmp_path):
     warnings.filterwarnings("ignore", "this call differs|.*slower than eager")
-    monkeypatch.setattr(OnnxRuntimeEngine, "refittable", False)
+    monkeypatch.setattr(engine_class(engine), "refittable", False)
     device, path = "cpu" if engine == "onnxruntime" else "cuda", tmp_path / "model.pt"
     old, new, x = normed(device), normed(device), torch.randn(16, 32, device=device)
     module = compiled(old, x, engine=engine, use_fp16=True)
@@ -100,6 +101,28 @@ def test_an_engine_that_cannot_be_refitted_is_rebuilt_and_the_report_says_so(eng
         assert all("whole model" not in segment.check.detail for segment in engines(one))
     for one in (module, with_model):
         assert_near(one(x[:3]), new(x[:3]), 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("engine", "rows"), [("triton", 16), ("tensorrt", 16), ("auto", 20)])
+def test_a_gpus_plans_take_new_weights_with_no_building(engine, rows, monkeypatch, tmp_path):
+    """With a range of shapes, TensorRT-RTX has the Triton engine as its standby."""
+    warnings.filterwarnings("ignore", ".*slower than eager")
+    shapes = porosx.Input(min_shape=(16, 32), opt_shape=(16, 32), max_shape=(rows, 32))
+    module = compiled(normed("cuda"), shapes, engine=engine, use_fp16=True)
+    module.load_state_dict(normed("cuda").state_dict())
+    porosx.save(module, tmp_path / "model.pt")
+    for name in ("tensorrt", "triton"):
+        monkeypatch.delattr(engine_class(name), "_build")
+    for one in (module, porosx.load(tmp_path / "model.pt")):
+        parts = one._compiled.programs[0].parts
+        names = [part.engine for part in (*parts, parts[0].standby) if part]
+        one.load_state_dict((new := normed("cuda")).state_dict())
+        assert notes(one) == " ".join(f"refit: {name} engines took the new weights" for name in names)
+        assert one.report.check.verdict == "verified"
+        for twin in (one, reloaded(one)):
+            for size in (16, 16, 16, rows):
+                assert_serves(twin, new, torch.randn(size, 32, device="cuda"), 1e-2)
 
 
 @pytest.mark.gpu

@@ -17,13 +17,16 @@ from porosx.cuda.hardware import Capability, capability, driver_version, has_tf3
 from porosx.engines.base import Engine, Executable
 from porosx.engines.onnx import plans
 from porosx.engines.tensorrt import hardware, library, onnx_parser, overlap, registry, slow_cases, support
+from porosx.engines.tensorrt.executor import TensorRTExecutable
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.precision import MatmulPrecision
+from porosx.engines.tensorrt.refit import RefittableNetwork, refitted
 from porosx.engines.tensorrt.sizes import static_number
 from porosx.engines.tensorrt.timing_cache import timing_cache
 from porosx.engines.tensorrt.translate import describe, translate
 from porosx.engines.tensorrt.value import HALVES
 from porosx.errors import EngineError
+from porosx.ir.aliasing import as_bytes
 
 _trials: dict[Capability, str | None] = {}
 
@@ -35,7 +38,7 @@ class TensorRTEngine(Engine):
     suffix = ".plan"
     devices = ("cuda",)
     backup = "triton"
-    speed_passes = reads_onnx = True
+    speed_passes = reads_onnx = refittable = True
     _precision = MatmulPrecision()
 
     def unavailable(self) -> str | None:
@@ -86,19 +89,44 @@ class TensorRTEngine(Engine):
         return support.reason(node, self.options, self.device)
 
     def build(self, segment: fx.GraphModule) -> bytes:
+        return self._build(segment, refittable=False)
+
+    def rebuild(self, plan: bytes, segment: fx.GraphModule) -> bytes:
+        return self._build(segment, refittable=not _has_users_converter(segment))
+
+    def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
+        pairs = zip(ir.constants(old), ir.constants(new), strict=True)
+        if all(torch.equal(as_bytes(before).to(after.device), as_bytes(after)) for before, after in pairs):
+            return plan
+        if _has_users_converter(new):
+            raise EngineError("a converter that you registered may build weights in")
+        trt = library.load()
+        with torch.cuda.device(self.device), library.collect_errors() as errors:
+            builder = trt.Builder(library.logger())
+            net = RefittableNetwork(trt, _new_network(builder), self.options.long_to_int, hollow=True)
+            self._translate(new, net, errors)
+            return refitted(plan, {name: tensor for name, _, tensor in net.named_weights()}, net)
+
+    def _translate(self, segment: fx.GraphModule, net: Network, errors: list[str]) -> None:
+        net.precision, net.allows_tf32 = self._precision, self._uses_tf32()
+        translate(segment, net, errors)
+
+    def _build(self, segment: fx.GraphModule, *, refittable: bool) -> bytes:
         net = None
 
         def fill(definition: Any, errors: list[str]) -> dict[str, ShapeRange]:
             nonlocal net  # It owns the weights, which must outlive the build.
-            net = Network(library.load(), definition, self.options.long_to_int)
-            net.precision, net.allows_tf32 = self._precision, self._uses_tf32()
+            given = (library.load(), definition, self.options.long_to_int)
+            net = RefittableNetwork(*given, hollow=False) if refittable else Network(*given)
             ranges = _ranges(segment)
-            translate(segment, net, errors)
+            self._translate(segment, net, errors)
+            if isinstance(net, RefittableNetwork):
+                net.mark_weights()
             return ranges
 
         # Built for this card alone, TensorRT-RTX runs long attention at a third of the speed.
         portable = any(map(slow_cases.is_long_attention, ir.calls(segment)))
-        return self._build_network(fill, lambda errors: _build_failure(segment, errors), portable)
+        return self._build_network(fill, lambda errors: _build_failure(segment, errors), portable, refittable)
 
     def build_onnx(self, model: bytes, ranges: dict[str, ShapeRange]) -> bytes:
         parsers = []
@@ -145,6 +173,7 @@ class TensorRTEngine(Engine):
         fill: Callable[[Any, list[str]], dict[str, ShapeRange]],
         explain: Callable[[list[str]], str],
         portable: bool = False,
+        refittable: bool = False,
     ) -> bytes:
         """The plan of any network, with this engine's options.
 
@@ -160,6 +189,8 @@ class TensorRTEngine(Engine):
                 raise EngineError(f"TensorRT cannot start: {errors[0] if errors else error}") from error
             definition = _new_network(builder)
             config = self._config(trt, builder, portable)
+            if refittable:
+                config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
             errors.clear()
             if ranges := fill(definition, errors):
                 profile = builder.create_optimization_profile()
@@ -177,8 +208,6 @@ class TensorRTEngine(Engine):
         return bytes(plan)
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
-        from porosx.engines.tensorrt.executor import TensorRTExecutable
-
         return TensorRTExecutable(plan, self.device, kernel_cache)
 
     def _uses_tf32(self) -> bool:
@@ -201,6 +230,10 @@ class TensorRTEngine(Engine):
 
 def _new_network(builder: Any) -> Any:
     return builder.create_network(1 << int(library.load().NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+
+def _has_users_converter(segment: fx.GraphModule) -> bool:
+    return any(registry.is_users(node.target) for node in ir.calls(segment))
 
 
 def _first(errors: list[str]) -> str:

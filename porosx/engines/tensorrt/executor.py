@@ -30,7 +30,7 @@ _DTYPES = {
 _ALIGNMENT = 256
 
 
-def _failure(what: str, messages: Sequence[str]) -> Exception:
+def failure(what: str, messages: Sequence[str]) -> Exception:
     text = f"TensorRT could not {what}: {'; '.join(messages[:2]) or 'it gave no reason'}"
     return (
         torch.OutOfMemoryError(text) if "outofmemory" in text.lower().replace(" ", "") else EngineError(text)
@@ -52,7 +52,7 @@ class TensorRTExecutable(Executable):
             with library.collect_errors(strays=False) as own:
                 self.engine = runtime.deserialize_cuda_engine(plan)
             if self.engine is None or own:
-                raise _failure("load the engine", errors)
+                raise failure("load the engine", errors)
             self._config, self._kernels = self._configure(trt, kernel_cache)
         self._runtime = runtime  # Set last, so that it is released after the engine.
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
@@ -101,7 +101,7 @@ class TensorRTExecutable(Executable):
             else:
                 context = self.engine.create_execution_context(self._config)
         if context is None or own:
-            raise _failure("create an execution context", errors)
+            raise failure("create an execution context", errors)
         return _Session(self, context, scratch)
 
     def prepared_session(self, scratch: torch.Tensor | None, shapes: Sequence[torch.Size]) -> Session:
@@ -199,7 +199,7 @@ class _Session:
         # An invalid shape has a negative length, which `len` would refuse.
         if errors or any(shape.__len__() < 0 or any(size < 0 for size in shape) for shape in found):
             raise OutOfProfileError(
-                str(_failure(f"use the shapes {[list(shape) for shape in shapes]}", errors))
+                str(failure(f"use the shapes {[list(shape) for shape in shapes]}", errors))
             )
         self._input_shapes, self._output_shapes = shapes, [tuple(shape) for shape in found]
 
@@ -240,4 +240,4 @@ class _Session:
         with library.collect_errors(strays=False) as errors:
             # It may return true after logging that a kernel could not be compiled, and leave zeros.
             if not self._context.execute_async_v3(raw_stream(current_device())) or errors:
-                raise _failure("run the engine", errors)
+                raise failure("run the engine", errors)

@@ -200,6 +200,11 @@ def find(target: Any) -> Converter | None:
     return None
 
 
+def is_users(target: Any) -> bool:
+    """Whether the converter for a node's target is one that the user has registered."""
+    return isinstance(target, ir.OpOverload) and (target in _users or target.overloadpacket in _users)
+
+
 def fingerprint() -> str:
     """Changes whenever the users' converters do. Empty if there are none."""
     entries = sorted(_users.items(), key=lambda entry: str(entry[0]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -68,14 +68,19 @@ def _specialise(launch: Launch) -> tuple[dict[str, Any], dict[Any, Any], dict[An
     return types, constants, attributes
 
 
+def digest_of(launch: Launch) -> str:
+    """Equal, in any process, for launches that compile to the same kernel for one target."""
+    return f"{ASTSource(launch.kernel, *_specialise(launch)).hash()[:32]}-{launch.warps}-{launch.stages}"
+
+
 class KernelCompiler:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, known: Iterable[Kernel] = ()) -> None:
         self._target = target
-        self._compiled: dict[Hashable, Kernel | str] = {}
+        self._compiled: dict[str, Kernel | str] = {kernel.digest: kernel for kernel in known}
 
     def compile(self, launches: Iterable[Launch]) -> dict[Launch, Kernel | str]:
         """Each launch's kernel, or why it has none on this target."""
-        keys = {one: (one.kernel, repr(_specialise(one)), one.warps, one.stages) for one in launches}
+        keys = {one: digest_of(one) for one in launches}
         new = {key: one for one, key in keys.items() if key not in self._compiled}
         if new and not self._compiled:  # Triton first hashes its own library, which each thread would repeat.
             key, first = new.popitem()
@@ -106,4 +111,5 @@ class KernelCompiler:
         assert header is not None
         boxes = [(one["block_size"], one["swizzle"]) for one in about.tensordesc_meta or ()]
         threads, parameters = about.num_warps * _WARP, header[1].count(".param")
-        return Kernel(about.name, compiled.asm["cubin"], threads, about.shared, parameters, boxes)
+        cubin = compiled.asm["cubin"]
+        return Kernel(about.name, cubin, threads, about.shared, parameters, boxes, digest_of(launch))

@@ -24,6 +24,7 @@ _MAX_ELEMENTS, _MAX_ROW = 2**30, 16384
 
 class TritonEngine(Engine):
     name = "triton"
+    refittable = True
     suffix = ".launches"
     devices = ("cuda",)
     speed_passes = True
@@ -87,10 +88,22 @@ class TritonEngine(Engine):
         return None
 
     def build(self, segment: fx.GraphModule) -> bytes:
+        return self._build(segment, None)
+
+    def rebuild(self, plan: bytes, segment: fx.GraphModule) -> bytes:
+        return self._build(segment, _without_constants(plan))
+
+    def _build(self, segment: fx.GraphModule, old: Plan | None) -> bytes:
         from porosx.engines.triton import fusion, tuning  # These import Triton, which loading does not need.
 
         with torch.no_grad(), torch.cuda.device(self.device):
-            return tuning.build(fusion.fuse(segment), Target.of(self.device), self.device).to_bytes()
+            return tuning.build(fusion.fuse(segment), Target.of(self.device), self.device, old=old).to_bytes()
+
+    def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
+        from porosx.engines.triton import fusion, refit
+
+        with torch.no_grad(), torch.cuda.device(self.device):
+            return refit.refit(fusion.fuse(new), _without_constants(plan), self.device).to_bytes()
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
         empty_cache()  # Or each weight would pin a large block that earlier runs have left free.
@@ -100,3 +113,7 @@ class TritonEngine(Engine):
                 f"its kernels are for sm_{found.target.capability}, and this GPU is sm_{here.capability}"
             )
         return TritonExecutable(found, self.device, use_cuda_graph=self.options.use_cuda_graph)
+
+
+def _without_constants(plan: bytes) -> Plan:
+    return Plan.from_bytes(plan, torch.device("meta"))

@@ -56,6 +56,8 @@ class Kernel(NamedTuple):
     """Those past a launch's arguments are Triton's own, and null."""
     boxes: Sequence[tuple[Sequence[int], int]]
     """The box and the swizzle of each tensor map."""
+    digest: str = ""
+    """Of all that it was compiled from."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ class Plan:
     unfused: list[str]
     """The op of each call that stands in for a kernel which the engine lacks."""
     range: ShapeDomain | None = None
+    choices: dict[str, int] = field(default_factory=dict)
+    """For a refit: which candidate won each problem, by the problem's digest."""
 
     @property
     def usual_steps(self) -> list[Step]:
@@ -168,6 +172,7 @@ class Plan:
             "arena_bytes": self.arena_bytes,
             "unfused": self.unfused,
             "range": self.range and [self.range.symbols, *value(self.range[1:])],
+            "choices": self.choices,
         }
         cubins = [serialization.bytes_tensor(one.cubin) for one in self.kernels]
         return b"".join(packing.pack(data, [*cubins, *self.constants]))
@@ -193,13 +198,13 @@ class Plan:
             return Step(**one | decoded | {"work": work, "kwargs": kwargs})  # type: ignore[arg-type]
 
         try:
-            data, tensors = packing.unpack(packed)
+            data, tensors = packing.unpack(packed, copy=False)
             pairs = zip(data["kernels"], tensors, strict=False)
             kernels = [Kernel(*one)._replace(cubin=serialization.tensor_bytes(cubin)) for one, cubin in pairs]
             steps, outputs = list(map(step, data["steps"])), value(data["outputs"])
             shapes = data["range"] and ShapeDomain(data["range"][0], *value(data["range"][1:]))
         except (ValueError, KeyError, TypeError) as error:
             raise EngineError(f"it is no launch plan of this porosx: {summary(error)}") from error
-        constants = [tensor.to(device) for tensor in tensors[len(kernels) :]]
-        target = Target(*data["target"])
-        return Plan(target, kernels, constants, outputs, steps, data["arena_bytes"], data["unfused"], shapes)
+        constants = [tensor.to(device, copy=True) for tensor in tensors[len(kernels) :]]
+        rest = (data["arena_bytes"], data["unfused"], shapes, data.get("choices", {}))
+        return Plan(Target(*data["target"]), kernels, constants, outputs, steps, *rest)

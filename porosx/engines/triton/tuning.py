@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import fx
@@ -14,6 +15,7 @@ from porosx.engines.triton.compiler import KernelCompiler
 from porosx.engines.triton.executor import TritonExecutable
 from porosx.engines.triton.plan import Kernel, Plan, Target
 from porosx.engines.triton.recorder import Call, Launch, Recorder, Work
+from porosx.engines.triton.refit import Choices
 from porosx.errors import EngineError
 
 _LIBRARY_HANDICAP = 1.04
@@ -24,12 +26,25 @@ _rankings: dict[tuple[torch.device, Target], dict[Hashable, list[Hashable]]] = {
 
 
 def build(
-    graph: fx.GraphModule, target: Target, device: torch.device, compiler: KernelCompiler | None = None
+    graph: fx.GraphModule,
+    target: Target,
+    device: torch.device,
+    compiler: KernelCompiler | None = None,
+    old: Plan | None = None,
 ) -> Plan:
-    """The plan of a fused graph. Without a GPU nothing is timed, and each layer takes the first that fits."""
-    rankings, compiler = _rankings.setdefault((device, target), {}), compiler or KernelCompiler(target)
+    """The plan of a fused graph. Without a GPU nothing is timed, and each layer takes the first that fits.
+
+    Only what differs from the `old` plan is tuned and compiled.
+    """
+    rankings, earlier = _rankings.setdefault((device, target), {}), old.choices if old else {}
+    compiler = compiler or KernelCompiler(target, old.kernels if old else ())
+    sizes = graph.meta.get("sizes")
+    terms, ratios = (dict(sizes.terms), sizes.ratios.clone()) if sizes else ({}, torch.empty(0))
     while True:
-        recorder = Recorder(target, device, rankings, graph.meta.get("sizes"))
+        if sizes:  # Or the size table, and so each kernel, would depend on which candidates were tried.
+            sizes.terms, sizes.ratios = dict(terms), ratios.clone()
+        choices: Any = Choices(rankings, earlier)
+        recorder = Recorder(target, device, choices, sizes)
         schedule = planner.record(graph, recorder)
         if recorder.untuned:  # A choice may change a layout, and with it a later problem.
             rankings |= _rank(recorder, compiler)
@@ -37,7 +52,12 @@ def build(
         compiled = compiler.compile(one for one in recorder.work if isinstance(one, Launch))
         failed = {one.choice: reason for one, reason in compiled.items() if isinstance(reason, str)}
         if not failed:
-            return planner.assemble(recorder, schedule, _usable(compiled))
+            plan = planner.assemble(recorder, schedule, _usable(compiled))
+            plan.choices = choices.made
+            return plan
+        if earlier:
+            earlier = {}
+            continue
         for choice, reason in failed.items():
             if choice is None or len(rankings.get(choice[0], ())) < 2:
                 raise EngineError(reason)

@@ -165,11 +165,8 @@ def _interpret(traces: Sequence[Trace], *args: Any, **kwargs: Any) -> Any:
 
 def _lowered(old: Bundle, loaded: Loaded, verifier: Verifier, *, afresh: bool) -> Bundle:
     compiled, capture, device = old.compiled, verifier.captured, old.compiled.device
-    first = choose_engine(old.options, device)
-    # A new build is checked by itself, since a call of the whole model may run its standby instead.
-    checked = afresh or not (isinstance(first, str) or first.refittable)
-    options = old.options.replace(verify=checked and old.options.verify)
-    lowerer = Lowerer(options, device, choose_engine(options, device), verifier, None, lambda stage: None)
+    engine = choose_engine(old.options, device)
+    lowerer = Lowerer(old.options, device, engine, verifier, None, lambda stage: None, brief=not afresh)
     lowerer.previous = () if afresh else compiled.programs
     report = copy.deepcopy(old.report)
     labels, report.segments, report.passes = list(dict.fromkeys(s.region for s in report.segments)), [], []
@@ -202,11 +199,9 @@ def _lowered(old: Bundle, loaded: Loaded, verifier: Verifier, *, afresh: bool) -
         report.check = Check("inconclusive", detail="the model accepts none of the inputs that were made up")
     else:
         forward = serve(new, Stats(), "fallback")
-        report.check = (
-            compiler.check_whole(verifier, forward, lowered) if checked else verifier.model(forward)
-        )
-    for segment in report.segments if not checked else ():
-        if segment.engine != TORCH:
+        report.check = compiler.check_whole(verifier, forward, lowered) if afresh else verifier.model(forward)
+    for segment in report.segments:
+        if segment.engine != TORCH and segment.check.verdict == "unchecked":
             segment.check = dataclasses.replace(report.check, detail="as part of the whole model")
     return Bundle(new, report, old.options)
 
