@@ -11,7 +11,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.ir import donation
-from porosx.passes.editing import PERMUTES, add_like, aten, permutation, same_sizes, sizes, source, static
+from porosx.passes.editing import PERMUTES, add_like, aten, permutation, same_sizes, set_arguments, sizes, source, static
 from porosx.passes.manager import PassContext
 from porosx.passes.simplify_attention import before_repeating
 
@@ -24,7 +24,7 @@ def group_queries(graph: fx.GraphModule, context: PassContext) -> None:
             continue
         with graph.graph.inserting_before(node):
             if node.target is aten.scaled_dot_product_attention.default:
-                grouped = _attention(graph, node)
+                grouped = _attention(graph, node, context.speed_passes)
             else:
                 grouped = _product(graph, node) if node.target is aten.matmul.default else None
             if grouped is not None:
@@ -33,7 +33,7 @@ def group_queries(graph: fx.GraphModule, context: PassContext) -> None:
                 graph.graph.erase_node(node)
 
 
-def _attention(graph: fx.GraphModule, node: fx.Node) -> fx.Node | None:
+def _attention(graph: fx.GraphModule, node: fx.Node, has_kernel: bool) -> fx.Node | None:
     given = ir.arguments(node)
     query, mask = given["query"], given["attn_mask"]
     key, value = (
@@ -44,6 +44,9 @@ def _attention(graph: fx.GraphModule, node: fx.Node) -> fx.Node | None:
         return None
     groups = _groups(query, key)
     if groups is None or groups != _groups(query, value):
+        return None
+    if has_kernel:  # A GPU's engine groups the heads itself, and needs no larger mask for it.
+        set_arguments(node, key=key, value=value, enable_gqa=True)
         return None
     if mask is not None:
         _, heads, count, _ = sizes(graph, query)

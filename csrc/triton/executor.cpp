@@ -143,7 +143,8 @@ struct Run {
   std::shared_ptr<CUgraphExec_st> graph;
 };
 
-// The memory and the graphs of one stream. Every buffer stays in place, so inputs and outputs are copied.
+// The memory and the graphs of one stream. Every launch stays the same, so inputs and outputs are copied,
+// unless the size table has their addresses.
 class Session {
  public:
   Session(const Plan& plan, const std::vector<CUfunction>& functions, const Tensors& inputs,
@@ -164,10 +165,10 @@ class Session {
       buffers_[view.buffer] =
           allocate(c10::multiply_integers(view.shape.at({})) * c10::elementSize(view.dtype));
     };
-    std::ranges::for_each(plan.outputs, place);
+    if (!plan.range) std::ranges::for_each(plan.outputs, place);
     for (const auto& step : plan.steps) {
       for (const auto& result : step.results) {
-        if (result) place(*result);
+        if (result && !plan.range) place(*result);
       }
     }
     for (std::size_t index = 0; index < plan.steps.size(); ++index) {
@@ -183,10 +184,16 @@ class Session {
     const auto values = plan_.range ? plan_.range->evaluate(inputs, volume) : Values{};
     const int level = std::ceil(kLevelsPerOctave * std::log2(volume));
     const std::lock_guard lock(mutex_);
+    const auto buffers = plan_.range ? with_addressed(inputs, values) : buffers_;
     if (plan_.range) {
       auto& writer = launches_.at(0);
       for (std::size_t at = 0; at < writer.terms.size(); ++at)
         writer.numbers[1 + at] = writer.terms[at].at(values);
+      auto half = 1 + writer.terms.size() - 2 * (buffers.size() - buffers_.size());
+      for (std::size_t at = buffers_.size(); at < buffers.size(); ++at) {
+        writer.numbers[half++] = address(buffers[at]);
+        writer.numbers[half++] = address(buffers[at]) >> 32;
+      }
       writer(values, stream);
     }
     copy_in(inputs, values, stream);
@@ -198,10 +205,14 @@ class Session {
       } else if (!run.launches.empty()) {
         run.replay(values, std::exp2(double(level) / kLevelsPerOctave) / volume, overlap_, stream);
       }
-      if (run.call) call_aten(*run.call, buffers_, values);
+      if (run.call) call_aten(*run.call, buffers, values);
     }
     Tensors outputs;
     for (const auto& view : plan_.outputs) {
+      if (view.buffer >= buffers_.size()) {
+        outputs.push_back(view.in(buffers, values));
+        continue;
+      }
       const auto& output =
           outputs.emplace_back(at::empty(view.shape.at(values), buffers_[0].options().dtype(view.dtype)));
       copy(address(output), start_of(view, values), output.nbytes(), stream);
@@ -214,19 +225,49 @@ class Session {
     return address(buffers_.at(view.buffer)) + view.offset.at(values);
   }
 
+  // All buffers, with those of this call. An input that the plan updates is a copy, as the caller keeps it.
+  Tensors with_addressed(const Tensors& inputs, const Values& values) const {
+    auto buffers = buffers_;
+    const auto is_new = [&](const View& view) {
+      buffers.resize(std::max(buffers.size(), view.buffer + 1));
+      return !buffers[view.buffer].defined();
+    };
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      const auto& view = plan_.range->inputs.at(index);
+      if (!view || !is_new(*view)) continue;
+      auto dense = checked(inputs[index]);
+      const bool updated = std::ranges::count(plan_.outputs, view->buffer, &View::buffer);
+      if (updated || dense.storage_offset() || address(dense) % kAlignment) dense = dense.clone();
+      buffers[view->buffer] = dense.flatten().view(at::kByte);
+    }
+    for (const auto& view : plan_.outputs) {
+      if (!is_new(view)) continue;
+      const auto bytes = c10::multiply_integers(view.shape.at(values)) * c10::elementSize(view.dtype);
+      buffers[view.buffer] = at::empty({std::int64_t(bytes)}, buffers_[0].options());
+    }
+    return buffers;
+  }
+
+  at::Tensor checked(const at::Tensor& input) const {
+    if (input.device() != buffers_[0].device()) {
+      throw std::runtime_error("an input is on another device than the plan is for");
+    }
+    return input.resolve_conj().resolve_neg().contiguous();
+  }
+
   static void copy(CUdeviceptr target, CUdeviceptr source, std::size_t bytes, CUstream stream) {
     if (bytes) POROSX_CUDA(cuMemcpyDtoDAsync, target, source, bytes, stream);
   }
 
   void copy_in(const Tensors& inputs, const Values& values, CUstream stream) {
     for (std::size_t index = 0; index < inputs.size(); ++index) {
-      if (plan_.range && !plan_.range->copies.at(index)) continue;
-      const auto dense = inputs[index].resolve_conj().resolve_neg().contiguous();
-      if (dense.device() != buffers_[0].device() || (!plan_.range && dense.sizes() != shapes_.at(index))) {
-        throw std::runtime_error("an input has another shape or device than the plan is for");
+      const auto view = plan_.range ? plan_.range->inputs.at(index) : std::nullopt;
+      if (plan_.range && (!view || view->buffer >= buffers_.size())) continue;
+      const auto dense = checked(inputs[index]);
+      if (!plan_.range && dense.sizes() != shapes_.at(index)) {
+        throw std::runtime_error("an input has another shape than the plan is for");
       }
-      const auto target =
-          plan_.range ? start_of(*plan_.range->copies[index], values) : address(buffers_[1 + index]);
+      const auto target = plan_.range ? start_of(*view, values) : address(buffers_[1 + index]);
       copy(target, address(dense), dense.nbytes(), stream);
     }
   }

@@ -55,9 +55,11 @@ ShapeDomain::ShapeDomain(const Json& json) : volumes(json[4].integers()) {
   const auto& names = json[0].keys;
   for (const auto& text : json[1].items) formulas_.push_back(parse_formula(text.text(), names));
   for (const auto& shape : json[2].items) shapes_.emplace_back(shape);
-  for (const auto& copy : json[3].items) copies.push_back(View::unless_null(copy));
+  for (const auto& input : json[3].items) inputs.push_back(View::unless_null(input));
+  const auto measured = json.items.size() > 5 ? json[5].items : std::vector<Json>{};
   for (int symbol = 0; symbol < std::ssize(names); ++symbol) {
-    Reader reader{json[0][symbol][0].integer(), json[0][symbol][1].integer(), {}, {}};
+    const bool counts = measured.empty() || std::ranges::count(measured, names[symbol], &Json::text);
+    Reader reader{json[0][symbol][0].integer(), json[0][symbol][1].integer(), counts, {}, {}};
     bool bare = false;
     for (std::size_t input = 0; input < shapes_.size(); ++input) {
       for (std::size_t axis = 0; axis < shapes_[input].size() && !bare; ++axis) {
@@ -78,7 +80,7 @@ ShapeDomain::ShapeDomain(const Json& json) : volumes(json[4].integers()) {
   }
 }
 
-Values ShapeDomain::evaluate(const Tensors& inputs, double& volume) const {
+Values ShapeDomain::evaluate(const Tensors& given, double& volume) const {
   const auto require = [](bool inside) {
     if (!inside) throw std::runtime_error("the shapes of its inputs are outside the plan's range");
   };
@@ -86,15 +88,16 @@ Values ShapeDomain::evaluate(const Tensors& inputs, double& volume) const {
   volume = 1;
   for (const auto& reader : readers_) {
     std::vector<std::int64_t> sizes;
-    for (const auto& [input, axis] : reader.axes) sizes.push_back(inputs.at(input).size(axis));
+    for (const auto& [input, axis] : reader.axes) sizes.push_back(given.at(input).size(axis));
     require(reader.table.empty() || reader.table.contains(sizes));
-    volume *= point.emplace_back(reader.table.empty() ? sizes.at(0) : reader.table.at(sizes));
+    point.push_back(reader.table.empty() ? sizes.at(0) : reader.table.at(sizes));
+    volume *= reader.measured ? point.back() : 1;
     require(reader.low <= point.back() && point.back() <= reader.high);
   }
   values.reserve(formulas_.size());
   for (const auto& formula : formulas_) values.push_back(formula.evaluate(point));
   for (std::size_t input = 0; input < shapes_.size(); ++input) {
-    require(inputs.at(input).sizes() == at::IntArrayRef(shapes_[input].at(values)));
+    require(given.at(input).sizes() == at::IntArrayRef(shapes_[input].at(values)));
   }
   return values;
 }

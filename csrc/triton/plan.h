@@ -55,16 +55,17 @@ struct Step {
 class ShapeDomain {
  public:
   explicit ShapeDomain(const Json& json);
-  // Also gives the product of the symbols. Throws outside the range.
-  Values evaluate(const Tensors& inputs, double& volume) const;
+  // Also gives the product of the measured symbols. Throws outside the range.
+  Values evaluate(const Tensors& given, double& volume) const;
 
-  std::vector<std::optional<View>> copies;
+  std::vector<std::optional<View>> inputs;  // Where each is read.
   std::vector<std::int64_t> volumes;
 
  private:
   // The axes that depend on a symbol alone, and for their sizes a value of it that gives them.
   struct Reader {
     std::int64_t low, high;
+    bool measured;
     std::vector<std::pair<std::size_t, std::size_t>> axes;
     std::map<std::vector<std::int64_t>, std::int64_t> table;
   };

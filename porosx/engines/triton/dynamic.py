@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import fx
 
 from porosx.calls import conditions
-from porosx.engines.triton.plan import Formula, Plan, Step, View
+from porosx.engines.triton.plan import ALIGNMENT, ARENA, Formula, Plan, Step, View
 from porosx.errors import OutOfProfileError
 from porosx.utils.compat import tree_leaves
 
@@ -26,6 +26,13 @@ def value_of(arg: Any, values: Values) -> Any:
     return values[arg.index] if type(arg) is Formula else arg
 
 
+def usable(tensor: torch.Tensor, copied: bool) -> torch.Tensor:
+    """An input as kernels can read it where it lies."""
+    if copied or not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.resolve_conj().resolve_neg()
+
+
 class Sizes:
     """From the inputs' shapes to the plan's formulas."""
 
@@ -33,6 +40,7 @@ class Sizes:
         assert plan.range is not None
         self._range = plan.range
         self._evaluate = conditions.compiled(plan.range.formulas, list(plan.range.symbols))
+        self._measured = [name in (plan.range.measured or plan.range.symbols) for name in plan.range.symbols]
         self._readers = [self._reader(name) for name in plan.range.symbols]
 
     def _reader(self, name: str) -> tuple[list[tuple[int, int]], dict[tuple[int, ...], int]]:
@@ -59,7 +67,7 @@ class Sizes:
         else:
             values = self._evaluate(*point)
             if shapes == [tuple([value_of(n, values) for n in shape]) for shape in self._range.shapes]:
-                return math.prod(point), values
+                return math.prod(itertools.compress(point, self._measured)), values
         raise OutOfProfileError(
             f"the shapes {[list(shape) for shape in shapes]} are outside the plan's range"
         )
@@ -92,32 +100,63 @@ class Launcher(Protocol):
 class DynamicSession:
     """Every buffer has a place in the arena that fits its largest size, so no launch's arguments change.
 
-    Inputs are copied there and outputs from there. An ATen call runs between two graphs.
+    Inputs are copied there and outputs from there, unless the size table has their addresses. `donated` has
+    the inputs that it may write to. An ATen call runs between two graphs.
     """
 
-    def __init__(self, plan: Plan, sizes: Sizes, memory: dict[int, torch.Tensor], launcher: Launcher) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        sizes: Sizes,
+        memory: dict[int, torch.Tensor],
+        launcher: Launcher,
+        donated: Container[int] = (),
+    ) -> None:
         assert plan.range is not None
         self._plan, self._range, self._sizes, self._launcher = plan, plan.range, sizes, launcher
         self._memory = memory
+        first, written = len(plan.constants) + 1, {view.buffer for view in plan.outputs}
+        views = [(at, view) for at, view in enumerate(plan.range.inputs) if view is not None]
+        self._copied = [(at, view) for at, view in views if view.buffer < first]
+        self._given = {
+            view.buffer: (at, view.buffer in written and at not in donated)
+            for at, view in views
+            if view.buffer >= first
+        }
+        self._made = {one.buffer: one for one in plan.outputs if one.buffer >= first}
+        self._buffers = sorted({*self._given, *self._made})
+        self._terms = plan.steps[0].args[1 : len(plan.steps[0].args) - 2 * len(self._buffers)]
         self._typed: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self._levels: dict[int, list[Step | _Launches]] = {}
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        (volume, values), first = self._sizes(inputs), self._plan.steps[0]
+        volume, values = self._sizes(inputs)
         level = math.ceil(LEVELS_PER_OCTAVE * math.log2(volume))
         if level not in self._levels:
             self._levels[level] = self._work_of(level)
-        self._launcher.write_sizes([value_of(term, values) for term in first.args[1:]])
-        for view, tensor in zip(self._range.inputs, inputs, strict=True):
-            if view is not None:
-                self._tensor(view, values).copy_(tensor)
+        terms, addressed = [value_of(term, values) for term in self._terms], {}
+        for buffer in self._buffers:
+            addressed[buffer] = tensor = self._addressed(buffer, inputs, values)
+            terms += divmod(tensor.data_ptr(), 2**32)[::-1]
+        self._launcher.write_sizes(terms)
+        for at, view in self._copied:
+            self._tensor(view, values, {}).copy_(inputs[at])
         for work in self._levels[level]:
             if isinstance(work, Step):
-                self._call(work, values)
+                self._call(work, values, addressed)
             else:
                 self._launch(work, values, 2 ** (level / LEVELS_PER_OCTAVE) / volume)
-        return [self._tensor(view, values).clone() for view in self._plan.outputs]
+        return [
+            addressed[view.buffer] if view.buffer in addressed else self._tensor(view, values, {}).clone()
+            for view in self._plan.outputs
+        ]
+
+    def _addressed(self, buffer: int, inputs: Sequence[torch.Tensor], values: Values) -> torch.Tensor:
+        if given := self._given.get(buffer):
+            return usable(inputs[given[0]], given[1])
+        view = self._made[buffer]
+        return self._memory[ARENA].new_empty([value_of(n, values) for n in view.shape], dtype=view.dtype)
 
     def _work_of(self, level: int) -> list[Step | _Launches]:
         """With the tiles that were timed nearest to it."""
@@ -145,22 +184,23 @@ class DynamicSession:
             run.replay, run.grids = replay, grids
         return replay
 
-    def _tensor(self, view: View, values: Values) -> torch.Tensor:
-        buffer = self._memory[view.buffer]
+    def _tensor(self, view: View, values: Values, addressed: dict[int, torch.Tensor]) -> torch.Tensor:
+        buffer = (addressed if view.buffer in addressed else self._memory)[view.buffer]
         if (flat := self._typed.get((view.buffer, view.dtype))) is None:
             with torch.inference_mode(False):  # Later calls write to it, in any mode.
                 flat = torch.empty(0, dtype=view.dtype, device=buffer.device).set_(buffer.untyped_storage())
-            self._typed[view.buffer, view.dtype] = flat
+            if view.buffer not in addressed:
+                self._typed[view.buffer, view.dtype] = flat
         shape, strides = ([value_of(n, values) for n in part] for part in (view.shape, view.strides))
         start = (buffer.storage_offset() * buffer.itemsize + value_of(view.offset, values)) // flat.itemsize
         return flat.as_strided(shape, strides, start)
 
-    def _call(self, step: Step, values: Values) -> None:
+    def _call(self, step: Step, values: Values, addressed: dict[int, torch.Tensor]) -> None:
         def real(arg: Any) -> Any:
-            return self._tensor(arg, values) if isinstance(arg, View) else value_of(arg, values)
+            return self._tensor(arg, values, addressed) if isinstance(arg, View) else value_of(arg, values)
 
         op: Any = step.work
         args, kwargs = fx.node.map_aggregate((tuple(step.args), step.kwargs), real)  # type: ignore[misc]
         for view, result in zip(step.results, tree_leaves(op(*args, **kwargs)), strict=False):
             if view is not None:
-                self._tensor(view, values).copy_(result)
+                self._tensor(view, values, addressed).copy_(result)

@@ -27,7 +27,7 @@ class TritonEngine(Engine):
     refittable = True
     suffix = ".launches"
     devices = ("cuda",)
-    speed_passes = True
+    speed_passes = updates_in_place = True
 
     def unavailable(self) -> str | None:
         if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) < (8, 0):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,10 @@ from torch import fx
 from porosx.cuda import driver, kernels
 from porosx.engines.base import Executable, Session
 from porosx.engines.triton import dynamic
-from porosx.engines.triton.plan import START, Plan, Step, View
+from porosx.engines.triton.plan import ALIGNMENT, START, Plan, Step, View
 from porosx.ir import aliasing
 from porosx.utils.compat import is_capturing, raw_stream, tree_leaves
 
-ALIGNMENT = 16
-"""Of every buffer, in bytes."""
 Memory = dict[int, torch.Tensor]
 
 
@@ -37,9 +35,13 @@ class TritonExecutable(Executable):
             kernels.load(device.index, one.cubin, one.name, one.shared_bytes) for one in plan.kernels
         ]
 
-    def session(self, scratch: torch.Tensor | None = None) -> Session:
+    def session_in_place(self, donated: Mapping[int, int]) -> Session:
+        return self.session(None, set(donated.values()))
+
+    def session(self, scratch: torch.Tensor | None = None, donated: Container[int] = ()) -> Session:
+        """`donated` has the inputs that it may write to."""
         if self._sizes:
-            return self._dynamic_session(self._sizes, scratch)
+            return self._dynamic_session(self._sizes, scratch, donated)
         bound: dict[int, tuple[list[int], kernels.BoundKernel]] = {}
 
         def launch(step: Step, memory: Memory) -> None:
@@ -50,15 +52,17 @@ class TritonExecutable(Executable):
 
         def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             with torch.cuda.device(self.device):
-                return execute(self.plan, self.device, inputs, scratch, launch)
+                return execute(self.plan, self.device, inputs, scratch, launch, donated)
 
         return run
 
-    def _dynamic_session(self, sizes: dynamic.Sizes, arena: torch.Tensor | None) -> Session:
+    def _dynamic_session(
+        self, sizes: dynamic.Sizes, arena: torch.Tensor | None, donated: Container[int]
+    ) -> Session:
         if arena is None:
             arena = torch.empty(self.plan.arena_bytes, dtype=torch.uint8, device=self.device)
         memory = dict(enumerate([arena, *self.plan.constants]))
-        session = dynamic.DynamicSession(self.plan, sizes, memory, _GraphLauncher(self, memory))
+        session = dynamic.DynamicSession(self.plan, sizes, memory, _GraphLauncher(self, memory), donated)
 
         def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             with torch.cuda.device(self.device):
@@ -137,13 +141,19 @@ def execute(
     inputs: Sequence[torch.Tensor],
     arena: torch.Tensor | None,
     launch: Callable[[Step, Memory], None],
+    donated: Container[int] = (),
 ) -> list[torch.Tensor]:
     """Branches overlap on the streams that CUDA graphs are recorded on, and run in order anywhere else."""
     if arena is None:
         arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device=device)
-    dense = (tensor.resolve_conj().resolve_neg().contiguous() for tensor in inputs)
-    aligned = [tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor for tensor in dense]
-    outputs = [torch.empty(one.shape, dtype=one.dtype, device=device) for one in plan.outputs]
+    updated = {one.buffer - 1 for one in plan.outputs if one.buffer <= len(inputs)}
+    aligned = [dynamic.usable(one, at in updated and at not in donated) for at, one in enumerate(inputs)]
+    outputs = [
+        aligned[one.buffer - 1]
+        if one.buffer - 1 in updated
+        else torch.empty(one.shape, dtype=one.dtype, device=device)
+        for one in plan.outputs
+    ]
     memory = dict(enumerate([arena, *aligned, *plan.constants, *outputs]))
 
     def run(step: Step) -> None:
@@ -159,7 +169,10 @@ def execute(
         else:
             for step in plan.steps:
                 run(step)
-    return [tensor_of(one, memory) for one in plan.outputs]  # A call's result takes the place of its buffer.
+    # A call's result takes the place of its buffer.
+    return [
+        memory[one.buffer] if one.buffer - 1 in updated else tensor_of(one, memory) for one in plan.outputs
+    ]
 
 
 def _run_on_streams(

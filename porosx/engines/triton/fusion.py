@@ -14,6 +14,7 @@ from porosx import ir
 from porosx.engines.triton import indexing
 from porosx.engines.triton.expressions import expression_of
 from porosx.engines.triton.kernels.attention import MAX_HEAD, Attention, WideAttention
+from porosx.engines.triton.kernels.cache import IndexCopy
 from porosx.engines.triton.kernels.common import FusedOp
 from porosx.engines.triton.kernels.concat import Concat
 from porosx.engines.triton.kernels.depthwise import MAX_TAPS, Depthwise
@@ -42,6 +43,7 @@ from porosx.engines.triton.patterns import (
     is_float,
     is_layout_op,
     only_user,
+    updates,
     without_casts,
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of, group_ending_at, program_of
@@ -69,6 +71,7 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
     for node in ir.calls(graph):
         if ir.is_scalar(node):
             replace(node, fake(node))
+    graph.graph.eliminate_dead_code()
     rewrite(graph)
     fuser = _Fuser(graph)
     stages = [(fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1), (fuser.concats, -1)]
@@ -76,6 +79,8 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
         skip_padding(graph, graph.meta["sizes"])
         stages.insert(1, (fuser.indexing, -1))
     lower_quantized(graph)
+    for node in updates(graph):
+        fuser.update(node)
     for rules, direction in stages:
         for node in list(ir.calls(graph))[::direction]:
             if node.users and (is_float(node) or rules == fuser.indexing) and not node._erased:
@@ -114,6 +119,10 @@ class _Fuser:
         after = epilogue_of(node)
         epilogue, extras = program_of(after, node)
         self._replace(after[-1] if after else node, kind(epilogue, *settings), operands, extras=extras)
+
+    def update(self, node: fx.Node) -> None:
+        cache, axis, index, new = ir.arguments(node).values()
+        self._replace(node, IndexCopy(Epilogue(fake(node).dtype), axis), [cache, index, new])
 
     def layers(self, node: fx.Node) -> None:
         if isinstance(gemm := node.target, Gemm):  # In 8 bits, and still without an epilogue.

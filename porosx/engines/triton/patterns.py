@@ -13,6 +13,7 @@ from porosx.engines.triton.kernels.attention import MAX_HEAD
 from porosx.engines.triton.kernels.depthwise import ConvGeometry
 from porosx.engines.triton.kernels.pointwise import FLOATS, is_addressable
 from porosx.engines.triton.symbolic import varies
+from porosx.ir.donation import is_update_of
 from porosx.ir.quantization import LINEAR
 from porosx.passes.editing import aten, names, source
 from porosx.utils.compat import tree_leaves
@@ -83,6 +84,19 @@ def has_attention_kernel(node: fx.Node, widest: float = MAX_HEAD) -> bool:
     q, k, v = (fake(given[name]).shape for name in ("query", "key", "value"))
     plain = len(q) == 4 and k == v and (q[0], q[3:]) == (k[0], k[3:]) and fake(node).dtype in HALVES
     return plain and not (varies(q[3]) or q[1] % k[1] or given["dropout_p"] or q[3] % 8) and q[3] <= widest
+
+
+def updates(graph: fx.GraphModule) -> list[fx.Node]:
+    """The outputs that can take an input's memory, since they only overwrite a part of it."""
+    return [
+        node
+        for node in ir.outputs(graph)
+        if node.target is aten.index_copy.default
+        and (cache := source(node)).op == "placeholder"
+        and is_update_of(node, cache)
+        and len(cache.users) == 1
+        and all(is_float(one) and fake(one).ndim for one in (node, node.args[3]))
+    ]
 
 
 def add_fused(graph: fx.Graph, op: Any, operands: Sequence[Any], value: Any, **named: Any) -> fx.Node:

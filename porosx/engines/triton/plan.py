@@ -17,8 +17,11 @@ from porosx.ir import packing, serialization
 ARENA = 0
 """Buffers are numbered: the arena, the inputs, the constants, the outputs, and then the results of calls.
 
-With dynamic shapes there are only the arena and the constants.
+With dynamic shapes there are the arena, the constants, and then any inputs and outputs that kernels reach
+through the size table. An output in an input's buffer is an update of it in place.
 """
+ALIGNMENT = 16
+"""Of every buffer, in bytes."""
 Number: TypeAlias = Any
 """An `int`, or with dynamic shapes also a `Formula`."""
 START = -1
@@ -106,9 +109,11 @@ class ShapeDomain(NamedTuple):
     formulas: list[str]
     shapes: list[list[Number]]
     inputs: list[View | None]
-    """Where each is copied to, unless it only conveys a size."""
+    """Where each is read, unless it only conveys a size. One in the arena is copied there."""
     volumes: list[int]
     """The product of the symbols at each tuning point."""
+    measured: Sequence[str] = ()
+    """The symbols in that product, unless it has them all."""
 
 
 @dataclass

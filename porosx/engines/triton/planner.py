@@ -15,6 +15,7 @@ from porosx import ir
 from porosx.cuda import branches
 from porosx.engines.triton import arena
 from porosx.engines.triton.compiler import run_time_arguments
+from porosx.engines.triton.kernels.cache import Update
 from porosx.engines.triton.kernels.common import FusedOp, span
 from porosx.engines.triton.kernels.concat import Destinations
 from porosx.engines.triton.kernels.pointwise import copy, reshape
@@ -22,7 +23,7 @@ from porosx.engines.triton.kernels.sizes import read_sizes_from_table
 from porosx.engines.triton.patterns import is_float
 from porosx.engines.triton.plan import ARENA, START, Formula, Kernel, Plan, ShapeDomain, Step, View
 from porosx.engines.triton.recorder import Call, Descriptor, Launch, Recorder, Work, empty, tensors_of
-from porosx.engines.triton.symbolic import RangeEnv, VariesError, always, largest, varies
+from porosx.engines.triton.symbolic import MAX_ADDRESSES, RangeEnv, VariesError, always, largest, varies
 from porosx.errors import EngineError
 from porosx.ir.aliasing import storage
 from porosx.ir.symbols import as_formula
@@ -38,6 +39,8 @@ _MAX_SEARCHED = 1 << 16
 class Schedule:
     inputs: list[torch.Tensor] = field(default_factory=list)
     outputs: list[torch.Tensor] = field(default_factory=list)
+    addressed: list[int] = field(default_factory=list)
+    """With dynamic shapes, the storages of those that are not copied to or from the arena."""
     streams: list[int] = field(default_factory=list)
     waits: list[list[int]] = field(default_factory=list)
     forks: list[range] = field(default_factory=list)
@@ -52,9 +55,21 @@ def record(graph: fx.GraphModule, recorder: Recorder) -> Schedule:
         return schedule
     with enable_python_dispatcher():  # Only there can meta tensors have symbolic sizes.
         schedule, _ = _record(graph, recorder)
-        read_sizes_from_table(recorder, recorder.sizes)
+        schedule.addressed = _addressed(schedule, recorder.work)
+        read_sizes_from_table(recorder, recorder.sizes, schedule.addressed)
     schedule.streams, schedule.waits = [0] * len(recorder.work), [[] for _ in recorder.work]
     return schedule
+
+
+def _addressed(schedule: Schedule, work: Sequence[Work]) -> list[int]:
+    """A plan that updates an input copies none, but for what TMA reads, whose address is in a descriptor."""
+    inputs, outputs = (list(map(storage, some)) for some in (schedule.inputs, schedule.outputs))
+    if set(inputs).isdisjoint(outputs):
+        return []
+    used = {storage(tensor) for one in work for tensor in tensors_of(one)}
+    launches = (one for one in work if isinstance(one, Launch))
+    used -= {storage(arg.tensor) for one in launches for arg in one.args if isinstance(arg, Descriptor)}
+    return [key for key in dict.fromkeys([*outputs, *inputs]) if key in used][:MAX_ADDRESSES]
 
 
 def _record(graph: fx.GraphModule, recorder: Recorder) -> tuple[Schedule, dict[fx.Node, range]]:
@@ -76,11 +91,13 @@ def _record(graph: fx.GraphModule, recorder: Recorder) -> tuple[Schedule, dict[f
             if not all(always(found == captured) for found, captured in pairs):
                 raise VariesError(f"the shape of {node.name} has no one formula over the range")
     taken = {*map(storage, schedule.inputs), *recorder.constants}
-    for result in map(values.__getitem__, ir.outputs(graph)):
+    for node in ir.outputs(graph):
+        result = values[node]
         whole = (
             result.is_contiguous() and result.numel() * result.itemsize == result.untyped_storage().nbytes()
         )
-        if storage(result) in taken or not whole or result.is_conj() or result.is_neg():
+        shared = storage(result) in taken and not isinstance(node.target, Update)
+        if shared or not whole or result.is_conj() or result.is_neg():
             result = copy(recorder, _addressable(recorder, result), empty(result.shape, result.dtype))
         schedule.outputs.append(result)
         taken.add(storage(result))
@@ -202,7 +219,7 @@ def assemble(
     lifetimes: dict[int, arena.Lifetime] = {}
     uses = [(*extent.get(index, (index, index)), tensors_of(one)) for index, one in enumerate(work)]
     formulas = _Formulas(recorder.sizes) if recorder.sizes and work is recorder.work else None
-    if formulas:  # A graph's launches cannot follow the caller's tensors, so those are copied.
+    if formulas:  # A graph's launches cannot follow the caller's tensors, so those are copied or addressed.
         read = {storage(tensor) for *_, tensors in uses for tensor in tensors}
         inputs = [one for one in schedule.inputs if storage(one) in read]
         uses = [(0, 0, inputs), *uses, (len(work), len(work), schedule.outputs)]
@@ -214,7 +231,8 @@ def assemble(
     results = [storage(r) for one in work if isinstance(one, Call) for r in one.results if r is not None]
     results = [] if formulas else [key for key in results if key not in set(map(storage, schedule.outputs))]
     keys = [*map(storage, schedule.inputs), *constants, *map(storage, schedule.outputs), *results]
-    numbers = {key: number for number, key in enumerate(constants if formulas else keys, ARENA + 1)}
+    keys = [*constants, *schedule.addressed] if formulas else keys
+    numbers = {key: number for number, key in reversed(list(enumerate(keys, ARENA + 1)))}
     offsets, size = arena.place({key: one for key, one in lifetimes.items() if key not in numbers})
     frees: dict[int, list[int]] = {}
     for key in results:
@@ -251,10 +269,11 @@ def assemble(
     plan = Plan(recorder.target, used, tensors, outputs, steps, size, unfused)
     if formulas:
         shapes = [list(map(view, one.shape)) for one in schedule.inputs]
-        copies = [view(one) if storage(one) in lifetimes else None for one in schedule.inputs]
+        places = [view(one) if storage(one) in {*lifetimes, *numbers} else None for one in schedule.inputs]
+        measured = [] if formulas.sizes.rows is None else [str(formulas.sizes.rows)]
         volumes = [formulas.sizes.volume(point) for point in recorder.points]
         plan.range = ShapeDomain(
-            formulas.symbols(schedule.inputs), list(formulas.places), shapes, copies, volumes
+            formulas.symbols(schedule.inputs), list(formulas.places), shapes, places, volumes, measured
         )
     return plan
 

@@ -29,7 +29,7 @@ from porosx.utils.compat import FakeTensor, ValueRanges, enable_python_dispatche
 
 Int: TypeAlias = Any
 """An `int` or a `torch.SymInt`."""
-MAX_TERMS = 512
+MAX_TERMS, MAX_ADDRESSES = 512, 512
 
 
 class VariesError(EngineError):
@@ -47,7 +47,10 @@ class RangeEnv(ShapeEnv):
         self.ranges = dict(ranges)
         self.terms: dict[sympy.Expr, int] = {}
         """What kernels read from the size table, and where."""
-        self.table = torch.empty(MAX_TERMS, dtype=torch.int32, device="meta")
+        self.table = torch.empty(MAX_TERMS + 4 * MAX_ADDRESSES, dtype=torch.int32, device="meta")
+        """The terms, and then 16 bytes for the address of each buffer that is the caller's."""
+        self.rows: sympy.Expr | None = None
+        """Of a step of decoding. Its kernels are chosen by this alone: for one row, or for several."""
         self.bounds: dict[sympy.Symbol, sympy.Expr] = {}
         """The host takes a size that only the GPU knows to be its bound."""
         self.ratios = torch.tensor([[0, 1]] * MAX_TERMS, dtype=torch.int32, device="cpu")
@@ -94,6 +97,10 @@ class RangeEnv(ShapeEnv):
 
     def tuning_points(self) -> list[Point]:
         """The optimum, and shapes with a sixteenth to sixteen times its volume where the range has them."""
+        if self.rows is not None:
+            usual = {name: one.opt for name, one in self.given.items()}
+            low, _, high = self.ranges[self.rows]
+            return [usual | {self.rows: rows} for rows in dict.fromkeys([low, min(max(low, 2), high)])]
         points: list[Point] = []
         for scale in (1, 4, 1 / 4, 16, 1 / 16):
             growth = scale ** (1 / len(self.given))
@@ -106,7 +113,7 @@ class RangeEnv(ShapeEnv):
         return points
 
     def volume(self, point: Point) -> int:
-        return math.prod(point[symbol] for symbol in self.given)
+        return math.prod(point[symbol] for symbol in (self.given if self.rows is None else [self.rows]))
 
     def evaluate_sym_node(
         self, sym_node: Any, size_oblivious: bool = False, fallback_value: Any = None

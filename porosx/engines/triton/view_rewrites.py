@@ -22,6 +22,8 @@ def rewrite_views(graph: fx.GraphModule) -> None:
             node.target = aten.reshape.default
         elif node.target in (aten.contiguous.default, aten.clone.default):
             replace(node, source(node))
+        elif node.target is aten.type_as.default:
+            node.target, node.args, node.kwargs = aten.to.dtype, (source(node), fake(node).dtype), {}
         elif node.target is aten.expand_as.default and is_dynamic(node):
             node.target, node.args = aten.expand.default, (source(node), list(fake(node).shape))
         elif ir.op_name(node) in _SPLITS and all(map(ir.is_getitem, node.users)):

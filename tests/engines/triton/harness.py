@@ -63,7 +63,7 @@ class Launcher:
         return functools.partial(self.launch, steps, grids)
 
 
-def planned(graph, device, target=AMPERE):
+def planned(graph, device, target=AMPERE, donated=()):
     """The names of the fused graph's ops, its plan after a round trip through bytes, and a session."""
     device = torch.empty(0, device=device).device
     fused = fusion.fuse(graph)
@@ -76,15 +76,15 @@ def planned(graph, device, target=AMPERE):
     plan = Plan.from_bytes(plan.to_bytes(), device)
     arena = torch.full((plan.arena_bytes,), 0xFF, dtype=torch.uint8, device=device)  # NaN
     if compiler is None:
-        return names, plan, executor.TritonExecutable(plan, device).session(arena)
+        return names, plan, executor.TritonExecutable(plan, device).session(arena, donated)
     if plan.range:
         memory = dict(enumerate([arena, *plan.constants]))
         launcher = Launcher(compiler, plan, memory)
-        return names, plan, dynamic.DynamicSession(plan, dynamic.Sizes(plan), memory, launcher)
+        return names, plan, dynamic.DynamicSession(plan, dynamic.Sizes(plan), memory, launcher, donated)
     return (
         names,
         plan,
         lambda inputs: executor.execute(
-            plan, device, inputs, arena, lambda *step: compiler.launch(plan, *step)
+            plan, device, inputs, arena, lambda *step: compiler.launch(plan, *step), donated
         ),
     )
