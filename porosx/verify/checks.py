@@ -141,14 +141,15 @@ class Verifier:
 
     def _outcome(self, function: Callable[..., Any], call: Call) -> tuple[list[Any], Any]:
         """A call's numbers, with those in its arguments afterwards, and all else about its result."""
-        call = call.clone()
+        given, call = call.flatten()[0], call.clone()
+        copies = call.flatten()[0]
         # A graph makes the objects that it returns. A shell returns the model's own.
         flattener = flatten if self.captured.shell else flatten_result
         with quiet():
             values, structure = flattener(call.run(function), (torch.Tensor, float))
-        values += call.flatten()[0]
+        values = _snapshot(values) + _afterwards(call.flatten()[0], copies, given)
         kinds = [(v.dtype, v.device) if isinstance(v, torch.Tensor) else None for v in values]
-        return _snapshot(values), (_without_identities(structure), kinds)
+        return values, (_without_identities(structure), kinds)
 
     def _outcomes(
         self, forward: Callable[..., Any], whole_model: bool = False
@@ -231,7 +232,16 @@ def _snapshot(values: Sequence[Any]) -> list[Any]:
 
 def _with_writes(function: Run, sample: Sequence[torch.Tensor]) -> list[Any]:
     inputs = [tensor.clone() for tensor in sample]
-    return _snapshot([*function(inputs), *inputs])
+    return _snapshot(function(inputs)) + _afterwards(inputs, inputs, sample)
+
+
+def _afterwards(
+    arguments: Sequence[torch.Tensor], copies: Sequence[torch.Tensor], given: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """A snapshot of a call's arguments, in which a copy that has not changed is the tensor that was given."""
+    pairs = zip(copies, given, strict=True)
+    same = {id(copy): one for copy, one in pairs if copy.dtype == one.dtype and torch.equal(copy, one)}
+    return [same[id(one)] if id(one) in same else one.clone() for one in arguments]
 
 
 def _writing_back(

@@ -35,7 +35,7 @@ def relative_error(got: Any, expected: Any) -> float:
         return 0.0 if type(got) is type(expected) and got == expected else math.inf
     if got.shape != expected.shape:
         return math.inf
-    if not expected.numel():
+    if got is expected or not expected.numel():
         return 0.0
     got, expected = (tensor.to_dense() for tensor in (got.to(expected.device), expected))
     if expected.is_complex():

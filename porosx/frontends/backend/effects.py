@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from porosx.calls.structure import map_tensors
-from porosx.frontends.backend.weights import Fingerprint
+from porosx.ir.aliasing import as_bytes
 from porosx.process import preserved_generators
 
 DEVICE_TYPES = ("cpu", "cuda")
@@ -39,8 +39,7 @@ def observe(function: Callable[..., Any], args: Sequence[Any]) -> GraphEffects:
             frozenset(
                 index
                 for index, version in versions.items()
-                if copies[index]._version != version
-                or Fingerprint([copies[index]]) != Fingerprint([args[index]])
+                if copies[index]._version != version or not _same_bits(copies[index], args[index])
             ),
             _generators(gpus) != generators,
             torch.is_grad_enabled() != grad,
@@ -49,8 +48,15 @@ def observe(function: Callable[..., Any], args: Sequence[Any]) -> GraphEffects:
         )
 
 
-def _generators(gpus: Sequence[torch.device]) -> Fingerprint:
-    return Fingerprint([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
+def _same_bits(copy: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """Batch norm updates its statistics without counting a version. Bits, since NaN must equal itself."""
+    return torch.equal(copy, tensor) or torch.equal(as_bytes(copy.detach()), as_bytes(tensor.detach()))
+
+
+def _generators(gpus: Sequence[torch.device]) -> list[bytes]:
+    return [
+        state.numpy().tobytes() for state in (torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus))
+    ]
 
 
 def _aliases(values: Sequence[Any], first: int) -> tuple[tuple[int, int], ...]:

@@ -17,6 +17,8 @@ from porosx.utils.compat import enter_autocast, exit_autocast, set_grad_enabled
 class Role(enum.Enum):
     INPUT = enum.auto()
     WEIGHT = enum.auto()
+    STATE = enum.auto()
+    """A weight that the graph turns out to write."""
     NUMBER = enum.auto()
     """A size or a Python number. Dynamo passes a float as a 0-d tensor."""
     OTHER = enum.auto()
@@ -98,7 +100,7 @@ def _fix(module: fx.GraphModule, node: fx.Node, value: Any) -> None:
                 _substitute(user, value.item())
                 module.graph.erase_node(user)
         if node.users:
-            module.register_buffer(f"fixed_{node.name}", value.detach())
+            module.register_buffer(f"fixed_{node.name}", value)
             value = module.graph.get_attr(f"fixed_{node.name}")
     _substitute(node, value)
 

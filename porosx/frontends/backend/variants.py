@@ -18,6 +18,7 @@ from porosx import ir
 from porosx.calls.signature import Call, Signature
 from porosx.errors import CaptureError, PorosError, RefitError, summary
 from porosx.frontends.backend.effects import autocast_state, observe
+from porosx.frontends.backend.examples import WithWeights
 from porosx.frontends.backend.graphs import Place, Role, specialise
 from porosx.frontends.backend.ranges import Example, GraphSizes, RangeExamples
 from porosx.frontends.compiler import compile as compile_model
@@ -62,6 +63,7 @@ class Variants:
         numbers = [index for index, role in enumerate(roles) if role is Role.NUMBER]
         self._fixed = sorted([*weights, *numbers])
         self._free = [index for index in range(len(roles)) if index not in self._fixed]
+        self._live = [index for index in self._free if roles[index] is Role.WEIGHT]
         self._inputs = [index for index, role in enumerate(roles) if role is Role.INPUT]
         nodes = ir.placeholders(graph)
         self._numbers = [index for index in numbers if nodes[index].users or index in sizes.of_weights]
@@ -90,6 +92,9 @@ class Variants:
                 f"it has been compiled for {self._compiled} other numbers or ranges of shapes"
             )
         return None
+
+    def release(self) -> None:
+        self._kept, self._runners = [], {}
 
     def add(self, args: Sequence[Any], options: PorosOptions, others: Sequence[Variants] = ()) -> Runner:
         """Compile for a call, and release the variants that this makes needless. One thread at a time.
@@ -163,15 +168,16 @@ class Variants:
         options: PorosOptions,
     ) -> tuple[PorosModule, list[Point]]:
         """For a range around the call if that works, else for its shapes alone."""
-        example = tuple(tensors.values())
+        example, bound = tuple(tensors.values()), WithWeights(module, tensors, self._live)
+        inputs = tuple(bound.inputs.values())
         if self._takes_ranges and all(point.values()):
             with preserved_generators():
-                examples = RangeExamples(self._sizes, module, tensors)
+                examples = RangeExamples(self._sizes, bound, bound.inputs)
                 ends = self._sizes.ends(point, [end for old in alike for end in old.ends], examples.runs)
             if calls := [examples.at(end) for end in ends if end != point]:
                 ranged = _with_own_dump(options).replace(is_dynamic=True)
                 try:
-                    compiled = compile_model(module, [*calls, example], ranged)
+                    compiled = compile_model(module, bound.examples([*calls, inputs]), ranged)
                 except (PorosError, torch.OutOfMemoryError):  # If the range is not to blame, it comes again.
                     self._takes_ranges = False
                 else:
@@ -180,7 +186,7 @@ class Variants:
                         return compiled, [
                             end for end in (*ends, point) if fits(self._sizes.shaped(tensors, end))
                         ]
-        return compile_model(module, example, _with_own_dump(options)), []
+        return compile_model(module, bound.examples([inputs]), _with_own_dump(options)), []
 
 
 def _refit(
@@ -216,10 +222,9 @@ def _holds(form: str | Place, number: Any, args: Sequence[Any]) -> bool:
 
 def _runner(compiled: PorosModule, free: Sequence[int], autocast: list[str]) -> Runner:
     def run(*args: Any) -> Any:
-        with _without_autocast(autocast):
-            return compiled(*[args[index] for index in free])
+        return compiled._forward(*[args[index] for index in free])
 
-    return run
+    return _without_autocast(autocast)(run) if autocast else run
 
 
 def _with_own_dump(options: PorosOptions) -> PorosOptions:

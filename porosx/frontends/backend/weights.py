@@ -1,45 +1,154 @@
-"""Tell whether weights still hold the values that were built into an engine."""
+"""Tell whether weights still hold the values that were built into an engine.
+
+Version counters miss writes through `.data` or NumPy, and the statistics that batch norm updates. So host
+memory is hashed on every call. GPU memory is hashed once and made copy-on-write, with no other owner. PyTorch
+ends that state, in place, whenever it hands out a pointer to write through, and the host can ask for it.
+"""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import functools
+import gc
+import operator
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import xxhash
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+from porosx.cuda.driver import gpu_setup
+from porosx.errors import warn
+from porosx.process import lock
+from porosx.utils.compat import is_cow_tensor, lazy_clone, storage_use_count
+
+_WATCHED = ("cuda",)
+_ROW_BYTES, _BATCH_BYTES = 4096, 16 << 20
+_DIGEST = "_porosx_digest"
+"""On a storage, so that every graph sees it. It holds for as long as the storage is copy-on-write."""
+
+_digest_of = operator.attrgetter(_DIGEST)
+_hashing = lock()
+_users_graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
 
-class Fingerprint:
-    """The values of some tensors, now. Equal fingerprints mean equal bits.
+class Fingerprint(NamedTuple):
+    """Equal for tensors of equal bits, given their shapes and strides."""
 
-    It reads every value, because version counters miss writes through `.data` or NumPy and the statistics
-    that batch norm updates. Host memory is hashed; GPU memory is copied, and compared there.
+    digests: tuple[bytes, ...]
+    offsets: tuple[int, ...]
+
+
+def fingerprint(weights: Sequence[torch.Tensor]) -> Fingerprint:
+    """It reads GPU memory, and waits for that, only where something may have written since it last did."""
+    offsets = tuple(map(torch.Tensor.storage_offset, weights))
+    if all(map(is_cow_tensor, weights)):
+        try:
+            digests = tuple(map(_digest_of, map(torch.Tensor.untyped_storage, weights)))
+            return Fingerprint(digests, offsets)
+        except AttributeError:
+            pass
+    watched = [weight for weight in weights if weight.device.type in _WATCHED]
+    found = _watch(watched) if watched else {}
+    digests = tuple(found.get(one.untyped_storage()) or _hash_on_host(one) for one in weights)
+    return Fingerprint(digests, offsets)
+
+
+def _hash_on_host(tensor: torch.Tensor) -> bytes:
+    dense = tensor.cpu().contiguous()
+    return xxhash.xxh3_128_digest((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+
+
+def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]:
+    holders: dict[torch.UntypedStorage, list[torch.Tensor]] = defaultdict(list)
+    for weight in weights:
+        holders[weight.untyped_storage()].append(weight)
+    with _hashing:
+        known = {s: vars(s).get(_DIGEST) if is_cow_tensor(some[0]) else None for s, some in holders.items()}
+        unknown = [storage for storage, digest in known.items() if digest is None]
+        for storage in unknown:
+            vars(storage).pop(_DIGEST, None)
+        private = [storage for storage in unknown if _is_private(holders[storage])]
+        has_gradients = any(one.is_leaf and one.grad is not None for one in weights)
+        in_training = private and has_gradients and _user_has_cuda_graphs()
+        marked = [] if in_training else [storage for storage in private if _mark(holders[storage][0])]
+        for device in {storage.device for storage in marked if storage.device.type == "cuda"}:
+            with gpu_setup:
+                torch.cuda.synchronize(device)  # Another stream may still be writing.
+        found = known | _hash_on_device(unknown)
+        for storage in marked:
+            setattr(storage, _DIGEST, found[storage])
+    if len(marked) < len(unknown):
+        cause = (
+            "they have gradients, and a CUDA graph may be training them"
+            if in_training
+            else "their memory is also held by a state_dict(), a DLPack array or another process"
+        )
+        warn(f"each call compares the weights with those that were compiled, and waits for that: {cause}")
+    return found  # type: ignore[return-value]
+
+
+def _is_private(weights: Sequence[torch.Tensor]) -> bool:
+    """Whether their one storage has no other holder, which might have a pointer to it already."""
+    tensors = {one._cdata: one for weight in weights for one in (weight, weight._base) if one is not None}
+    # A view that autograd has saved refers to its base, and cannot have been exported.
+    expected = sum(one._use_count() if one.requires_grad else 1 for one in tensors.values())
+    return bool(storage_use_count(weights[0].untyped_storage()._cdata) <= expected + 1)
+
+
+def _mark(weight: torch.Tensor) -> bool:
+    try:
+        lazy_clone(weight.detach())
+    except RuntimeError:  # Its memory is not PyTorch's alone.
+        return False
+    return True
+
+
+def _user_has_cuda_graphs() -> bool:
+    """A replay writes through the pointers that were taken as it was recorded."""
+    if not _users_graphs:
+        kind = torch.cuda.CUDAGraph
+        _users_graphs.update(one for one in gc.get_referrers(kind) if type(one) is kind)
+    return bool(_users_graphs)
+
+
+def _hash_on_device(storages: Sequence[torch.UntypedStorage]) -> dict[torch.UntypedStorage, bytes]:
+    """Each row of 32-bit words becomes its product with a random 64-bit key, which the host hashes further.
+
+    Two rows that differ have the same product with a probability of at most 2⁻³².
     """
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        digest = xxhash.xxh3_128()
-        groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-        for tensor in tensors:
-            if not tensor.is_cpu:
-                groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-            elif tensor.numel():
-                dense = tensor.contiguous()
-                digest.update((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
-        self._digest = digest.digest()
-        with torch.no_grad():
-            self._copies = [_bits(group) for group in groups.values()]
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Fingerprint) or self._digest != other._digest:
-            return False
-        return len(self._copies) == len(other._copies) and all(map(torch.equal, self._copies, other._copies))
+    hashes = {storage: xxhash.xxh3_128() for storage in storages}
+    for device in {storage.device for storage in storages}:
+        key, zeros = _key().to(device), torch.zeros(_ROW_BYTES, dtype=torch.uint8, device=device)
+        for batch in _batches([storage for storage in storages if storage.device == device]):
+            padded = [one for _, piece in batch for one in (piece, zeros[: -len(piece) % _ROW_BYTES])]
+            sums = (torch.cat(padded).view(torch.int32).view(-1, len(key)) * key).sum(1).cpu().numpy()
+            for storage, piece in batch:
+                rows = -(-len(piece) // _ROW_BYTES)
+                hashes[storage].update(sums[:rows])
+                sums = sums[rows:]
+    return {storage: one.digest() for storage, one in hashes.items()}
 
 
-def _bits(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """One new tensor with all their values, as integers so that NaN equals itself."""
-    flat = torch._utils._flatten_dense_tensors(tensors)
-    if len(tensors) == 1:  # Then it is a view.
-        flat = flat.clone()
-    return flat.view(_INTEGERS.get(flat.element_size(), torch.int64))
+def _batches(
+    storages: Sequence[torch.UntypedStorage],
+) -> Iterator[list[tuple[torch.UntypedStorage, torch.Tensor]]]:
+    """Small storages together and large ones in pieces, as bytes."""
+    batch, size = [], 0
+    for storage in storages:
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        for piece in whole.split(_BATCH_BYTES):
+            batch.append((storage, piece))
+            if (size := size + len(piece)) >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+    if size:
+        yield batch
+
+
+@functools.cache
+def _key() -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(-(2**63), 2**63 - 1, (_ROW_BYTES // 4,), generator=generator, device="cpu")
