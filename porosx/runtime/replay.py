@@ -31,6 +31,7 @@ class _CapturedCall:
     def __init__(self, run: Run, inputs: Sequence[torch.Tensor], written: Sequence[int]) -> None:
         self.run = run
         self._written = written
+        self._written_on_gpu = [index for index in written if inputs[index].is_cuda]
         self.used = 0
         with torch.inference_mode(False):
             self._inputs = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
@@ -53,7 +54,7 @@ class _CapturedCall:
         self._copied = [
             at for at, one in enumerate(outputs) if isinstance(one, torch.Tensor) and id(one) not in given
         ]
-        results = self._results(inputs, outputs, [outputs[at].clone() for at in self._copied])
+        results = self._results(inputs, outputs, [outputs[at].clone() for at in self._copied], self._written)
         stream.wait_stream(caller)  # `outputs` goes back to the allocator, which may reuse it on `stream`.
         return results
 
@@ -63,6 +64,7 @@ class _CapturedCall:
             outputs = self.run(self._inputs)
             self._outputs = [_dense(outputs[at]) for at in self._copied]
             self._copy_out = Copies(self._outputs, inward=False)
+            self._copy_back = Copies([self._inputs[index] for index in self._written_on_gpu], inward=False)
             return outputs
 
         load_kernels(workspace.stream.device.index)
@@ -80,15 +82,28 @@ class _CapturedCall:
         self._copy_in.set_addresses(graph, sources)
         copies = list(starmap(empty_strided_cuda, self._layouts))
         self._copy_out.set_addresses(graph, list(map(torch.Tensor.data_ptr, copies)))
+        left = self._written and self._write_back_in_graph(inputs)
         graph.launch(stream)
-        if not self._written and len(copies) == len(graph.result):
+        if not left and len(copies) == len(graph.result):
             return copies
-        return self._results(inputs, graph.result, copies)
+        return self._results(inputs, graph.result, copies, left)
+
+    def _write_back_in_graph(self, inputs: Sequence[torch.Tensor]) -> list[int]:
+        """Returns the written inputs that the graph cannot copy to."""
+        plain = {index: inputs[index] for index in self._written_on_gpu if is_plain(inputs[index])}
+        targets = [plain.get(index, self._inputs[index]).data_ptr() for index in self._written_on_gpu]
+        self._copy_back.set_addresses(self._graph, targets)
+        torch.autograd.graph.increment_version(plain.values())
+        return [index for index in self._written if index not in plain]
 
     def _results(
-        self, inputs: Sequence[torch.Tensor], outputs: Sequence[Any], copies: list[Any]
+        self,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[Any],
+        copies: list[Any],
+        written: Sequence[int],
     ) -> list[Any]:
-        for index in self._written:
+        for index in written:
             inputs[index].copy_(self._inputs[index])
         results = list(outputs)
         for at, copy in zip(self._copied, copies, strict=True):

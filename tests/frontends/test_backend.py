@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import porosx
-from porosx.frontends.backend import backend, dispatch, variants
+from porosx.frontends.backend import backend, dispatch, variants, weights
 
 
 class Net(nn.Module):
@@ -86,6 +86,132 @@ def test_changed_weights_and_other_instances_are_never_stale(device, built):
     other = Net().to(device)
     assert_close(compiled(other)(x), other(x))
     assert len(built) == 2 and len(built[-1].report.inputs) > 1
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The storages that are read. Host memory is watched as a GPU's is."""
+    found, hash_on_device = [], weights._hash_on_device
+    monkeypatch.setattr(weights, "_WATCHED", ("cpu", "cuda"))
+    monkeypatch.setattr(weights, "_hash_on_device", lambda some: found.extend(some) or hash_on_device(some))
+    return found
+
+
+def _fused_step(norm):
+    norm.weight.grad = torch.ones_like(norm.weight)
+    torch.optim.Adam([norm.weight], fused=True).step()
+
+
+@pytest.mark.filterwarnings("error::porosx.PorosWarning")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda norm: norm.weight.data[1].neg_(),
+        lambda norm: norm.bias.untyped_storage().fill_(1),
+        lambda norm: norm(torch.randn(2, 5, device=norm.bias.device)),
+        lambda norm: torch._foreach_mul_([norm.weight.data], 2),
+        lambda norm: torch.utils.swap_tensors(norm.weight, norm.bias),
+        lambda norm: setattr(norm.bias, "data", norm.bias + 1),
+        _fused_step,
+    ],
+)
+def test_watched_weights_are_read_only_after_a_write(device, hashed, change):
+    norm = nn.BatchNorm1d(5, device=device)
+
+    def fingerprint():
+        return weights.fingerprint([*norm.parameters(), *norm.buffers(), empty])
+
+    empty = torch.empty(0, device=device)
+    before = fingerprint()
+    hashed.clear()
+    assert fingerprint() == before and not hashed
+    norm.weight.data_ptr()
+    assert fingerprint() == before and hashed == [norm.weight.untyped_storage()]
+    change(norm)
+    weights.fingerprint([norm.weight, norm.running_mean])  # Another graph sees the write first.
+    assert fingerprint() != before
+
+
+def test_every_bit_of_a_weight_counts(device, hashed, monkeypatch):
+    monkeypatch.setattr(weights, "_BATCH_BYTES", 8192)
+    tensors = [torch.zeros(size, dtype=torch.uint8, device=device) for size in (3, 20_001, 4096)]
+    seen = [weights.fingerprint(tensors)]
+    for which, at in [(0, 2), (1, 0), (1, 8191), (1, 8199), (1, 20_000), (2, 7), (2, 4095)]:
+        tensors[which][at] = 128
+        seen.append(weights.fingerprint(tensors))
+    assert len(set(seen)) == 8 and weights.fingerprint([one.clone() for one in tensors]) == seen[-1]
+
+
+def test_a_weight_that_another_library_may_write_is_compared_on_every_call(device, hashed):
+    weight = nn.Parameter(torch.zeros(4, 4, device=device))
+    foreign = torch.from_dlpack(weight.detach())
+    with pytest.warns(porosx.PorosWarning, match="DLPack"):
+        before = weights.fingerprint([weight])
+        foreign[0, 0] = 1
+        assert weights.fingerprint([weight]) != before
+    del foreign
+    with torch.enable_grad(), warnings.catch_warnings(action="error"):
+        result = nn.functional.linear(weight + 1, weight)  # It holds a view, which is harmless.
+        weights.fingerprint([weight])
+    hashed.clear()
+    weights.fingerprint([weight])
+    assert not hashed and result.requires_grad
+
+
+def test_on_a_cpu_graphs_read_the_models_own_matrices(built):
+    model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128)).eval()
+    fast, values = compiled(model, require_full_compilation=True), model[0].weight.detach().numpy()
+    for rows in (2, 3, 4):
+        values[0, :] += 1
+        model[2].weight = nn.Parameter(torch.randn(128, 256))
+        x = torch.randn(rows, 128)
+        assert_close(fast(x), model(x))
+    assert [module.stats.engine_calls for module in built] == [1, 2]
+    for module in built:
+        (part,) = module._compiled.programs[0].parts
+        assert len(part.plan) + sum(one.nbytes for one in part.graph.buffers()) < 10_000
+        kept = {one.data_ptr() for call in module._compiled.examples[0].calls for one in call.args}
+        assert model[0].weight.data_ptr() in kept
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::porosx.PorosWarning")
+def test_a_gpu_call_does_not_wait_and_a_graph_of_the_users_is_never_stale(built, hashed):
+    model, x = Net().cuda(), image("cuda")
+    fast = compiled(model)
+    for _ in range(4):
+        fast(x)
+    hashed.clear()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = fast(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not hashed and built[0].stats.engine_calls == 5
+    assert_close(found, model(x))
+    step, call = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with pytest.warns(porosx.PorosWarning, match="is recording it"), torch.cuda.graph(call):
+        recorded = fast(x)
+    model.conv.bias.grad = torch.ones_like(model.conv.bias)
+    with torch.cuda.graph(step):
+        model.conv.bias.add_(model.conv.bias.grad)
+    with pytest.warns(porosx.PorosWarning, match="may be training"):
+        fast(x)
+        step.replay()
+        call.replay()
+        assert_close([fast(x), recorded], [model(x)] * 2)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_graphs_share_one_copy_of_the_weights(built):
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)).cuda().half().eval()
+    fast = compiled(model, dynamic=False, unconst_ops_thres=0)
+    for rows in (32, 64, 32):
+        x = torch.randn(rows, 1024, device="cuda").half()
+        assert_close(fast(x), model(x))
+    assert [module.report.engine for module in built[1:]] == ["triton"] * 2
+    plans = [module._compiled.programs[0].parts[0].executable.plan for module in built[1:]]
+    assert len({one.data_ptr() for plan in plans for one in plan.constants if one.nbytes > 1 << 20}) == 2
 
 
 def test_weights_that_change_now_and_then_are_refitted_for_good(built, monkeypatch):

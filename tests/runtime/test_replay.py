@@ -52,6 +52,21 @@ def test_inputs_of_any_layout_in_turn_with_plain_ones(lay_out):
     assert (module.stats.graph_replays, module.stats.misses) == (3, 0)
 
 
+def test_written_inputs_are_copied_back_by_the_graph():
+    def double(tensors):
+        return sum(tensor.mul_(2) for tensor in tensors).tanh()
+
+    module = compiled(Function(double), (list(torch.randn(9, 4, 4, device="cuda")),))
+    for transposed in (False, True, False):
+        given = [torch.randn(4, 4, device="cuda") for _ in range(9)]
+        given[3] = given[3].T if transposed else given[3]
+        expected = [tensor.clone() for tensor in given]
+        assert_near(module(given), double(expected))
+        torch.testing.assert_close(given, expected)
+        assert all(tensor._version for tensor in given)
+    assert module.stats.graph_replays == 3
+
+
 def test_outputs_that_are_views_or_inputs():
     def views(x):
         y = x.tanh()
