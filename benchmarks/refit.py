@@ -1,24 +1,27 @@
-"""New weights by `load_state_dict`, against a cold compile; then many refits while threads call the model."""
+"""New weights by `load_state_dict`, against a cold compile; or many refits while threads call the model."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import io
+import statistics
+import sys
 import threading
-import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 import porosx
-from benchmarks import timing
+from benchmarks import command, pool, timing
 from benchmarks.accuracy import relative_error
-from benchmarks.command import default_device, machine, table
 from benchmarks.memory import build, resident
-from benchmarks.models import call
+from benchmarks.models import MODELS, call
+
+_THREADS, _GPU_TURNS = 8, 5
 
 
 def nudged(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -30,99 +33,139 @@ def nudged(model: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-@contextlib.contextmanager
-def stopwatch(times: list[float]) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    times.append(time.perf_counter() - start)
+def _options(engine: str, device: str) -> porosx.PorosOptions:
+    return porosx.PorosOptions(engine=engine, cache_dir=None, use_fp16=device == "cuda")
 
 
-def against_compiling(name: str, options: porosx.PorosOptions, device: str, seconds: float) -> list[str]:
+@torch.no_grad()
+def run(name: str, engine: str, device: str, worker: pool.Worker, batch: int = 1, turn: float = 0.03) -> None:
+    """`turn` is the seconds of each turn of timing a call."""
+
+    def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+        start, result = worker.clock(), function(*args)
+        timing.wait()
+        return result, worker.clock() - start
+
+    options = _options(engine, device)
+    porosx.compile(*build("1", device), options)  # It pays for imports.
     model, inputs = build(name, device)
-    state, times = nudged(model), []
-    with stopwatch(times):
-        compiled = porosx.compile(model, inputs, options)
+    inputs = MODELS[name].inputs(device, batch=batch) if name in MODELS else inputs
+    call(model, inputs)
+    compiled, cold = timed(porosx.compile, model, inputs, options)
+    worker.record(engine=compiled.report.engine, cold=cold)
+    times = []
+    for _ in range(4):
+        times.append(timed(compiled.load_state_dict, state := nudged(model))[1])
+        print(f"{times[-1]:.2f} s", *(note for note in compiled.report.notes if note.startswith("refit")))
+    worker.record(first=times[0], later=statistics.median(times[1:]))
     loaded = porosx.load(io.BytesIO(compiled.save_to_buffer()))
-    for one in (compiled, loaded):
-        with stopwatch(times):
-            one.load_state_dict(state)
+    worker.record(loaded=timed(loaded.load_state_dict, nudged(model))[1])
     del loaded
     model.load_state_dict(state)
-    with stopwatch(times):
-        fresh = porosx.compile(model, inputs, options)
-    cold = min(times[0], times[3])
-    ours, theirs = timing.in_turns([compiled, fresh], [inputs], seconds) if seconds else (1, float("nan"))
-    error = relative_error(call(compiled, inputs), call(model, inputs))
-    refits = [f"{one:.2f} s ({one / cold:.2f})" for one in times[1:3]]
-    return [name, compiled.report.engine, f"{cold:.1f} s", *refits, f"{ours / theirs:.3f}", f"{error:.0e}"]
+    worker.record(error=relative_error(call(compiled, inputs), call(model, inputs)))
+    pair = [compiled, porosx.compile(model, inputs, options)]
+    with worker.alone():
+        if device == "cuda":
+            turns = [
+                [timing.measure(one, [inputs], turn).milliseconds for one in pair] for _ in range(_GPU_TURNS)
+            ]
+            ours, theirs = map(statistics.median, zip(*turns, strict=True))
+        else:
+            ours, theirs = timing.in_turns(pair, [inputs], turn)
+    worker.record(milliseconds=ours, fresh=theirs)
 
 
-def under_load(name: str, options: porosx.PorosOptions, device: str, refits: int, threads: int) -> str:
+@torch.no_grad()
+def under_load(name: str, engine: str, device: str, worker: pool.Worker, refits: int = 100) -> None:
+    """On a GPU every other thread has a stream of its own."""
     model, inputs = build(name, device)
     states, answers = [nudged(model), nudged(model)], []
     for state in states:
         model.load_state_dict(state)
         answers.append(call(model, inputs))
-    compiled, apart = porosx.compile(model, inputs, options), relative_error(*answers)
-    counts, done, sizes = [Counter[bool]() for _ in range(threads)], threading.Event(), []
+    compiled, apart = porosx.compile(model, inputs, _options(engine, device)), relative_error(*answers)
+    counts, done, sizes = [Counter[bool]() for _ in range(_THREADS)], threading.Event(), []
 
-    def serve(count: Counter[bool]) -> None:
-        while not done.wait(0.001):
-            result = call(compiled, inputs)
-            count[min(relative_error(result, answer) for answer in answers) < apart / 20] += 1
+    def serve(index: int) -> None:
+        own = device == "cuda" and index % 2
+        with torch.cuda.stream(torch.cuda.Stream()) if own else contextlib.nullcontext():
+            while not done.wait(0.01):
+                counts[index][False] += 1  # A call that raises stays counted as wrong.
+                result = call(compiled, inputs)
+                if min(relative_error(result, answer) for answer in answers) < apart / 5:
+                    counts[index].update({False: -1, True: 1})
 
-    workers = [threading.Thread(target=serve, args=[count]) for count in counts]
-    for worker in workers:
-        worker.start()
+    threads = [threading.Thread(target=serve, args=[index]) for index in range(_THREADS)]
+    for thread in threads:
+        thread.start()
     try:
-        for turn in range(refits):
-            compiled.load_state_dict(states[turn % 2])
-            sizes.append(resident() + (torch.cuda.memory_allocated() if device == "cuda" else 0))
+        for number in range(refits):
+            compiled.load_state_dict(states[number % 2])
+            sizes.append((resident() >> 20, torch.cuda.memory_allocated() >> 20 if device == "cuda" else 0))
+            worker.record(refits=number + 1)
     finally:
         done.set()
-    for worker in workers:
-        worker.join()
+    for thread in threads:
+        thread.join()
     total, fifth = sum(counts, Counter()), max(refits // 5, 1)
-    early, late = (min(part) >> 20 for part in (sizes[fifth : 2 * fifth] or sizes, sizes[-fifth:]))
-    return (
-        f"{name}, {refits} refits, {threads} threads: {total[False]} of {total.total():,} answers mixed. "
-        f"Memory was {early:,} MiB at its least in the second fifth, and {late:,} MiB in the last."
+    parts = (sizes[fifth : 2 * fifth] or sizes, sizes[-fifth:])
+    host, gpu = ([min(size[kind] for size in part) for part in parts] for kind in range(2))
+    worker.record(
+        engine=compiled.report.engine, wrong=total[False], answers=total.total(), host=host, gpu=gpu
     )
 
 
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def _row(found: dict[str, Any]) -> dict[str, str]:
+    if "failure" in found:
+        return {"Failure": found["failure"]}
+    if "refits" in found:
+        row = {"Refits": str(found["refits"]), "Mixed answers": f"{found['wrong']} of {found['answers']:,}"}
+        kinds = {"Host MiB, early to late": "host", "torch's GPU MiB": "gpu"}
+        return row | {title: "{:,} to {:,}".format(*found[key]) for title, key in kinds.items()}
+    kinds = {"First refit": "first", "Later refits": "later", "Of a loaded file": "loaded"}
+    return {
+        "Cold compile": f"{found['cold']:.1f} s",
+        **{title: f"{found[key]:.2f} s ({found[key] / found['cold']:.2f})" for title, key in kinds.items()},
+        "Call against fresh": f"{found['milliseconds'] / found['fresh']:.3f}",
+        "Error": f"{found['error']:.0e}",
+    }
+
+
+def markdown(results: dict[str, Any]) -> str:
+    rows = {name: _row(found) for name, found in results["cases"].items()}
+    header = list(dict.fromkeys(title for row in rows.values() for title in row))
+    cells = ([name, *(row.get(title, "") for title in header)] for name, row in rows.items())
+    return f"{results['machine']}\n\n{command.table(['Case', *header], cells)}"
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = command.parser(__doc__, limit=540)
     parser.add_argument("models", nargs="*", default=["resnet50", "bert"], help="names, or sizes in MiB")
-    parser.add_argument("--engine", default="auto")
-    parser.add_argument("--device", default=default_device())
-    parser.add_argument(
-        "--turn", type=float, default=0.1, help="seconds of each turn of timing; 0 times no call"
-    )
+    parser.add_argument("--engine", nargs="+", default=["auto"])
+    parser.add_argument("--device", default=command.default_device())
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--turn", type=float, default=0.1, help="seconds of each turn of timing")
     parser.add_argument("--refits", type=int, default=0, help="instead, refit so often under 8 threads")
-    args = parser.parse_args()
-    options = porosx.PorosOptions(engine=args.engine, cache_dir=None, use_fp16=args.device == "cuda")
-    if args.refits:
-        print(*(under_load(name, options, args.device, args.refits, 8) for name in args.models), sep="\n")
-    else:
-        porosx.compile(*build("1", args.device), options)  # The first run pays for imports.
-        rows = [against_compiling(name, options, args.device, args.turn) for name in args.models]
-        print(
-            table(
-                [
-                    "Model",
-                    "Engine",
-                    "Cold compile",
-                    "Refit",
-                    "Of a loaded file",
-                    "Call against fresh",
-                    "Error",
-                ],
-                rows,
-            )
-        )
-    print(machine(args.device))
+    args = parser.parse_args(argv)
+    work = (
+        partial(under_load, refits=args.refits)
+        if args.refits
+        else partial(run, batch=args.batch, turn=args.turn)
+    )
+    jobs = [
+        pool.Job(f"{name} {engine}", partial(work, name, engine, args.device))
+        for name in args.models
+        for engine in args.engine
+    ]
+    results: dict[str, Any] = {"machine": command.machine(args.device), "cases": {}}
+    output, threads = command.Output(args.out, "refit"), max(1, torch.get_num_threads() // args.jobs)
+    for job in pool.run(jobs, args.jobs, args.limit, threads):
+        results["cases"][job.name] = job.result
+        output.log(job)
+        output.write(results, markdown(results))
+    print(markdown(results))
+    return int(any("failure" in job.result for job in jobs))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -35,7 +35,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from porosx.calls.signature import ShapeRange
-from porosx.ir.fake_tensors import fake_of
+from porosx.ir.fake_tensors import fake_of, remembered
 from porosx.process import may_draw, preserved_generators
 from porosx.utils import compat
 from porosx.utils.compat import FakeTensorMode, enable_python_dispatcher, tree_leaves
@@ -186,8 +186,13 @@ def add_call(
     graph: fx.GraphModule, op: Callable[..., Any], *args: Any, like: fx.Node | None = None, **kwargs: Any
 ) -> fx.Node:
     """A new node at the graph's insertion point, with its fake value, and the origin of `like`."""
-    with fake_mode(graph), enable_python_dispatcher():
-        result = op(*value(args), **value(kwargs))
+    mode, fakes, named = fake_mode(graph), value(args), value(kwargs)
+
+    def run() -> Any:
+        with mode, enable_python_dispatcher():
+            return op(*fakes, **named)
+
+    result = remembered(mode, op, fakes, named, run)
     node = graph.graph.call_function(op, args, kwargs)
     node.meta["val"] = result
     if like is not None and origin(like) is not None:

@@ -15,6 +15,7 @@ from porosx.errors import FileError
 from porosx.ir import engine_call
 from porosx.ir.arithmetic import ARITHMETIC, number_type
 from porosx.ir.fake_evaluator import FakeEvaluator
+from porosx.ir.fake_tensors import dense_fake, remembered
 from porosx.process import quiet
 from porosx.utils.compat import size_oblivious
 
@@ -146,7 +147,9 @@ def decode(
             tensor, device = tensors[entry["tensor"]], place(torch.device(entry["device"]))
             node = graph.get_attr(f"constant_{len(constants)}")
             constants[str(node.target)] = tensor.to("cpu" if on_host else device)
-            node.meta.update(val=fakes.empty(tensor.shape, tensor.dtype, device), state=entry["state"])
+            node.meta.update(
+                val=dense_fake(fakes.mode, tensor.shape, tensor.dtype, device), state=entry["state"]
+            )
         elif "outputs" in entry:
             node = graph.output(tuple(value(entry["outputs"])))
         else:
@@ -171,7 +174,8 @@ def infer_values(graph: fx.GraphModule) -> None:
         for node in ir.calls(graph):
             args, kwargs = ir.value(node.args), ir.value(node.kwargs)
             if isinstance(node.target, ir.OpOverload):
-                node.meta["val"] = fakes.call(node.target, args, kwargs)
+                run = functools.partial(fakes.call, node.target, args, kwargs)
+                node.meta["val"] = remembered(fakes.mode, node.target, args, kwargs, run)
             else:
                 node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from porosx import ir
-from porosx.ir import aliasing
+from porosx.ir import aliasing, fake_tensors
 from tests.support.graphs import graph_of
 from tests.support.rewrites import nodes
 
@@ -74,3 +74,30 @@ def test_alias_groups():
     found = [groups[node] for node in ir.outputs(graph)]
     assert found[:6] == [groups[ir.placeholders(graph)[0]]] * 6
     assert len(set(found)) == 5
+
+
+@pytest.mark.parametrize(
+    ("op", "rest"),
+    [
+        ("contiguous", ()),
+        ("reshape", ([6, 4],)),
+        ("reshape", ([24],)),
+        ("select", (1, 2)),
+        ("mul", (2,)),
+        ("mul", (2.0,)),
+    ],
+)
+def test_a_remembered_fake_value_shares_memory_as_a_computed_one_does(op, rest, monkeypatch):
+    def results():
+        graph = graph_of(lambda x: (x[1:], x.transpose(0, 2)), torch.ones(2, 3, 4, dtype=torch.int64))
+        target = getattr(getattr(torch.ops.aten, op), {"select": "int", "mul": "Tensor"}.get(op, "default"))
+        for node in (ir.placeholders(graph)[0], ir.outputs(graph)[1]):
+            source, found = node.meta["val"], ir.add_call(graph, target, node, *rest).meta["val"]
+            assert found.fake_mode is source.fake_mode
+            shared = aliasing.storage(found) == aliasing.storage(source)
+            yield fake_tensors.TensorMetadata.of(found), found is source, shared
+
+    monkeypatch.setattr(fake_tensors, "_results", {})
+    computed = list(results())
+    assert len(fake_tensors._results) == 2 and list(results()) == computed
+    assert computed[0][0].dtype == (torch.float32 if rest and type(rest[0]) is float else torch.int64)
