@@ -12,6 +12,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton import indexing
+from porosx.engines.triton.decoding import decodes, fuse_decoding
 from porosx.engines.triton.expressions import expression_of
 from porosx.engines.triton.kernels.attention import MAX_HEAD, Attention, WideAttention
 from porosx.engines.triton.kernels.cache import IndexCopy
@@ -31,6 +32,7 @@ from porosx.engines.triton.patterns import (
     add_fused,
     as_floats,
     constant_weights,
+    erase_unused,
     fake,
     geometry_of,
     has_attention_kernel,
@@ -48,7 +50,7 @@ from porosx.engines.triton.patterns import (
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of, group_ending_at, program_of
 from porosx.engines.triton.quantized import lower_quantized
-from porosx.engines.triton.rewrites import rewrite
+from porosx.engines.triton.rewrites import merge_parallel_linears, rewrite
 from porosx.engines.triton.symbolic import VariesError, over_range, varies
 from porosx.ir import aliasing, serialization
 from porosx.passes.average_in_stages import is_mean_of_image
@@ -73,6 +75,10 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
             replace(node, fake(node))
     graph.graph.eliminate_dead_code()
     rewrite(graph)
+    if decodes(graph):
+        fuse_decoding(graph)
+    elif not updates(graph):  # Prefill and decode share their weights, which merging would copy.
+        merge_parallel_linears(graph)
     fuser = _Fuser(graph)
     stages = [(fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1), (fuser.concats, -1)]
     if "sizes" in graph.meta:
@@ -102,15 +108,7 @@ class _Fuser:
 
     def _replace(self, node: fx.Node, op: FusedOp, operands: Sequence[Any], **named: Any) -> None:
         node.replace_all_uses_with(self._add(node, op, operands, fake(node), **named))
-        self._erase(node)
-
-    def _erase(self, node: fx.Node) -> None:
-        pending = [node]
-        while pending:
-            unused = pending.pop()
-            if unused.op == "call_function" and not unused.users and not unused._erased:
-                pending += unused.all_input_nodes
-                self._graph.erase_node(unused)
+        erase_unused(node)
 
     def _fuse(
         self, node: fx.Node, kind: Callable[..., FusedOp], operands: Sequence[Any], *settings: Any
@@ -252,7 +250,7 @@ class _Fuser:
             if fake(node).dtype != ones.dtype:
                 result = ir.add_call(module, aten._to_copy.default, result, dtype=fake(node).dtype)
         node.replace_all_uses_with(result)
-        self._erase(node)
+        erase_unused(node)
 
     def _attention(self, node: fx.Node, given: dict[str, Any]) -> None:
         operands = [given[name] for name in ("query", "key", "value")]

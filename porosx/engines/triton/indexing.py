@@ -26,11 +26,11 @@ _MAX_OPS, _MAX_SOURCES = 48, 8
 Index = Sequence[str]
 
 
-class _Writer:
+class Writer:
     """Floats are held as float32. `mask` is where an element is wanted, and so its index is in range."""
 
     def __init__(self, tensors: dict[fx.Node, torch.Tensor]) -> None:
-        self._tensors = tensors
+        self.tensors = tensors
         self.lines: dict[str, str] = {}
         self.least: dict[str, int] = {}
         """Lower bounds, where they are known."""
@@ -53,14 +53,16 @@ class _Writer:
 
     def read(self, node: fx.Node, index: Index, mask: str) -> str:
         index = [self.let(one) for one in index]
-        if node not in self._tensors:
+        if node not in self.tensors:
             return self.let(_RULES[ir.op_name(node)](self, node, index, mask, *ir.arguments(node).values()))
-        x = self._tensors[node]
+        x = self.tensors[node]
         axes = zip(index, x.shape, x.stride(), strict=True)
         terms = [f"{i} * {source_of(step)}" for i, size, step in axes if size != 1 and step != 0]
-        offset, operand = " + ".join(["column * 0", *terms]), list(self._tensors).index(node)
-        loaded = f"tl.load(operands[{operand}] + ({offset}), {mask}, 0)"
+        loaded = self.let(self.load(f"operands[{list(self.tensors).index(node)}]", terms, mask))
         return self.cast(loaded, torch.float32 if x.dtype in FLOATS else x.dtype)
+
+    def load(self, pointer: str, terms: Sequence[str], mask: str) -> str:
+        return f"tl.load({pointer} + ({' + '.join(['column * 0', *terms])}), {mask}, 0)"
 
     def operand(self, value: Any, dtype: torch.dtype, index: Index, mask: str) -> str:
         """A number, or a tensor that broadcasts to the index, as `dtype`."""
@@ -75,7 +77,7 @@ def _replaced(index: Index, axis: int, text: str) -> list[str]:
     return [text if at == axis % len(index) else one for at, one in enumerate(index)]
 
 
-def _reshape(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, *_: Any) -> str:
+def _reshape(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, *_: Any) -> str:
     """Runs of axes with equal products map to each other, so that the other axes keep their indices."""
     wanted = [(one, size) for one, size in zip(index, fake(node).shape, strict=True) if size != 1]
     sizes, found = list(fake(x).shape), list[str]()
@@ -92,7 +94,7 @@ def _reshape(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, *
     return out.read(x, found, mask)
 
 
-def _permute(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, *_: Any) -> str:
+def _permute(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, *_: Any) -> str:
     return out.read(x, [index[permutation(node).index(axis)] for axis in range(len(index))], mask)
 
 
@@ -101,7 +103,7 @@ def _start(start: Int, size: Int) -> str:
 
 
 def _slice(
-    out: _Writer,
+    out: Writer,
     node: fx.Node,
     index: Index,
     mask: str,
@@ -115,25 +117,25 @@ def _slice(
     return out.read(x, _replaced(index, axis, moved), mask)
 
 
-def _select(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, axis: int, at: Int) -> str:
+def _select(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, axis: int, at: Int) -> str:
     axis %= fake(x).ndim
     return out.read(x, [*index[:axis], _start(at, fake(x).shape[axis]), *index[axis:]], mask)
 
 
-def _roll(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, shifts: Any, axes: Any) -> str:
+def _roll(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, shifts: Any, axes: Any) -> str:
     for shift, axis in zip(shifts, axes, strict=True):
         size = fake(x).shape[axis]
         index = _replaced(index, axis, f"({index[axis]} + {source_of(-shift % size)}) % {source_of(size)}")
     return out.read(x, index, mask)
 
 
-def _flip(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, axes: Any) -> str:
+def _flip(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, axes: Any) -> str:
     for axis in axes:
         index = _replaced(index, axis, f"{source_of(fake(x).shape[axis] - 1)} - {index[axis]}")
     return out.read(x, index, mask)
 
 
-def _pad(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, pad: Any, *rest: Any) -> str:
+def _pad(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, pad: Any, *rest: Any) -> str:
     inside = []
     for axis, before, after in zip(range(-1, -len(index) - 1, -1), pad[::2], pad[1::2], strict=False):
         if before != 0 or after != 0:
@@ -144,9 +146,17 @@ def _pad(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, pad: 
     return f"tl.where({mask}, {out.read(x, index, mask)}, {out.number(rest[-1] or 0, fake(x).dtype)})"
 
 
-def _nearest(
-    out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, size: Any, *scales: Any
-) -> str:
+def _cat(out: Writer, node: fx.Node, index: Index, mask: str, parts: Sequence[fx.Node], axis: int) -> str:
+    found, start = "", 0
+    for part in parts:
+        size, moved = fake(part).shape[axis], out.let(f"{index[axis]} - {source_of(start)}")
+        inside = out.let(f"{mask} & ({moved} >= 0) & ({moved} < {source_of(size)})")
+        value = out.operand(part, fake(node).dtype, _replaced(index, axis, moved), inside)
+        found, start = out.let(f"tl.where({inside}, {value}, {found})") if found else value, start + size
+    return found
+
+
+def _nearest(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, size: Any, *scales: Any) -> str:
     """In float32, as ATen finds the source of a pixel."""
     for axis, given in enumerate((scales[0] or [None] * 2) if len(scales) == 1 else scales, 2):
         old, new = (out.number(one.shape[axis], torch.float32) for one in (fake(x), fake(node)))
@@ -157,7 +167,7 @@ def _nearest(
 
 
 def _take(
-    out: _Writer, x: fx.Node, index: Index, mask: str, picked: dict[int, str], from_end: bool = False
+    out: Writer, x: fx.Node, index: Index, mask: str, picked: dict[int, str], from_end: bool = False
 ) -> str:
     """As in TensorRT, an index out of range reads NaN, the least integer, or the nearest boolean."""
     valid, dtype = [], fake(x).dtype
@@ -174,12 +184,12 @@ def _take(
     return f"tl.where({' & '.join(valid)}, {found}, {mark})"
 
 
-def _embedding(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, at: fx.Node, *_: Any) -> str:
+def _embedding(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, at: fx.Node, *_: Any) -> str:
     return _take(out, x, ["0", index[-1]], mask, {0: out.read(at, index[:-1], mask)})
 
 
 def _gather(
-    out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, axis: int, at: fx.Node, *_: Any
+    out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, axis: int, at: fx.Node, *_: Any
 ) -> str:
     return _take(
         out,
@@ -190,7 +200,7 @@ def _gather(
     )
 
 
-def _index(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, indices: Any) -> str:
+def _index(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, indices: Any) -> str:
     given = {axis: at for axis, at in enumerate(indices) if at is not None}
     first = min(given) if max(given) - min(given) == len(given) - 1 else 0
     end = first + len(index) - (fake(x).ndim - len(given))
@@ -200,7 +210,7 @@ def _index(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, ind
     return _take(out, x, whole, mask, picked, from_end=True)
 
 
-def _arange(out: _Writer, node: fx.Node, index: Index, mask: str, *_: Any) -> str:
+def _arange(out: Writer, node: fx.Node, index: Index, mask: str, *_: Any) -> str:
     given = ir.arguments(node)
     start, step = given.get("start", 0), given.get("step", 1)
     first, apart = (out.number(one, torch.int64) for one in (start, step))
@@ -211,18 +221,18 @@ def _arange(out: _Writer, node: fx.Node, index: Index, mask: str, *_: Any) -> st
 
 
 def _filled(value: Any = None) -> Callable[..., str]:
-    def rule(out: _Writer, node: fx.Node, *_: Any) -> str:
+    def rule(out: Writer, node: fx.Node, *_: Any) -> str:
         given = ir.arguments(node)
         return out.number(given.get("fill_value", given.get("s", value)), fake(node).dtype)
 
     return rule
 
 
-def _broadcast(out: _Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, *_: Any) -> str:
+def _broadcast(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, *_: Any) -> str:
     return out.operand(x, fake(node).dtype, index, mask)
 
 
-def _where(out: _Writer, node: fx.Node, index: Index, mask: str, condition: Any, *choices: Any) -> str:
+def _where(out: Writer, node: fx.Node, index: Index, mask: str, condition: Any, *choices: Any) -> str:
     a, b = (out.operand(one, fake(node).dtype, index, mask) for one in choices)
     return f"tl.where({out.operand(condition, torch.bool, index, mask)}, {a}, {b})"
 
@@ -230,7 +240,7 @@ def _where(out: _Writer, node: fx.Node, index: Index, mask: str, condition: Any,
 def _exact(template: str, *, compares: bool = False) -> Callable[..., str]:
     """An op on integers or booleans."""
 
-    def rule(out: _Writer, node: fx.Node, index: Index, mask: str, *args: Any) -> str:
+    def rule(out: Writer, node: fx.Node, index: Index, mask: str, *args: Any) -> str:
         args = args[: template.count("{}")]
         dtype = fake(node).dtype
         if compares:
@@ -254,14 +264,18 @@ def _rules(text: str, rule: Callable[..., str]) -> dict[str, Callable[..., str]]
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "neg": "-{}"}
+_NUMERIC = names("add sub mul neg min minimum max maximum abs")
 _EXACT = {
     **{f"aten::{name}": _exact(f"{{}} {sign} {{}}", compares=True) for name, sign in _COMPARISONS.items()},
     **{f"aten::{name}": _exact(template) for name, template in _ARITHMETIC.items()},
+    **_rules("min minimum", _exact("tl.minimum({}, {})")),
+    **_rules("max maximum", _exact("tl.maximum({}, {})")),
+    **_rules("abs", _exact("tl.abs({})")),
     **_rules("__and__ bitwise_and logical_and", _exact("{} & {}")),
     **_rules("__or__ bitwise_or logical_or", _exact("{} | {}")),
     **_rules("__invert__ bitwise_not logical_not", _exact("~{}")),
 }
-_VIEWS = {
+VIEWS = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(PERMUTES, _permute),
     **_rules("expand expand_as broadcast_to", _broadcast),
@@ -271,9 +285,10 @@ _VIEWS = {
 _CASTS = names("to _to_copy type_as")
 _RULES = {
     **_EXACT,
-    **_VIEWS,
+    **VIEWS,
     **dict.fromkeys(_CASTS, _broadcast),
     **_rules("roll", _roll),
+    **_rules("cat", _cat),
     **_rules("flip", _flip),
     **_rules("pad constant_pad_nd", _pad),
     **_rules("upsample_nearest2d", _nearest),
@@ -300,8 +315,9 @@ def has_rule(node: fx.Node) -> bool:
     if name in _EXACT:
         inexact = numbers or any(map(is_float, (node, *node.all_input_nodes)))
         too_wide = any(type(one) is int and abs(one) >= 2**31 for one in given.values())
-        wraps = dtype == torch.bool and name.removeprefix("aten::") in _ARITHMETIC
-        return not (inexact or too_wide or wraps) and given.get("alpha", 1) == 1
+        wraps = dtype == torch.bool and name in _NUMERIC
+        reduces = name in ("aten::min", "aten::max") and "other" not in given
+        return not (inexact or too_wide or wraps or reduces) and given.get("alpha", 1) == 1
     if name in _CASTS:  # A float that no integer holds is converted differently by each device.
         return dtype in (*FLOATS, torch.bool) or not is_float(source(node))
     if name == "aten::index":
@@ -312,8 +328,8 @@ def has_rule(node: fx.Node) -> bool:
         return fake(node).ndim == fake(source(node)).ndim > 0
     if name == "aten::arange":
         return not numbers
-    sized_by_data = name in _VIEWS and len(node.all_input_nodes) > 1 + name.endswith("_as")
-    reinterprets = name in _VIEWS and dtype != fake(source(node)).dtype
+    sized_by_data = name in VIEWS and len(node.all_input_nodes) > 1 + name.endswith("_as")
+    reinterprets = name in VIEWS and dtype != fake(source(node)).dtype
     plain = all(type(one) is float for one in numbers) and given.get("mode", "constant") == "constant"
     return plain and not (sized_by_data or reinterprets)
 
@@ -327,7 +343,11 @@ def group_ending_at(last: fx.Node) -> list[fx.Node]:
 
     They are cheap, and so are computed again for each kernel that needs them.
     """
-    if not has_rule(last) or ir.op_name(last) in _VIEWS:
+    if (
+        not has_rule(last)
+        or ir.op_name(last) in VIEWS
+        or (ir.op_name(last) == "aten::cat" and is_float(last))
+    ):
         return []
     nodes, sources = [last], set(last.all_input_nodes)
 
@@ -346,17 +366,23 @@ def element_of(nodes: Sequence[fx.Node]) -> tuple[Callable[[Sequence[torch.Tenso
     sources = list(
         dict.fromkeys(used for node in nodes for used in node.all_input_nodes if used not in nodes)
     )
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()  # Fusion goes on to erase the nodes.
+    copies = copies_of(nodes, sources)
+    return functools.partial(_element, [copies[one] for one in sources], copies[nodes[-1]]), sources
+
+
+def copies_of(nodes: Sequence[fx.Node], sources: Sequence[fx.Node]) -> dict[fx.Node, fx.Node]:
+    """In a graph of their own, since fusion goes on to erase the nodes."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in sources:
         copies[node] = graph.placeholder(node.name)
         copies[node].meta["val"] = fake(node)
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    return functools.partial(_element, [copies[one] for one in sources], copies[nodes[-1]]), sources
+    return copies
 
 
 def _element(sources: list[fx.Node], last: fx.Node, tensors: Sequence[torch.Tensor]) -> Element:
-    out = _Writer(dict(zip(sources, tensors, strict=True)))
+    out = Writer(dict(zip(sources, tensors, strict=True)))
     result = out.read(last, [f"i{axis}" for axis in range(fake(last).ndim)], "column_ok")
     needed, lines = {result}, list[str]()
     for text, name in reversed(out.lines.items()):

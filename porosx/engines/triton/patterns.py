@@ -106,6 +106,16 @@ def add_fused(graph: fx.Graph, op: Any, operands: Sequence[Any], value: Any, **n
     return node
 
 
+def erase_unused(node: fx.Node) -> None:
+    """Erase a node that nothing reads, and all that only it needed."""
+    pending = [node]
+    while pending:
+        unused = pending.pop()
+        if unused.op == "call_function" and not unused.users and not unused._erased:
+            pending += unused.all_input_nodes
+            unused.graph.erase_node(unused)
+
+
 def is_block_average(node: fx.Node) -> bool:
     """Whether an op averages blocks that tile an image, and so keeps the image's mean."""
     if node.target is not aten.avg_pool2d.default or len(node.args) != 2 or node.kwargs:

@@ -10,7 +10,7 @@ import torch
 
 from porosx import ir
 from porosx.engines.triton.plan import Target
-from porosx.engines.triton.symbolic import Int, RangeEnv, at
+from porosx.engines.triton.symbolic import Int, RangeEnv, at, varies
 from porosx.ir.aliasing import storage
 from porosx.ir.symbols import Point
 from porosx.utils.compat import tree_leaves, tree_map
@@ -74,6 +74,11 @@ class Recorder:
     def expected(self, size: Any) -> Any:
         """The value to tune for. Nothing but speed may depend on it."""
         return at(self._point, size)
+
+    def is_one(self, size: Int) -> bool:
+        """Whether a size is 1 at every shape that this tuning point serves."""
+        exact = not varies(size) or (self.sizes is not None and size.node.expr == self.sizes.rows)
+        return exact and self.expected(size) == 1
 
     def constant(self, tensor: torch.Tensor | None) -> Any:
         if tensor is None:

@@ -54,7 +54,6 @@ def rewrite(graph: fx.GraphModule) -> None:
         graph.graph.eliminate_dead_code()
         for node in [one for one in ir.calls(graph) if one.target in LINEARS]:
             rule(graph, node)
-    _merge_parallel_linears(graph)
 
 
 def _cast_integers(graph: fx.GraphModule, node: fx.Node) -> None:
@@ -209,7 +208,7 @@ def _split_gated_linear(graph: fx.GraphModule, node: fx.Node) -> None:
     graph.graph.erase_node(node)
 
 
-def _merge_parallel_linears(graph: fx.GraphModule) -> None:
+def merge_parallel_linears(graph: fx.GraphModule) -> None:
     """Horizontal fusion: linear layers of one tensor, such as Q, K and V, become slices of one."""
     for node in list(graph.graph.nodes):
         kinds: dict[Any, list[fx.Node]] = {}

@@ -80,14 +80,28 @@ def wait_for_inputs(hopper: tl.constexpr) -> None:
 
 
 @triton.jit
+def start_next(hopper: tl.constexpr) -> None:
+    """Let the next kernel load its constants before this one has its inputs."""
+    if hopper:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch_lines(pointers: Pointer, hopper: tl.constexpr) -> None:
+    """Bring the 128 bytes around each address into the L2 cache."""
+    if hopper:
+        address = pointers.to(tl.int64)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [address], tl.int32, False, 1
+        )
+
+
+@triton.jit
 def prefetch(weight: Pointer, count: Block, hopper: tl.constexpr) -> None:
     """Have all programs together bring `count` 16-bit weights into the L2 cache."""
     if hopper:
         for line in range(tl.program_id(0) * 128, tl.cdiv(count, 64), tl.num_programs(0) * 128):
-            address = (weight + tl.minimum((line + tl.arange(0, 128)) * 64, count - 1)).to(tl.int64)
-            tl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [address], tl.int32, False, 1
-            )
+            prefetch_lines(weight + tl.minimum((line + tl.arange(0, 128)) * 64, count - 1), hopper)
 
 
 @triton.jit

@@ -1,0 +1,193 @@
+"""A step of decoding runs in a few kernels, and updates its cache where that lies."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from porosx.ir.quantization import LINEAR, Rounding
+from tests.support.graphs import graph_of
+from tests.support.small import assert_near
+
+pytest.importorskip("triton")
+
+from porosx.engines.triton.kernels import decode_attention
+from tests.engines.triton.harness import HOPPER, planned
+
+pytestmark = pytest.mark.usefixtures("runnable")
+WIDTH, HEADS, KV_HEADS, HEAD = 24, 4, 2, 8
+CACHES = (3, 4)
+
+
+@pytest.fixture(autouse=True)
+def short_splits(monkeypatch):
+    usual = decode_attention._tile_for
+    monkeypatch.setattr(decode_attention, "_tile_for", lambda *a: usual(*a)._replace(keys=16, least=32))
+
+
+def same_sizes(*sizes):
+    for size in sizes:
+        torch._check(size == sizes[0])
+
+
+def rms_norm(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def rope(x, angles, rotated):
+    part, half = x[..., :rotated], rotated // 2
+    turned = torch.cat([-part[..., half:], part[..., :half]], -1)
+    return torch.cat([part * angles.cos() + turned * angles.sin(), x[..., rotated:]], -1)
+
+
+def layer(x, mask, rows, keys, values, norm, head_norm, *weights, linear=F.linear):
+    """With grouped queries, QK-norm, RoPE on half of each head, and a gated MLP."""
+    same_sizes(x.shape[0], mask.shape[0], keys.shape[1], values.shape[1])
+    same_sizes(mask.shape[1], keys.shape[0], values.shape[0])
+    same_sizes(x.shape[1], rows.shape[0])
+    *qkv, output, gate, up, down = weights
+    normed = rms_norm(x, norm)
+    q, k, v = (linear(normed, one).unflatten(-1, (-1, HEAD)).transpose(1, 2) for one in qkv)
+    angles = (rows[:, None].float() * head_norm[:4]).to(x.dtype) * 0.03125
+    q, k = (rope(rms_norm(one, head_norm), angles, 4) for one in (q, k))
+    keys, values = (old.index_copy(0, rows, new.permute(2, 0, 1, 3)) for old, new in ((keys, k), (values, v)))
+    seen = (torch.arange(mask.shape[1], device=x.device) <= rows[:, None]) & mask[:, None, None]
+    cached = (one.permute(1, 2, 0, 3) for one in (keys, values))
+    y = F.scaled_dot_product_attention(q, *cached, seen, enable_gqa=True)
+    x = x + linear(y.transpose(1, 2).flatten(2), output)
+    normed = rms_norm(x, norm)
+    return keys, values, x + linear(F.silu(linear(normed, gate)) * linear(normed, up), down)
+
+
+def weights(device, dtype=torch.half):
+    torch.manual_seed(0)
+    filters = [HEADS * HEAD, KV_HEADS * HEAD, KV_HEADS * HEAD, WIDTH, 20, 20, WIDTH]
+    depths = [WIDTH] * 3 + [HEADS * HEAD, WIDTH, WIDTH, 20]
+    matrices = [torch.randn(n, k) * k**-0.5 for n, k in zip(filters, depths, strict=True)]
+    return [one.to(device, dtype) for one in (torch.rand(WIDTH) + 0.5, torch.rand(HEAD) + 0.5, *matrices)]
+
+
+def step(device, batch, capacity, position, new=1, dtype=torch.half):
+    """The last row of the batch is padded on the left."""
+    mask = torch.ones(batch, capacity, dtype=torch.bool, device=device)
+    mask[-1, : position // 3] = False
+    x, *caches = (
+        torch.randn(shape, device=device, dtype=dtype)
+        for shape in [(batch, new, WIDTH), *[(capacity, batch, KV_HEADS, HEAD)] * 2]
+    )
+    return [x, mask, torch.arange(position, position + new, device=device), *caches]
+
+
+def ranges(new=None):
+    batch, rows = (1, 16), (2, 128)
+    spans = {0: {0: batch}, 1: {0: batch, 1: rows}, 3: {0: rows, 1: batch}, 4: {0: rows, 1: batch}}
+    return spans | ({0: {0: batch, 1: new}, 2: {0: new}} if new else {})
+
+
+def exactly(function, *tensors):
+    return function(*(one.float() if one.is_floating_point() else one for one in tensors))
+
+
+def assert_updates_in_place(session, function, inputs, constants, tolerance=4e-3):
+    expected, got = exactly(function, *inputs, *constants), session(inputs)
+    assert all(got[output] is inputs[given] for output, given in enumerate(CACHES))
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_near(ours.float(), theirs, tolerance)
+
+
+def launched(plan, names):
+    assert not plan.unfused
+    return " ".join(name for name in names if name not in ("LayoutTransform", "Update", "IndexMap"))
+
+
+def test_a_layer_is_five_kernels_that_read_only_the_filled_rows(device):
+    constants = weights(device)
+    graph = graph_of(layer, *step(device, 2, 9, 5), constants=constants, ranges=ranges())
+    names, plan, session = planned(graph, device, HOPPER._replace(sm_count=4), CACHES)
+    assert launched(plan, names) == "Gemv OpenSpans DecodeAttention Gemv Gemv Gemv"
+    for sizes in [(1, 4, 0), (1, 128, 110), (2, 80, 70), (3, 20, 19), (1, 128, 40)]:
+        assert_updates_in_place(session, layer, step(device, *sizes), constants)
+
+    inputs = step(device, 1, 128, 60)
+    expected = exactly(layer, *inputs, *constants)[2]
+    for cache in inputs[3:]:
+        cache[60:] = cache[:20] = torch.nan
+    assert_near(session(inputs)[2].float(), expected, 4e-3)
+
+    inputs[2] += 68
+    before = inputs[3].clone()
+    torch.testing.assert_close(session(inputs)[0], before, equal_nan=True, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_prompt_is_appended_and_only_a_donated_cache_is_written(device, dynamic):
+    constants, inputs = weights(device), step(device, 3, 14, 4, new=9)
+    graph = graph_of(layer, *inputs, constants=constants, ranges=ranges((1, 9)) if dynamic else None)
+    names, plan, session = planned(graph, device, donated=[3])
+    assert names.count("IndexCopy") == 2 and "Attention" in names and "Gemv" not in names
+    assert not (dynamic and plan.unfused)
+    expected, values = exactly(layer, *inputs, *constants), inputs[4].clone()
+    got = session(inputs)
+    assert got[0] is inputs[3] and torch.equal(inputs[4], values)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_near(ours.float(), theirs, 4e-3)
+
+
+def test_8_bit_weights(device):
+    norm, head_norm, *matrices = weights(device)
+    steps = [one.float().abs().amax(1, True) / 127 for one in matrices]
+    rounded = [(one / size).round().to(torch.int8) for one, size in zip(matrices, steps, strict=True)]
+
+    def in_8_bits(x, mask, rows, keys, values, norm, head_norm, *held):
+        pairs = zip(held[:7], held[7:], strict=True)
+        linear = lambda x, pair: LINEAR(x, *pair, None, *Rounding())  # noqa: E731
+        return layer(x, mask, rows, keys, values, norm, head_norm, *pairs, linear=linear)
+
+    constants = [norm, head_norm, *rounded, *steps]
+    graph = graph_of(in_8_bits, *step(device, 2, 9, 5), constants=constants, ranges=ranges())
+    names, plan, session = planned(graph, device, donated=CACHES)
+    assert launched(plan, names) == "Gemv OpenSpans DecodeAttention Gemv Gemv Gemv"
+    assert sum(one.dtype == torch.int8 for one in plan.constants) == 7
+    for batch in (1, 2):
+        assert_updates_in_place(session, in_8_bits, step(device, batch, 8, 6), constants)
+
+
+def cross_attention(x, keys, values, bias, norm, weight, shift):
+    """The norm is over all heads, so that attention cannot take it."""
+    q = F.layer_norm(F.linear(F.layer_norm(x, [WIDTH], norm, norm), weight, shift), [HEADS * HEAD])
+    return F.scaled_dot_product_attention(q.view(-1, HEADS, 1, HEAD), keys, values, bias)
+
+
+@pytest.mark.parametrize(("batch", "dtype"), [(1, torch.half), (2, torch.float32)])
+def test_one_query_over_keys_that_are_only_read_with_a_bias_for_each_head(device, batch, dtype):
+    made = functools.partial(torch.randn, device=device, dtype=dtype)
+    bias, least = made(batch, HEADS, 1, 70), torch.finfo(dtype).min
+    bias[0, 0, :, 9:], bias[0, 1, :, :40], bias[0, 2, :, 5:60] = least, -torch.inf, least
+    inputs = [made(batch, WIDTH), made(batch, HEADS, 70, HEAD), made(batch, HEADS, 70, HEAD), bias]
+    constants = [made(WIDTH), made(HEADS * HEAD, WIDTH), made(HEADS * HEAD)]
+    graph = graph_of(cross_attention, *inputs, constants=constants)
+    names, plan, session = planned(graph, device, HOPPER._replace(sm_count=8))
+    assert launched(plan, names) == "Gemv Pointwise OpenSpans DecodeAttention"
+    assert_near(session(inputs)[0].float(), exactly(cross_attention, *inputs, *constants), 4e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_steps_replay_in_the_callers_graph_in_bfloat16(device):
+    constants, inputs = weights(device, torch.bfloat16), step(device, 1, 128, 29, dtype=torch.bfloat16)
+    graph = graph_of(
+        layer, *step(device, 2, 9, 5, dtype=torch.bfloat16), constants=constants, ranges=ranges()
+    )
+    session = planned(graph, device, donated=CACHES)[2]
+    session(inputs)
+    with torch.cuda.graph(recorded := torch.cuda.CUDAGraph()):
+        got = session(inputs)
+    for _ in range(70):
+        inputs[0].normal_()
+        inputs[2] += 1
+        expected = exactly(layer, *inputs, *constants)
+        recorded.replay()
+        for ours, theirs in zip(got, expected, strict=True):
+            assert_near(ours.float(), theirs, 3e-2)
