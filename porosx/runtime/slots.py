@@ -44,6 +44,10 @@ class Runnable(Protocol):
     def bind_to(self, workspace: Workspace) -> Run: ...
 
 
+def _direct(program: Runnable) -> Run:
+    return program.bind(lambda executable: executable.session())
+
+
 class _GpuSlot:
     def __init__(self, workspace: Workspace) -> None:
         self.lock = lock()
@@ -60,9 +64,15 @@ class _GpuSlot:
 
 
 class GpuSlots:
-    """Each stream sticks to one slot. Calls on one stream cannot overlap anyway, and those on several do."""
+    """Each stream sticks to one slot. Calls on one stream cannot overlap anyway, and those on several do.
 
-    def __init__(self, device: torch.device, scratch_bytes: int, stats: Stats) -> None:
+    Without `replay` the engines get the caller's own tensors, as a cache needs, and find their own memory.
+    """
+
+    def __init__(
+        self, device: torch.device, scratch_bytes: int, stats: Stats, *, replay: bool = True
+    ) -> None:
+        self._replay = replay
         self._device = device
         self._index = device.index
         self._scratch_bytes = scratch_bytes
@@ -92,7 +102,9 @@ class GpuSlots:
             try:
                 run = slot.runs.get(program)
                 if run is None:
-                    run = slot.runs[program] = program.bind_to(workspace)
+                    run = slot.runs[program] = (
+                        program.bind_to(workspace) if self._replay else _direct(program)
+                    )
                 return run(inputs)
             finally:
                 slot.done.record(stream)
@@ -139,7 +151,7 @@ class CpuSlots:
         try:
             run = idle.pop()
         except IndexError:
-            run = program.bind(lambda executable: executable.session())
+            run = _direct(program)
         try:
             return run(inputs)
         finally:

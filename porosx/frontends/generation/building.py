@@ -9,21 +9,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from porosx.calls.signature import Call, Examples, Range, Signature
 from porosx.calls.structure import flatten
 from porosx.errors import CaptureError, summary
 from porosx.frontends.generation.caches import LayerSpec, Miss
-from porosx.frontends.generation.decoder import CHUNK, Decoder, new_cache
+from porosx.frontends.generation.decoder import Decoder, new_cache
+from porosx.frontends.generation.limits import BOUNDED, DECODE_BATCH, LONGEST, UNBOUNDED, Limits, round_up
 from porosx.frontends.generation.step import CrossAttentionCache, Encoder, Keywords, Step
 from porosx.verify.measure import FLOORS, MARGIN, Trial, judge, relative_error
 
 Build = Callable[[str, nn.Module, Examples], None]
 """Compiles a module under a name. Raises `CaptureError`."""
 
-STEP, CROSS, ENCODER = "step", "cross-attention cache", "encoder"
-_LARGEST_BATCH, _LONGEST = 1 << 12, 1 << 20
-"""No engine on a CPU allocates by these bounds."""
+
+STEP, DECODE, CROSS, ENCODER = "step", "decode step", "cross-attention cache", "encoder"
+_SPARE_ROWS, _LONG_EXAMPLE, _LONG_PROMPT = 13, 700, 72
 _SOURCE_LENGTH = 7
 _SAME_KERNELS = 1e-5
 """The error between two runs on equal shapes. Experts may still get other numbers of tokens."""
@@ -48,12 +50,25 @@ def probe(model: Any) -> Decoder:
             )
             for padded in ((True, False) if names.positions else ())
         }
-        chunk = _LONGEST if _depends_on_length(model, names) else CHUNK
+        whole = _depends_on_length(model, names)
     except (Miss, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise Miss(f"its forward does not run on tokens and a cache alone ({summary(error)})") from error
-    return Decoder(model, names, specs, counts, _unbuilt, CrossAttentionCache(model), _unbuilt, chunk)
+    decoder = Decoder(
+        model,
+        model.device,
+        names,
+        specs,
+        counts,
+        _unbuilt,
+        CrossAttentionCache(model),
+        _unbuilt,
+        LONGEST,
+        LONGEST,
+    )
+    limits = decoder.limits()
+    return decoder if whole else dataclasses.replace(decoder, chunk=limits.chunk, batch=limits.batch)
 
 
 def _depends_on_length(model: Any, names: Keywords) -> bool:
@@ -85,31 +100,48 @@ def _unbuilt(*args: Any) -> Any:
     raise Miss("it has not been compiled")
 
 
-def build_decoder(decoder: Decoder, build: Build) -> None:
-    """Raises `Miss` if no form of the step is both faithful and a graph."""
-    reasons = []
+def build_decoder(decoder: Decoder, limits: Limits, build: Build) -> str | None:
+    """Returns why a GPU gets no decode step. Raises `Miss` if no form of the step is faithful and a graph."""
+    reasons, is_bounded = [], limits != UNBOUNDED
     for by_size in (False, True):
         step = Step(decoder.model, [spec.window for spec in decoder.layers], by_size)
         try:
             calls = _checked_calls(decoder, step)
+            calls = [calls[0], calls[1], calls[3], calls[-1]]
             if decoder.names.has_encoder:
                 states = [Call((call.args[-1]["states"],), {}) for call in (calls[0], calls[-1])]
-                build(
-                    CROSS,
-                    CrossAttentionCache(decoder.model),
-                    _examples(states, ["states"], [("batch", "source")]),
-                )
-            build(STEP, step, _step_examples(decoder, calls))
-            return
+                examples = _examples(states, ["states"], [("batch", "source")], limits)
+                build(CROSS, CrossAttentionCache(decoder.model), examples)
+            if is_bounded:
+                calls[1:2] = _lengthened(decoder, calls[1], min(_LONG_PROMPT, limits.chunk), 0) or calls[1:2]
+            build(STEP, step, _step_examples(decoder, calls, limits, "new"))
+            break
         except CaptureError as error:
-            reasons.append(str(error).partition(". Set preprocess_mode")[0])
-    raise Miss(reasons[-1])
+            reasons.append(_reason(error))
+    else:
+        raise Miss(reasons[-1])
+    if not is_bounded or limits.batch > DECODE_BATCH:
+        return None
+    if by_size:
+        return reasons[0]
+    try:
+        calls = _checked_calls(decoder, step, _SPARE_ROWS)
+        calls = [calls[1], *_lengthened(decoder, calls[1], 1, _LONG_PROMPT), calls[-1]]
+        build(DECODE, step, _step_examples(decoder, calls, limits, None))
+    except CaptureError as error:
+        return _reason(error)
+    return None
 
 
-def _checked_calls(decoder: Decoder, step: Step) -> list[Call]:
+def _reason(error: CaptureError) -> str:
+    return str(error).partition(". Set preprocess_mode")[0]
+
+
+def _checked_calls(decoder: Decoder, step: Step, spare: int = 0) -> list[Call]:
     """Calls of `step`, with which it gave what the model gives with a cache of its own.
 
-    Compiling then holds the engines to `step` on these: a part of a prompt, and decode steps.
+    Compiling then holds the engines to `step` on these: parts of a prompt, and decode steps. With `spare`
+    they are only the decode steps, on buffers that have so many rows more, as in the token loop.
     """
     model, names, eager = decoder.model, decoder.names, functools.partial(_call, decoder.model)
     calls: list[Call] = []
@@ -118,7 +150,18 @@ def _checked_calls(decoder: Decoder, step: Step) -> list[Call]:
         calls.append(Call(args, {}).map(lambda t: t.clone(memory_format=torch.contiguous_format)))
         return step(*args)
 
-    ours = dataclasses.replace(decoder, step=recorded, chunk=3)
+    def with_spare_rows(tokens: Tensor, mask: Tensor, position: Tensor, *args: Any) -> Any:
+        keys, values, position_ids, _, encoded = args
+        if tokens.shape[1] > 1:
+            return step(tokens, mask, position, *args)
+        longer = [[functional.pad(one, (0,) * 7 + (spare,)) for one in some] for some in (keys, values)]
+        mask = functional.pad(mask, (0, spare), value=1)
+        result = recorded(tokens, mask, position, *longer, position_ids, None, encoded)
+        for buffer, written in zip(keys + values, longer[0] + longer[1], strict=True):
+            buffer.copy_(written[:-spare])
+        return result
+
+    ours = dataclasses.replace(decoder, step=with_spare_rows if spare else recorded, chunk=5 if spare else 3)
     for padded in (True, False):
         try:
             got = _results(model, names, ours, padded=padded)
@@ -128,7 +171,32 @@ def _checked_calls(decoder: Decoder, step: Step) -> list[Call]:
             raise CaptureError(f"it does not run on a cache of buffers ({summary(error)})") from error
         if detail := _difference(got, _results(model, names, eager, padded=padded)):
             raise CaptureError(f"its results differ on a cache of buffers, as {detail}")
-    return [calls[0], calls[1], calls[3], calls[-1]]
+    return calls
+
+
+def _lengthened(decoder: Decoder, call: Call, new: int, spare: int) -> list[Call]:
+    """The call with its tokens and rows repeated, so that a GPU's kernels are checked over many tiles."""
+    if (decoder.longest or 0) < _LONG_EXAMPLE:
+        return []
+
+    def repeated(tensor: Tensor, axis: int, count: int) -> Tensor:
+        return tensor.index_select(axis, torch.arange(count, device=tensor.device) % tensor.shape[axis])
+
+    tokens, mask, position, keys, values, position_ids, keep, encoded = call.args
+    return [
+        Call(
+            (
+                repeated(tokens, 1, new),
+                functional.pad(mask, (0, _LONG_EXAMPLE - mask.shape[1]), value=1),
+                torch.full_like(position, _LONG_EXAMPLE - new - spare),
+                *([repeated(one, 0, _LONG_EXAMPLE) for one in some] for some in (keys, values)),
+                None if position_ids is None else repeated(position_ids, 1, new),
+                keep,
+                encoded,
+            ),
+            {},
+        )
+    ]
 
 
 def _conversation(
@@ -174,25 +242,30 @@ def _difference(got: list[list[Tensor]], expected: list[list[Tensor]]) -> str | 
     return check.detail if check.verdict == "mismatch" else None
 
 
-def _step_examples(decoder: Decoder, calls: list[Call]) -> Examples:
+def _step_examples(decoder: Decoder, calls: list[Call], limits: Limits, new: str | None) -> Examples:
+    """`new` names the number of new tokens, unless that is one."""
     rows = [("total" if one.window is None else f"window_{one.window}", "batch") for one in decoder.layers]
     *_, positions, keep, encoded = calls[-1].args
-    axes: list[tuple[str | None, ...]] = [("batch", "new"), ("batch", "total"), (), *rows, *rows]
-    axes += [("batch", "new")] * (positions is not None) + [("kept",)] * (keep is not None)
+    axes: list[tuple[str | None, ...]] = [("batch", new), ("batch", "total"), (), *rows, *rows]
+    axes += [("batch", new)] * (positions is not None) + [("kept",)] * (keep is not None)
     if encoded is not None:
         axes += [("batch", "source"), ("batch", "source_mask")]
         axes += [("batch", None, "source")] * 2 * len(encoded["keys"])
     parameters = ["tokens", "mask", "position", "keys", "values", "position_ids", "logits_to_keep", "encoded"]
-    return _examples(calls, parameters, axes, new=decoder.chunk, kept=decoder.chunk)
+    chunk = decoder.chunk if limits == UNBOUNDED else limits.chunk
+    windows = {name: limits.rows for name, _ in rows}
+    return _examples(
+        calls, parameters, axes, limits, new=chunk, kept=chunk, **windows | {"total": limits.rows}
+    )
 
 
 def _examples(
-    calls: list[Call], names: list[str], axes: Sequence[Sequence[str | None]], **largest: int
+    calls: list[Call], names: list[str], axes: Sequence[Sequence[str | None]], limits: Limits, **largest: int
 ) -> Examples:
-    """`axes` names the leading axes of each tensor that take any size, or any up to `largest`."""
-    largest["batch"] = _LARGEST_BATCH
+    """`axes` names the leading axes of each tensor that vary, up to `largest` or else the source's limit."""
+    largest |= {"batch": limits.batch, "source_mask": LONGEST}
     signature = Signature.of(calls[-1:], names)
-    sizes: dict[str, int] = {}
+    sizes = {"batch": limits.batch // 2} if limits != UNBOUNDED and limits.batch > DECODE_BATCH else {}
     for call in calls:
         for tensor, named in zip(call.flatten()[0], axes, strict=True):
             sizes |= {
@@ -208,7 +281,9 @@ def _examples(
         )
         for spec, named in zip(signature.tensors, axes, strict=True)
     )
-    symbols = {name: Range(1, size, largest.get(name, _LONGEST)) for name, size in sizes.items()}
+    symbols = {
+        name: Range(1, size, max(size, largest.get(name, limits.source))) for name, size in sizes.items()
+    }
     return Examples(Signature(signature.structure, tensors, symbols), calls, size_oblivious=True)
 
 
@@ -243,4 +318,15 @@ def build_encoder(model: Any, inputs: dict[str, Tensor], known: Signature | None
     calls = [Call((inputs,), {}).map(functools.partial(first, count)) for count in counts]
     if is_text:
         calls.insert(1, calls[0].map(lambda tensor: tensor[:, :1].clone()))
-    build(ENCODER, Encoder(model.get_encoder()), _examples(calls, ["inputs"], axes))
+    limits = _encoder_limits(model, inputs, known)
+    build(ENCODER, Encoder(model.get_encoder()), _examples(calls, ["inputs"], axes, limits))
+
+
+def _encoder_limits(model: Any, inputs: dict[str, Tensor], known: Signature | None) -> Limits:
+    """For these inputs, and those that `known` takes. Its masks grow with the square of the length."""
+    if (least := BOUNDED.get(model.device.type)) is None:
+        return UNBOUNDED
+    spans = {name: span.max for name, span in known.symbols.items()} if known else {}
+    batch = max(least.batch, spans.pop("batch", 1), *(round_up(len(one)) for one in inputs.values()))
+    lengths = (round_up(size) for one in inputs.values() for size in one.shape[1:])
+    return least._replace(batch=batch, source=max(least.source // 2, *spans.values(), *lengths))

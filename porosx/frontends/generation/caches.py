@@ -7,6 +7,7 @@ one, whose keys and values are views of the buffer, so PyTorch can take over at 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from transformers.cache_utils import (
     StaticLayer,
     StaticSlidingWindowLayer,
 )
+
+from porosx.ir.aliasing import storage
 
 DYNAMIC = (DynamicLayer, DynamicSlidingWindowLayer)
 _LEAST_ROOM = 256
@@ -83,12 +86,44 @@ def reserve(layer: Any, spec: LayerSpec, tokens: Tensor) -> Rows:
     if rows and is_current and rows.keys.shape[1] == batch and rows.end + count <= len(rows.keys):
         rows.copied = False
         return rows
-    held = layer.keys.shape[-2] if layer.is_initialized and layer.keys.numel() else 0
+    held = _held(layer)
     replaced = rows is not None and not is_current and held > 0  # It may well be so again, so no spare room.
     room = count if replaced else count + max(_LEAST_ROOM, (held + count) // 2)
     rows = _copy(layer, spec, tokens, held, room, getattr(layer, "sliding_window", None))
     rows.copied = replaced
     return rows
+
+
+def _held(layer: Any) -> int:
+    return layer.keys.shape[-2] if layer.is_initialized and layer.keys.numel() else 0
+
+
+def lend(
+    layer: Any, spec: LayerSpec, tokens: Tensor, total: int, memory: Callable[[int, tuple[int, ...]], Tensor]
+) -> Rows:
+    """Move a dynamic layer to the keys (0) and values (1) of `memory`, with rows up to position `total`."""
+    if type(layer) not in DYNAMIC:
+        raise Miss(f"its cache has a {type(layer).__name__}")
+    if held := _held(layer):
+        _check(layer, spec, tokens)
+    count = total - int(layer.get_seq_length()) + held
+    keys, values = (memory(part, (count, len(tokens), *sizes)) for part, sizes in enumerate(spec[:2]))
+    rows = _rows[layer] = Rows(keys, values, 0, held, getattr(layer, "sliding_window", None))
+    if held:
+        for buffer, old in ((keys, layer.keys), (values, layer.values)):
+            if old.data_ptr() != buffer.data_ptr():
+                buffer[:held] = _by_row(old.clone() if storage(old) == storage(buffer) else old.detach())
+        layer.keys, layer.values = _by_head(keys[:held]), _by_head(values[:held])
+    rows.views = layer.keys, layer.values
+    return rows
+
+
+def take_back(layer: Any) -> None:
+    """Give a layer memory of its own again, after `lend`."""
+    if _rows.pop(layer, None) is not None and _held(layer):
+        layer.keys, layer.values = (
+            one.clone(memory_format=torch.contiguous_format) for one in (layer.keys, layer.values)
+        )
 
 
 def _copy(layer: Any, spec: LayerSpec, tokens: Tensor, held: int, room: int, window: int | None) -> Rows:

@@ -11,7 +11,7 @@ from porosx.capture import Source, model_device
 from porosx.engines.selection import choose_device
 from porosx.errors import PorosError
 from porosx.frontends.compiler import check_dump_dir, publish
-from porosx.frontends.generation.building import CROSS, ENCODER, STEP
+from porosx.frontends.generation.building import CROSS, DECODE, ENCODER, STEP
 from porosx.frontends.generation.generator import Generator
 from porosx.frontends.module import PorosModule
 from porosx.options import PorosOptions, checked_options
@@ -35,27 +35,29 @@ def compile_steps(model: Any, options: PorosOptions | None, *, only_plan: bool =
         compiled = Compiled(device, Binder(source.parameters), [], regions, source.module, None, source)
         compiled.home = home if home != device else None
         module = PorosModule(compiled, Report(source.name, str(device), TORCH, "fp32"), options)
-        generator, report = cast(Generator, module._generator), module.report
+        programs, report = cast(Generator, module._generator).programs, module.report
         parts: dict[str, Report] = {}
 
         def build(name: str, *part: Any) -> None:
-            parts[name] = generator.build(name, *part, only_plan=only_plan)
+            parts[name] = programs.build(name, *part, only_plan=only_plan)
 
-        if isinstance(reason := generator.prepare(build), str):
+        if isinstance(reason := programs.prepare(build), str):
             if options.require_full_compilation:
                 raise PorosError(f"require_full_compilation is set, but generate() runs in PyTorch: {reason}")
             report.notes.append(f"generate() runs in PyTorch: {reason}")
         else:
-            _merge(report, {name: parts[name] for name in (ENCODER, CROSS, STEP) if name in parts})
+            _merge(report, {name: parts[name] for name in (ENCODER, CROSS, STEP, DECODE) if name in parts})
+            programs.offload()
     report.compile_seconds = None if only_plan else time.perf_counter() - start
     publish(report, options)
     return module
 
 
 def _merge(report: Report, parts: dict[str, Report]) -> None:
-    """The step's report, with the segments of every part."""
+    """The report of the step that makes the tokens, with the segments of every part."""
+    main = DECODE if DECODE in parts else STEP
     vars(report).update(
-        vars(parts[STEP]), model=report.model, segments=[], passes=[], notes=[], quantization=[]
+        vars(parts[main]), model=report.model, segments=[], passes=[], notes=report.notes, quantization=[]
     )
     for name, part in parts.items():
         first = len(report.segments)
@@ -64,6 +66,6 @@ def _merge(report: Report, parts: dict[str, Report]) -> None:
             report.segments.append(dataclasses.replace(segment, region=name, after=after))
         report.passes += [dataclasses.replace(record, region=name) for record in part.passes]
         report.notes += part.notes
-        report.quantization += part.quantization
+        report.quantization += part.quantization if name != STEP or name == main else []
     checks = (part.check for part in parts.values())
     report.check = max(checks, key=lambda check: (_VERDICTS.index(check.verdict), check.error or 0.0))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,8 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 
 from porosx.frontends.generation import caches
 from porosx.frontends.generation.caches import LayerSpec, Miss, Rows
+from porosx.frontends.generation.limits import Limits, chunk_for, limits_for
 from porosx.frontends.generation.step import CACHE_NAMES, Encoded, Keywords
-
-CHUNK = 256
-"""A longer prompt goes in parts, which bounds attention's scores and skips most of the masked ones."""
 
 
 def new_cache(model: Any) -> Cache:
@@ -37,11 +36,27 @@ def refuse_others(given: dict[str, Any]) -> None:
             raise Miss(f"it is called with {name}")
 
 
+class Request(NamedTuple):
+    """A call of the model that the step can serve."""
+
+    tokens: Tensor
+    mask: Tensor
+    positions: Tensor | None
+    keep: int
+    cache: Cache
+    layers: list[Any]
+    past: int
+    encoded: Encoded | None
+    use_cache: bool
+    return_dict: bool
+
+
 @dataclasses.dataclass
 class Decoder:
     """`step`, `cross` and `encode` run the modules of `step.py`, compiled or not. They may raise `Miss`."""
 
     model: Any
+    device: torch.device
     names: Keywords
     layers: list[LayerSpec]
     counts_positions: dict[bool, bool]
@@ -50,10 +65,28 @@ class Decoder:
     cross: Callable[[Tensor], tuple[list[Tensor], list[Tensor]]]
     encode: Callable[[dict[str, Any]], Any]
     chunk: int
-    """The most tokens that a step takes."""
+    """The most tokens that a step takes, at a batch of up to `batch`."""
+    batch: int
 
     def __call__(self, given: dict[str, Any], on_copy: Callable[[], None] = lambda: None) -> Any:
         """The model's result, or `Miss`. `on_copy` hears if the cache's tensors have been replaced."""
+        return self.run(self.request(given), on_copy)
+
+    @functools.cached_property
+    def text_config(self) -> Any:
+        return self.model.config.get_text_config(decoder=True)
+
+    @property
+    def longest(self) -> int | None:
+        """The positions that the model is made for."""
+        names = ("max_position_embeddings", "max_target_positions")
+        return next(filter(None, (getattr(self.text_config, name, None) for name in names)), None)
+
+    def limits(self, *sizes: int) -> Limits:
+        width = max(heads * width for spec in self.layers for heads, width in (spec.keys, spec.values))
+        return limits_for(self.device, self.text_config.vocab_size, width, *sizes)
+
+    def request(self, given: dict[str, Any]) -> Request:
         names, config = self.names, self.model.config
         given = {name: value for name, value in given.items() if value is not None}
         tokens, mask = given.pop(names.tokens, None), given.pop(names.mask, None)
@@ -79,14 +112,20 @@ class Decoder:
         mask = _mask(mask, tokens, past + tokens.shape[1], layers[0].is_compileable)
         positions = self._positions(positions, tokens, mask, past) if names.positions else None
         encoded = self._encoded(cache, source) if names.has_encoder else None
+        return Request(
+            tokens.long(), mask, positions, keep, cache, layers, past, encoded, use_cache, return_dict
+        )
+
+    def run(self, request: Request, on_copy: Callable[[], None] = lambda: None) -> Any:
+        tokens, layers = request.tokens, request.layers
         rows = [caches.reserve(layer, spec, tokens) for layer, spec in zip(layers, self.layers, strict=True)]
-        result = self._run(tokens.long(), mask, past, rows, positions, keep, encoded)
+        result = self._run(request, rows)
         for layer, filled in zip(layers, rows, strict=True):
             caches.commit(layer, filled, tokens.shape[1])
         if rows[0].copied:
             on_copy()
-        result = type(result)(**{**result, names.cache: cache}) if use_cache else result
-        return result if return_dict else result.to_tuple()
+        result = type(result)(**{**result, self.names.cache: request.cache}) if request.use_cache else result
+        return result if request.return_dict else result.to_tuple()
 
     def _layers(self, cache: Any) -> list[Any]:
         if self.names.has_encoder != (type(cache) is EncoderDecoderCache):
@@ -103,7 +142,8 @@ class Decoder:
         return own.layers[: len(self.layers)]
 
     def _positions(self, given: Any, tokens: Tensor, mask: Tensor, past: int) -> Tensor:
-        if given is None and self.counts_positions[not mask.all()]:
+        counts = self.counts_positions  # Asking the mask would wait for the GPU.
+        if given is None and (all(counts.values()) or counts[not mask.all()]):
             given = torch.arange(past, past + tokens.shape[1], device=tokens.device)[None]
         if not _is_matrix(given) or given.is_floating_point() or given.shape[1] != tokens.shape[1]:
             raise Miss(f"{self.names.positions} is left out, or is not an integer for each token")
@@ -126,27 +166,19 @@ class Decoder:
             states=states, mask=mask, keys=[one.keys for one in layers], values=[one.values for one in layers]
         )
 
-    def _run(
-        self,
-        tokens: Tensor,
-        mask: Tensor,
-        past: int,
-        rows: list[Rows],
-        positions: Tensor | None,
-        keep: int,
-        encoded: Encoded | None,
-    ) -> Any:
+    def _run(self, request: Request, rows: list[Rows]) -> Any:
+        tokens, mask, positions, keep, _, _, past, encoded, *_ = request
         count, device = tokens.shape[1], tokens.device
         wanted = count - keep if keep else 0
-        results = []
-        for first in range(0, count, self.chunk):
-            last = min(first + self.chunk, count)
+        results, chunk = [], chunk_for(len(tokens), self.chunk, self.batch)
+        for first in range(0, count, chunk):
+            last = min(first + chunk, count)
             spans = [one.span(first, last) for one in rows]
             kept = torch.arange(min(max(wanted, first), last - 1) - first, last - first, device=device)
             result = self.step(
                 tokens[:, first:last],
                 mask[:, : past + last],
-                torch.tensor(past + first, device=device),
+                torch.full((), past + first, device=device),
                 [one.keys[span] for one, span in zip(rows, spans, strict=True)],
                 [one.values[span] for one, span in zip(rows, spans, strict=True)],
                 None if positions is None else positions[:, first:last],

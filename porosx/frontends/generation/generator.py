@@ -1,47 +1,53 @@
-"""`Generator`: transformers' own loop, with each call that it makes of the model sent to the engines."""
+"""`Generator`: the model's own `generate`, with each call that it makes of the model sent to the engines."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 from transformers.cache_utils import Cache
 
-from porosx.calls.signature import Call, Examples
-from porosx.capture import Source
-from porosx.errors import CaptureError, PorosError, summary, warn
-from porosx.frontends.generation import building
-from porosx.frontends.generation.building import CROSS, ENCODER, STEP
+from porosx.calls.signature import Call
+from porosx.errors import warn
+from porosx.frontends.generation.building import DECODE, STEP
 from porosx.frontends.generation.caches import Miss
-from porosx.frontends.generation.decoder import Decoder, refuse_others
+from porosx.frontends.generation.decoder import Decoder, new_cache
+from porosx.frontends.generation.loop import Loop
+from porosx.frontends.generation.programs import Programs
+from porosx.frontends.generation.slots import SlotPool
+from porosx.frontends.generation.step import CACHE_NAMES
 from porosx.options import PorosOptions
-from porosx.process import compile_lock, quiet
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, miss_handler, transferring
-from porosx.runtime.dispatch import Dispatcher
-from porosx.runtime.program import Program, plain_inference
-from porosx.runtime.slots import CpuSlots
 from porosx.runtime.stats import Stats
+
+_LOOP_METHODS = (
+    "_sample",
+    "_prefill",
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+)
+"""`Loop` does what transformers' own do, so a model that has another keeps transformers' loop."""
 
 
 class Generator:
-    """Its programs are `compiled.generation`, which it builds when they are first needed."""
-
     def __init__(self, compiled: Compiled, report: Report, options: PorosOptions, stats: Stats) -> None:
-        self._compiled, self._report, self._options, self._stats = compiled, report, options, stats
-        self._source = cast(Source, compiled.source)
-        self._model: Any = self._source.module
+        self._compiled, self._options, self._stats = compiled, options, stats
+        self.programs = Programs(compiled, report, options, stats)
+        self._model: Any = self.programs.model
         self._warned: set[str] = set()
-        self._decoder: Decoder | str | None = None
-        self._dispatchers: dict[str, Dispatcher] = {}
-        self._encoder_failure: str | None = None
+        self._slots = SlotPool(compiled.device, stats, options.use_cuda_graph)
+
+    def prepare(self) -> Decoder | str:
+        """The decoder, or why there is none."""
+        return self.programs.prepare()
 
     def serving(self, served: Callable[..., Any]) -> Callable[..., Any]:
         """`served`, and the step for calls with a cache; for all calls, where there were no examples."""
@@ -76,7 +82,7 @@ class Generator:
 
     def _generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `generate`, run on a shallow copy of it, so that other threads notice nothing."""
-        model, reasons, steps = self._model, list[str](), 0
+        model, compiled, reasons, steps = self._model, self._compiled, list[str](), 0
 
         def note(reason: str) -> None:
             reasons.append(reason)
@@ -91,13 +97,17 @@ class Generator:
                     " in full: the cache is copied at each step, since beam search or the like rearranges it"
                 )
 
+        def missed(miss: Miss) -> None:
+            self._stats.misses += 1
+            note(f" in full, and runs the model in PyTorch where {miss}")
+            compiled.reload()
+
         def falling_back(fast: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
                 try:
                     return fast(args, kwargs)
                 except Miss as miss:
-                    self._stats.misses += 1
-                    note(f" in full, and runs the model in PyTorch where {miss}")
+                    missed(miss)
                 return plain(*args, **kwargs)
 
             return call
@@ -107,135 +117,134 @@ class Generator:
             steps += 1
             return self._decode(args, kwargs, copied)
 
+        def sample(proxy: Any, *args: Any, **call: Any) -> Any:
+            nonlocal steps
+            with contextlib.ExitStack() as stack:
+                try:
+                    loop, logits = stack.enter_context(self._loop(proxy, missed, has_cache, *args, **call))
+                except Miss:  # transformers' loop meets it again, if it matters.
+                    loop = None
+                if loop is not None:
+                    steps += 1
+                    sequences = loop.run(logits)
+            return loop.result(sequences) if loop else type(model)._sample(proxy, *args, **call)
+
         if isinstance(decoder := self.prepare(), str):
             self._stats.misses += 1
             note(f", and runs in PyTorch: {decoder}")
+            compiled.reload()
             return model.generate(*args, **kwargs)
-        proxy = _calling(model, falling_back(step, model))
+        has_cache = any(isinstance(value, Cache) for value in kwargs.values())
+        proxy = _calling(model, falling_back(step, model), self._proxy_type)
         vars(proxy)["get_compiled_call"] = lambda config: falling_back(step, model)
         vars(proxy)["create_masks_for_generate"] = lambda attention_mask=None, **others: attention_mask
+        vars(proxy)["_optimize_model_for_decode"] = contextlib.nullcontext  # It would change the model.
+        vars(proxy)["_porosx_sample"] = sample
         if decoder.names.has_encoder:
             encoder = _calling(model.get_encoder(), falling_back(self._call_encoder, model.get_encoder()))
             vars(proxy)["get_encoder"] = lambda *a, **k: model.get_encoder(*a, **k) if a or k else encoder
-        result = proxy.generate(*args, **kwargs)
+        if self._needs_weights(decoder, kwargs):
+            compiled.reload()
+        offloaded = compiled.offloaded
+        try:
+            result = proxy.generate(*args, **kwargs)
+        except RuntimeError as error:
+            if steps or not offloaded or "device" not in str(error):
+                raise
+            compiled.reload()  # Its own `generate` calls a part of the model, such as the embeddings.
+            result = proxy.generate(*args, **kwargs)
         if not steps:
             self._stats.misses += 1
             note(", and runs in PyTorch: it never calls the model itself")
         return result
 
-    def prepare(self, build: building.Build | None = None) -> Decoder | str:
-        """The decoder, or why there is none. `build` is for one who wants the reports, and the errors."""
-        if self._decoder is None:
-            with compile_lock, torch.inference_mode(False), plain_inference(self._compiled.device):
-                try:
-                    self._decoder = self._decoder or self._make_decoder(build or self._build_and_note)
-                except Miss as error:
-                    self._decoder = summary(error)
-        return self._decoder
-
-    def _make_decoder(self, build: building.Build) -> Decoder:
-        model, programs = self._model, self._compiled.generation
-        if self._compiled.device.type != "cpu":
-            raise Miss("only the engines for a CPU keep a key-value cache")
-        if type(model).__call__ is not nn.Module.__call__ or "generate" in vars(model):
-            raise Miss("the model has a __call__ or a generate of its own")
-        with quiet(), self._source.preserved(), self._source.reads.recording():
-            decoder = building.probe(model)
-        if STEP not in programs:
-            building.build_decoder(decoder, build)
-            if decoder.names.has_encoder and (inputs := building.token_examples(model)):
-                self._build_encoder(inputs, build)
-        step, cross = (functools.partial(self._run, name) for name in (STEP, CROSS))
-        return dataclasses.replace(decoder, step=step, cross=cross, encode=self._encode)
-
-    def build(self, name: str, module: nn.Module, examples: Examples, *, only_plan: bool = False) -> Report:
-        """Compile one part. It shares the private copy's weights."""
-        from porosx.frontends import compiler  # It makes the modules that hold a `Generator`.
-
-        dump_dir = self._options.dump_dir and Path(self._options.dump_dir, name.replace(" ", "_"))
-        options = self._options.replace(
-            preprocess_mode=1, debug=False, dump_dir=dump_dir, calibration=None, metric=None
+    def _needs_weights(self, decoder: Decoder, kwargs: dict[str, Any]) -> bool:
+        """Whether there are inputs, such as images, that transformers may encode before the first step."""
+        names = decoder.names
+        known = (
+            "inputs",
+            self._model.main_input_name,
+            "attention_mask",
+            names.tokens,
+            names.mask,
+            names.positions,
         )
-        source = Source(module, f"{self._source.name}'s {name}")
-        if only_plan:
-            return compiler.explain(source, examples, options)
-        part = compiler.compile(source, examples, options)
-        for program in part._compiled.programs:
-            program.trace = None  # New weights build it anew.
-        others = [
-            one for one in self._programs(name) if one.signature.structure != examples.signature.structure
-        ]
-        self._compiled.generation = {**self._compiled.generation, name: [*others, *part._compiled.programs]}
-        self._dispatchers = {}
-        return part.report
+        further = (value for name, value in kwargs.items() if name in names.parameters and name not in known)
+        return any(isinstance(value, torch.Tensor) for value in further)
 
-    def _build_and_note(self, name: str, module: nn.Module, examples: Examples) -> None:
-        try:
-            report = self.build(name, module, examples)
-        except PorosError as error:  # The user has asked for tokens, and gets them whatever the options.
-            raise CaptureError(summary(error)) from error
-        self._report.notes.append(
-            f"generate: the {name} has {report.coverage:.0%} coverage, {report.check.verdict}"
-        )
+    @functools.cached_property
+    def _proxy_type(self) -> type:
+        """transformers looks the loop up in the class. And the device is not that of offloaded weights."""
+        kind, device = type(self._model), self._compiled.device
+        if device.type == "cpu" and DECODE not in self._compiled.generation:
+            return kind
+        members: dict[str, Any] = {"__module__": kind.__module__, "device": property(lambda _: device)}
+        if all(getattr(kind, name, None) is getattr(GenerationMixin, name, 0) for name in _LOOP_METHODS):
+            members["_sample"] = lambda proxy, *args, **call: proxy._porosx_sample(proxy, *args, **call)
+        return type(kind.__name__, (kind,), members)
 
-    def _programs(self, name: str) -> list[Program]:
-        return self._compiled.generation.get(name, [])
-
-    def _run(self, name: str, *args: Any) -> Any:
-        dispatchers = self._dispatchers
-        if name not in dispatchers:
-            dispatchers[name] = Dispatcher(self._programs(name), CpuSlots(), self._stats, _raise_miss)
-        return dispatchers[name](*args)
+    @contextlib.contextmanager
+    def _loop(
+        self,
+        proxy: Any,
+        missed: Callable[[Miss], None],
+        has_cache: bool,
+        /,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Iterator[tuple[Loop, torch.Tensor]]:
+        """A loop for the arguments of `_sample`, and the prompt's logits. Entering may raise `Miss`."""
+        config, decoder = generation_config, cast(Decoder, self.prepare())
+        asks = ("is_assistant", "prefill_chunk_size", "output_attentions", "output_hidden_states")
+        if (
+            DECODE not in self._compiled.generation
+            or synced_gpus
+            or not model_kwargs.get("use_cache")
+            or input_ids.device != self._compiled.device
+            or any(getattr(config, name, None) for name in asks)
+            or not vars(proxy).keys().isdisjoint(_LOOP_METHODS)
+        ):
+            raise Miss("it needs transformers' loop")
+        keep_cache = has_cache or config.return_dict_in_generate
+        if not keep_cache and config.cache_implementation == "static":  # Nobody will see which kind it was.
+            model_kwargs |= {name: new_cache(self._model) for name in CACHE_NAMES if name in model_kwargs}
+        given = _calling(proxy, lambda **given: given)._prefill(input_ids, config, model_kwargs)
+        request = decoder.request(given)
+        with self._slots.lease() as slot:
+            loop = Loop(
+                decoder,
+                self.programs.first_step,
+                missed,
+                slot,
+                request,
+                input_ids,
+                logits_processor,
+                stopping_criteria,
+                config,
+                streamer,
+            )
+            logits = None
+            try:
+                logits = loop.prefill()
+                yield loop, logits
+            finally:
+                loop.close(keep_cache or logits is None)
 
     def _call_encoder(self, args: Any, kwargs: dict[str, Any]) -> Any:
         given = dict(zip(inspect.signature(self._model.get_encoder().forward).parameters, args, strict=False))
         given |= kwargs
         if given.pop("return_dict", None) is not True:
             raise Miss("its encoder is to return a tuple")
-        return self._encode(given)
-
-    def _encode(self, given: dict[str, Any]) -> Any:
-        main, mask = self._model.main_input_name, given.pop("attention_mask", None)
-        inputs = {main: given.pop(main, None)}
-        refuse_others(given)
-        if not isinstance(inputs[main], torch.Tensor):
-            raise Miss(f"it is called without {main}")
-        if main == "input_ids":
-            inputs[main] = inputs[main].long()
-            mask = torch.ones_like(inputs[main]) if mask is None else mask.ne(0).long()
-        inputs = inputs if mask is None else {"attention_mask": mask, **inputs}
-        if not self._encodes(inputs) and main != "input_ids":
-            with compile_lock:
-                if not (self._encodes(inputs) or self._encoder_failure):
-                    self._build_encoder(inputs, self._build_and_note)
-        if self._encoder_failure and not self._encodes(inputs):
-            raise Miss(self._encoder_failure)
-        return self._run(ENCODER, inputs)
-
-    def _encodes(self, inputs: dict[str, Any]) -> bool:
-        flat = Call((inputs,), {}).flatten()
-        return any(program.signature.mismatch(*flat) is None for program in self._programs(ENCODER))
-
-    def _build_encoder(self, inputs: dict[str, Any], build: building.Build) -> None:
-        structure = Call((inputs,), {}).flatten()[1]
-        known = (one.signature for one in self._programs(ENCODER) if one.signature.structure == structure)
-        try:
-            with self._source.reads.recording(), torch.no_grad():
-                self._model.get_encoder()(**{name: tensor[:1] for name, tensor in inputs.items()})
-        except Exception:
-            raise Miss("its encoder refuses the inputs") from None
-        try:
-            building.build_encoder(self._model, inputs, next(known, None), build)
-        except CaptureError as error:
-            self._encoder_failure = summary(error)
+        return self.programs.encode(given)
 
 
-def _raise_miss(call: Call, reason: str) -> None:
-    raise Miss(reason)
-
-
-def _calling(module: nn.Module, function: Callable[..., Any]) -> Any:
+def _calling(module: nn.Module, function: Callable[..., Any], kind: type | None = None) -> Any:
     """A shallow copy of a module, of which a call is one of `function`."""
-    copy = object.__new__(type(module))
+    copy: Any = object.__new__(kind or type(module))
     vars(copy).update(vars(module), _compiled_call_impl=function)
     return copy

@@ -95,7 +95,9 @@ class ModelAccess:
             else:
                 with redirect.suspended():
                     generator.prepare()  # Before the model is recorded, since it reads more of it.
-                    with watch.running_method():
+                    # Recording it would bring its weights back to a GPU, beside the engines'.
+                    on_gpu = self._compiled.device.type == "cuda"
+                    with contextlib.nullcontext() if on_gpu else watch.running_method():
                         misses = module.stats.misses  # type: ignore[union-attr]
                         try:
                             return call.run(generator.generate)

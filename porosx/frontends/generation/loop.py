@@ -1,0 +1,224 @@
+"""The token loop of greedy search and sampling. The host stays a step ahead of the GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+
+from porosx.calls.structure import flatten, unflatten
+from porosx.frontends.generation import caches
+from porosx.frontends.generation.caches import Miss, Rows
+from porosx.frontends.generation.decoder import Decoder, Request
+from porosx.frontends.generation.sampling import Sampler, State
+from porosx.frontends.generation.slots import Slot, Work
+from porosx.frontends.generation.step import CACHE_NAMES, Step
+
+_LEAST_ROWS, _LEAST_ROOM = 256, 512
+_KNOWN_CRITERIA = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
+FirstStep = Callable[[Slot, tuple[Any, ...], Tensor], Work]
+"""Runs the step on these arguments, with its logits into that tensor, and returns how to do so again."""
+
+
+def capacity_for(filled: int, most: int) -> int:
+    """Rows for a cache, in four sizes to the octave, so that calls share their graphs."""
+    wanted = max(min(most, filled + max(_LEAST_ROOM, filled // 2)), filled)
+    unit = max(_LEAST_ROWS, 1 << max(wanted.bit_length() - 3, 0))
+    return -(-wanted // unit) * unit
+
+
+@dataclasses.dataclass
+class Loop:
+    """One call. The cache's layers view the slot's memory until `close`."""
+
+    decoder: Decoder
+    first_step: FirstStep
+    missed: Callable[[Miss], None]
+    slot: Slot
+    request: Request
+    prompt: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    streamer: Any
+
+    def __post_init__(self) -> None:
+        ends = (one.max_length for one in self.criteria if isinstance(one, transformers.MaxLengthCriteria))
+        self._batch, self._length = self.prompt.shape
+        self._max_length = min(ends, default=1 << 62)
+        self._filled = self.request.past + self.request.tokens.shape[1]
+        self._scores: list[Tensor] = []
+        self._logits: list[Tensor] = []
+        self._rows: list[Rows] = []
+        self._uncommitted = 0
+
+    def prefill(self) -> Tensor:
+        """The prompt's logits. After a `Miss` the cache holds what it did."""
+        self._lay_out(self._filled)
+        return self.decoder.run(self.request).logits[:, -1]
+
+    def run(self, logits: Tensor) -> Tensor:
+        """The sequences."""
+        slot, request, batch = self.slot, self.request, self._batch
+        self._sampler = Sampler(slot, self.processors, self.criteria, self.config, logits)
+        self._has_own_criteria = not all(type(one) in _KNOWN_CRITERIA for one in self.criteria)
+        self._horizon = self._safe_length(logits.shape[1])
+        self._state = state = State(
+            slot.tensor("logits", logits.shape, torch.float32).copy_(logits),
+            slot.tensor("tokens", (batch, 1), torch.long),
+            self._sequences(self.prompt),
+            slot.tensor("counters", (4 + batch,), torch.long).fill_(self._filled - 1),
+        )
+        state.length.fill_(self._length)
+        if request.positions is not None:
+            state.position_ids.copy_(request.positions[:, -1:])
+        tensors, structure = flatten(request.encoded)
+        held = [slot.tensor(("encoded", at), one.shape, one.dtype) for at, one in enumerate(tensors)]
+        if held:
+            torch._foreach_copy_(held, tensors)
+        self._encoded, self._source = unflatten(held, structure), tuple(one.shape for one in held)
+        self._sample()
+        finished = self._fill(self._report())
+        while not finished:
+            self._commit()
+            self._lay_out(self._filled + 1)
+            state.sequences = self._sequences(state.sequences[:, : self._length].clone())
+            finished = self._fill(None)
+        self._sampler.check()
+        if self.streamer is not None:
+            self.streamer.end()
+        return state.sequences[:, : self._length].clone(memory_format=torch.contiguous_format)
+
+    def close(self, keep_cache: bool) -> None:
+        if keep_cache:
+            self._commit()
+            for layer in self.request.layers:
+                caches.take_back(layer)
+
+    def result(self, sequences: Tensor) -> Any:
+        config = self.config
+        if not config.return_dict_in_generate:
+            return sequences
+        kind = GenerateEncoderDecoderOutput if self.decoder.names.has_encoder else GenerateDecoderOnlyOutput
+        cache = next(field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES)
+        fields: dict[str, Any] = {
+            "scores": tuple(self._scores) if config.output_scores else None,
+            "logits": tuple(self._logits) if config.output_logits else None,
+        }
+        return kind(sequences=sequences, **fields, **{cache: self.request.cache})
+
+    def _safe_length(self, vocabulary: int) -> int:
+        """Up to this length a step may start before the host knows that it is needed.
+
+        Other code must not see such a step, and its token and position must be ones that the model has.
+        """
+        pad = self.config._pad_token_tensor
+        if self._has_own_criteria or not self._sampler.is_recorded:
+            return 0
+        if self._batch > 1 and pad is not None and not 0 <= int(pad) < vocabulary:
+            return 0
+        return (self.decoder.longest or self._max_length) + self._length - self._filled
+
+    def _lay_out(self, needed: int) -> None:
+        """Move the cache to buffers of at least `needed` rows."""
+        self._capacity = capacity_for(needed, self._filled + self._max_length - self._length - 1)
+        self._rows = []
+        for index, (layer, spec) in enumerate(zip(self.request.layers, self.decoder.layers, strict=True)):
+            memory = functools.partial(self._buffer, index, spec.dtype)
+            self._rows.append(caches.lend(layer, spec, self.request.tokens, self._capacity, memory))
+        # They are masked, but another call's NaN would still get through a product.
+        tails = [(one.keys[one.end :], one.values[one.end :]) for one in self._rows]
+        torch._foreach_zero_([tail for pair in tails for tail in pair])
+
+    def _buffer(self, layer: int, dtype: torch.dtype, part: int, shape: tuple[int, ...]) -> Tensor:
+        return self.slot.tensor(("cache", layer, part), shape, dtype)
+
+    def _sequences(self, known: Tensor) -> Tensor:
+        sequences = self.slot.tensor("sequences", (self._batch, self._capacity + 1), torch.long)
+        sequences.copy_(known[:, :1])[:, : self._length] = known
+        return sequences
+
+    def _commit(self) -> None:
+        for layer, rows in zip(self.request.layers, self._rows if self._uncommitted else (), strict=False):
+            caches.commit(layer, rows, self._uncommitted)
+        self._uncommitted = 0
+
+    def _fill(self, pending: Callable[[], bool] | None) -> bool:
+        """Decode until the buffers are full. Returns whether the sequences have ended before that."""
+        step = self._step()
+        while self._length < self._max_length and self._filled < self._capacity:
+            if pending and self._length > self._horizon:
+                if pending():
+                    return True
+                pending = None
+            step()
+            self._advance(1)
+            self._sample()
+            earlier, pending = pending, self._report()
+            if earlier and earlier():
+                self._undo()
+                return True
+        return bool(pending and pending()) or self._length >= self._max_length
+
+    def _step(self) -> Work:
+        slot, state, given = self.slot, self._state, self.request.mask
+        mask = slot.tensor("mask", (self._batch, self._capacity), torch.long).fill_(1)
+        mask[:, : given.shape[1]] = given
+        keys, values = [one.keys for one in self._rows], [one.values for one in self._rows]
+        positions = None if self.request.positions is None else state.position_ids
+        arguments = (state.tokens, mask, state.position, keys, values, positions, None, self._encoded)
+        key = (mask.shape, self._source, *(one.shape[0] for one in keys))
+
+        def step() -> None:
+            try:
+                slot.run(key, lambda: self.first_step(slot, arguments, state.logits))
+            except Miss as miss:
+                self.missed(miss)
+                eager = Step(self.decoder.model, [spec.window for spec in self.decoder.layers], by_size=False)
+                state.logits.copy_(eager(*arguments).logits[:, -1])
+
+        return step
+
+    def _advance(self, count: int) -> None:
+        self._filled += count
+        self._uncommitted += count
+
+    def _sample(self) -> None:
+        state, sampler, config = self._state, self._sampler, self.config
+        sampler(state, self._length)
+        self._length += 1
+        if sampler.scores is not None:
+            self._scores.append(sampler.scores.clone())
+        if config.return_dict_in_generate and config.output_logits:
+            self._logits.append(state.logits.clone())
+        if self._has_own_criteria:
+            scores = None if sampler.scores is None else tuple(self._scores)
+            sampler.done[:, 0] |= self.criteria(state.sequences[:, : self._length].clone(), scores)
+
+    def _undo(self) -> None:
+        self._advance(-1)
+        self._length -= 1
+        self._sampler.undo_draw()
+        del self._scores[-1:], self._logits[-1:]
+
+    def _report(self) -> Callable[[], bool] | None:
+        """A function that waits for the last tokens, streams them, and tells whether they were the end."""
+        if self.streamer is None and self._sampler.is_end is None and not self._has_own_criteria:
+            return None
+        fetched = self.slot.fetch(
+            self._sampler.done, *([self._state.tokens] if self.streamer is not None else [])
+        )
+
+        def ended() -> bool:
+            done, *tokens = fetched()
+            if tokens:
+                self.streamer.put(tokens[0][:, 0].clone())
+            return all(row[0] for row in done.tolist())
+
+        return ended

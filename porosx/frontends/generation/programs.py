@@ -1,0 +1,270 @@
+"""`Programs`: builds the parts that `generate` calls when they are first needed, and runs them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from porosx.calls.signature import Call, Examples, Signature
+from porosx.capture import Source
+from porosx.cuda.driver import empty_cache
+from porosx.engines import make_engine
+from porosx.errors import CaptureError, PorosError, summary
+from porosx.frontends.generation import building
+from porosx.frontends.generation.building import CROSS, DECODE, ENCODER, STEP
+from porosx.frontends.generation.caches import Miss
+from porosx.frontends.generation.decoder import Decoder, refuse_others
+from porosx.frontends.generation.limits import Limits
+from porosx.frontends.generation.slots import Slot, Work
+from porosx.frontends.generation.step import CrossAttentionCache
+from porosx.options import PorosOptions
+from porosx.process import compile_lock, quiet
+from porosx.report.report import Report
+from porosx.runtime.compiled import Compiled
+from porosx.runtime.dispatch import Dispatcher
+from porosx.runtime.program import Program, plain_inference
+from porosx.runtime.slots import CpuSlots, GpuSlots
+from porosx.runtime.stats import Stats
+
+_GPU_ENGINE = "triton"
+
+
+class _Borrowed(Source):
+    """A module around the private copy, whose weights are not its own to move."""
+
+    def offload(self, keep: Any = ()) -> None:
+        pass
+
+
+class Programs:
+    """They are kept in `compiled.generation`, by the name of the part."""
+
+    def __init__(self, compiled: Compiled, report: Report, options: PorosOptions, stats: Stats) -> None:
+        self._compiled, self._report, self._options, self._stats = compiled, report, options, stats
+        self._source = cast(Source, compiled.source)
+        self.model: Any = self._source.module
+        self._decoder: Decoder | str | None = None
+        self._dispatchers: dict[str, Dispatcher] = {}
+        self._encoder_failure: str | None = None
+        self._tried: set[Limits] = set()
+
+    def prepare(self, build: building.Build | None = None) -> Decoder | str:
+        """The decoder, or why there is none. `build` is for one who wants the reports, and the errors."""
+        if self._decoder is None:
+            with self._building():
+                try:
+                    self._decoder = self._decoder or self._make_decoder(build or self._build_and_note)
+                except Miss as error:
+                    self._decoder = summary(error)
+        return self._decoder
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        """With the model's weights on the device. They leave it again, unless a call has needed them."""
+        compiled = self._compiled
+        with (
+            compile_lock,
+            torch.inference_mode(False),
+            plain_inference(compiled.device),
+            torch.cuda.device(compiled.device.index if compiled.device.type == "cuda" else -1),
+        ):
+            offloaded, misses = compiled.offloaded, self._stats.misses
+            compiled.reload()
+            yield
+            if offloaded and misses == self._stats.misses:
+                self.offload()
+
+    def offload(self) -> None:
+        """Leave the engines' weights the only ones on a GPU."""
+        if self._compiled.device.type == "cuda":
+            self._compiled.offload()
+            gc.collect()  # FX graphs are full of cycles, and these hold weights.
+            empty_cache()
+
+    def _make_decoder(self, build: building.Build) -> Decoder:
+        model, device = self.model, self._compiled.device
+        if device.type == "cuda" and self._options.engine not in ("auto", _GPU_ENGINE):
+            raise Miss(f'the {self._options.engine} engine keeps no key-value cache; leave engine at "auto"')
+        if device.type == "cuda" and (
+            reason := make_engine(_GPU_ENGINE, self._options, device).unavailable()
+        ):
+            raise Miss(f"on a GPU only the Triton engine keeps a key-value cache, and {reason}")
+        if type(model).__call__ is not nn.Module.__call__ or "generate" in vars(model):
+            raise Miss("the model has a __call__ or a generate of its own")
+        with quiet(), self._source.preserved(), self._source.reads.recording():
+            decoder = building.probe(model)
+        if STEP not in self._compiled.generation:
+            self._build_decoder(decoder, decoder.limits(), build)
+            if decoder.names.has_encoder and (inputs := building.token_examples(model)):
+                self._build_encoder(inputs, build)
+            if device.type == "cuda" and self._options.engine == "auto":
+                self._report.notes.append(
+                    f"generate: the engine is {_GPU_ENGINE}, since TensorRT keeps no key-value cache"
+                )
+        return dataclasses.replace(decoder, step=self._step, cross=self._cross, encode=self.encode)
+
+    def _build_decoder(self, decoder: Decoder, limits: Limits, build: building.Build) -> None:
+        if reason := building.build_decoder(decoder, limits, build):
+            self._report.notes.append(
+                f"generate: transformers' loop runs, since on buffers of a fixed size {reason}"
+            )
+
+    def build(self, name: str, module: nn.Module, examples: Examples, *, only_plan: bool = False) -> Report:
+        """Compile one part. It shares the private copy's weights."""
+        from porosx.frontends import compiler  # It makes the modules that hold these programs.
+
+        dump_dir = self._options.dump_dir and Path(self._options.dump_dir, name.replace(" ", "_"))
+        options = self._options.replace(
+            preprocess_mode=1, debug=False, dump_dir=dump_dir, calibration=None, metric=None
+        )
+        if self._compiled.device.type == "cuda":
+            options = options.replace(engine=_GPU_ENGINE, autotune=False)
+        source = _Borrowed(module, f"{self._source.name}'s {name}")
+        if only_plan:
+            return compiler.explain(source, examples, options)
+        part = compiler.compile(source, examples, options)
+        for program in part._compiled.programs:
+            program.trace = None  # New weights build it anew.
+        others = [
+            one for one in self._programs(name) if not _replaces(examples.signature, one.signature, name)
+        ]
+        self._compiled.generation = {**self._compiled.generation, name: [*others, *part._compiled.programs]}
+        self._dispatchers = {}
+        return part.report
+
+    def _build_and_note(self, name: str, module: nn.Module, examples: Examples) -> None:
+        try:
+            report = self.build(name, module, examples)
+        except PorosError as error:  # The user has asked for tokens, and gets them whatever the options.
+            raise CaptureError(summary(error)) from error
+        self._report.notes.append(
+            f"generate: the {name} has {report.coverage:.0%} coverage, {report.check.verdict}"
+        )
+
+    def _programs(self, name: str) -> list[Program]:
+        return self._compiled.generation.get(name, [])
+
+    def _run(self, name: str, *args: Any) -> Any:
+        dispatchers, device = self._dispatchers, self._compiled.device
+        if name not in dispatchers:
+            slots = GpuSlots(device, 0, self._stats, replay=False) if device.type == "cuda" else CpuSlots()
+            dispatchers[name] = Dispatcher(self._programs(name), slots, self._stats, _raise_miss)
+        return dispatchers[name](*args)
+
+    def _cross(self, states: Tensor) -> Any:
+        self._cover(batch=len(states), source=states.shape[1])
+        return self._run(CROSS, states)
+
+    def _step(self, *args: Any) -> Any:
+        name, args = self._choose(*args)
+        return self._run(name, *args)
+
+    def _choose(self, tokens: Tensor, mask: Tensor, *args: Any) -> tuple[str, tuple[Any, ...]]:
+        """The part that takes a call of `Step`, and its arguments."""
+        *between, keep, encoded = args
+        sizes = {"batch": len(tokens), "total": mask.shape[1]}
+        self._cover(**sizes, source=encoded["states"].shape[1] if encoded else 1)
+        if tokens.shape[1] == 1 and self._covers(DECODE, sizes):
+            return DECODE, (tokens, mask, *between, None, encoded)
+        if keep is None and cast(Decoder, self._decoder).names.keep:
+            keep = tokens.new_zeros(1)
+        return STEP, (tokens, mask, *between, keep, encoded)
+
+    def _covers(self, name: str, sizes: dict[str, int]) -> bool:
+        ranges = (one.signature.symbols for one in self._programs(name))
+        return any(all(size <= one[key].max for key, size in sizes.items() if key in one) for one in ranges)
+
+    def _cover(self, batch: int, total: int = 1, source: int = 1) -> None:
+        """Compile once more if a call is past the limits of every step so far."""
+        sizes = {"batch": batch, "total": total, "source": source}
+        if self._covers(STEP, sizes):
+            return
+        decoder = cast(Decoder, self._decoder)
+        limits = decoder.limits(batch, total, source)
+        if limits == decoder.limits() or limits in self._tried:  # The call then says what it misses.
+            return
+        with self._building(), contextlib.suppress(Miss):
+            try:
+                if not (self._covers(STEP, sizes) or limits in self._tried):
+                    plain = dataclasses.replace(decoder, cross=CrossAttentionCache(self.model))
+                    self._build_decoder(plain, limits, self._build_and_note)
+            finally:
+                self._tried.add(limits)
+
+    def first_step(self, slot: Slot, arguments: tuple[Any, ...], logits: Tensor) -> Work:
+        """Run a decode step on sessions of its own, and return how to replay it. It may raise `Miss`."""
+        name, given = self._choose(*arguments)
+        flat, stats = Call(given, {}).flatten(), self._stats
+        reasons = {one: one.signature.mismatch(*flat) for one in self._programs(name)}
+        if (program := next((one for one, reason in reasons.items() if not reason), None)) is None:
+            raise Miss(min(filter(None, reasons.values())))
+        run = Dispatcher([program], CpuSlots(), Stats(), _raise_miss)
+        replay = slot.record(lambda: logits.copy_(run(*given).logits[:, -1]), program.capture_blocker is None)
+        stats.engine_calls += program.engines
+
+        def again() -> None:
+            replay()
+            stats.engine_calls += program.engines
+
+        return again
+
+    def encode(self, given: dict[str, Any]) -> Any:
+        main, mask = self.model.main_input_name, given.pop("attention_mask", None)
+        inputs = {main: given.pop(main, None)}
+        refuse_others(given)
+        if not isinstance(inputs[main], torch.Tensor):
+            raise Miss(f"it is called without {main}")
+        if main == "input_ids":
+            inputs[main] = inputs[main].long()
+            mask = torch.ones_like(inputs[main]) if mask is None else mask.ne(0).long()
+        inputs = inputs if mask is None else {"attention_mask": mask, **inputs}
+        if not (self._encodes(inputs) or self._encoder_failure) and self._may_compile_for(inputs):
+            with self._building():
+                if not (self._encodes(inputs) or self._encoder_failure):
+                    self._build_encoder(inputs, self._build_and_note)
+        if self._encoder_failure and not self._encodes(inputs):
+            raise Miss(self._encoder_failure)
+        return self._run(ENCODER, inputs)
+
+    def _may_compile_for(self, inputs: dict[str, Any]) -> bool:
+        """An encoder of text has been compiled already, so only its limits can be in the way."""
+        if (tokens := inputs.get("input_ids")) is None:
+            return True
+        ranges = (span for one in self._programs(ENCODER) for span in one.signature.symbols.values())
+        return tokens.ndim == 2 and any(
+            size > span.max for size, span in zip(tokens.shape, ranges, strict=False)
+        )
+
+    def _encodes(self, inputs: dict[str, Any]) -> bool:
+        flat = Call((inputs,), {}).flatten()
+        return any(program.signature.mismatch(*flat) is None for program in self._programs(ENCODER))
+
+    def _build_encoder(self, inputs: dict[str, Any], build: building.Build) -> None:
+        structure = Call((inputs,), {}).flatten()[1]
+        known = (one.signature for one in self._programs(ENCODER) if one.signature.structure == structure)
+        try:
+            with self._source.reads.recording(), torch.no_grad():
+                self.model.get_encoder()(**{name: tensor[:1] for name, tensor in inputs.items()})
+        except Exception:
+            raise Miss("its encoder refuses the inputs") from None
+        try:
+            building.build_encoder(self.model, inputs, next(known, None), build)
+        except CaptureError as error:
+            self._encoder_failure = summary(error)
+
+
+def _replaces(new: Signature, old: Signature, name: str) -> bool:
+    """An encoder is compiled again for all that it took before, and a step for other limits."""
+    ends = [{key: span.max for key, span in one.symbols.items()} for one in (new, old)]
+    return new.structure == old.structure and (name == ENCODER or ends[0] == ends[1])
+
+
+def _raise_miss(call: Call, reason: str) -> None:
+    raise Miss(reason)
