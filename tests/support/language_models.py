@@ -43,6 +43,7 @@ CONFIGS = {
     **dict.fromkeys(("t5", "mt5"), _T5),
     **dict.fromkeys(("bart", "marian", "pegasus", "m2m_100"), _BART),
 }
+_WHISPER = _BART | {"num_mel_bins": 8, "max_source_positions": 12, "begin_suppress_tokens": [5, 6]}
 
 
 def tiny(kind, seed=0, **changes):
@@ -52,6 +53,13 @@ def tiny(kind, seed=0, **changes):
         transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     )
     return head.from_config(config).eval()
+
+
+def tiny_whisper():
+    """The model, and three sounds."""
+    torch.manual_seed(0)
+    config = transformers.WhisperConfig(**_WHISPER | {"eos_token_id": 2})
+    return transformers.WhisperForConditionalGeneration(config).eval(), torch.randn(3, 8, 24)
 
 
 def prompts(batch=3, length=9):

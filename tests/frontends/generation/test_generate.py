@@ -279,14 +279,3 @@ def test_a_pipeline_generates_in_the_engines(compiled_once, tokenizer):
         for one in (module, model)
     )
     assert got == expected and module.stats.engine_calls == NEW
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_it_gives_transformers_answer_with_one_warning():
-    for kind, home in (("llama", "cuda"), ("t5", "cuda"), ("llama", "cpu")):
-        model = tiny(kind).to(home)
-        call = {name: tensor.to(home) for name, tensor in prompts().items()}
-        with pytest.warns(PorosWarning, match=r"not accelerated.*CPU") as caught:
-            module = porosx.compile(model, options=PorosOptions(device="GPU"))
-            assert all(torch.equal(*both(model, module, **call)) for _ in range(2))
-        assert (len(porosx_warnings(caught)), module.stats.misses) == (1, 2)

@@ -9,7 +9,7 @@ import torch
 
 import porosx
 from porosx import PorosOptions, PorosWarning
-from tests.support.language_models import cache_in, prompts, tiny, transformers
+from tests.support.language_models import cache_in, prompts, tiny, tiny_whisper, transformers
 
 NEW = 10
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
@@ -171,7 +171,7 @@ def test_what_the_loop_does_not_take_runs_in_transformers_loop(looping):
 
 
 def test_a_call_past_the_limits_compiles_once_more(forbid_transformers_loop):
-    model = tiny("mistral")
+    model = tiny("mistral", max_position_embeddings=128)
     module = porosx.compile(model, options=PorosOptions(verify=False))
     for _ in range(2):
         assert_alike(model, module, **prompts(2, 60))
@@ -196,3 +196,11 @@ def test_a_loaded_module_loops_and_takes_new_weights(looping, forbid_transformer
     loaded.load_state_dict(other.state_dict())
     assert_alike(other, loaded, **prompts())
     assert not loaded.stats.misses
+
+
+def test_whispers_own_generate_reaches_the_loop(forbid_transformers_loop):
+    model, sounds = tiny_whisper()
+    module = porosx.compile(model, options=PorosOptions(verify=False))
+    call = {"input_features": sounds, "min_new_tokens": NEW, "max_new_tokens": NEW}
+    assert torch.equal(module.generate(**call), model.generate(**call))
+    assert (module.stats.engine_calls, module.stats.misses) == (NEW + 2, 0)

@@ -1,0 +1,95 @@
+"""On a GPU the tokens come from the Triton engine, in CUDA graphs."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import porosx
+from porosx import PorosOptions, PorosWarning
+from tests.support.language_models import cache_in, prompts, tiny, tiny_whisper
+
+pytestmark = pytest.mark.gpu
+NEW = 12
+DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}
+WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "initializer_range": 0.1}
+
+
+def on_gpu(call):
+    return {name: tensor.cuda() for name, tensor in call.items()}
+
+
+def assert_alike(model, module, **call):
+    """TF32 may break a near tie either way, so eager is made to choose the compiled module's tokens."""
+    call = {"max_new_tokens": NEW} | DETAILS | call
+    got = module.generate(**call)
+
+    def forcing(tokens, scores):
+        return torch.full_like(scores, -torch.inf).scatter_(1, got.sequences[:, [tokens.shape[1]]], 0)
+
+    expected = model.generate(**call, logits_processor=[forcing])
+    assert type(got) is type(expected) and torch.equal(got.sequences, expected.sequences)
+    ours, theirs = torch.stack(got.logits), torch.stack(expected.logits)
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+    assert cache_in(got).get_seq_length() == cache_in(expected).get_seq_length()
+    return got
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "t5", "whisper"])
+def test_every_token_replays_from_graphs_that_are_recorded_once(kind):
+    if kind == "whisper":
+        model, sounds = tiny_whisper()
+        calls = [{"input_features": sounds[:n].cuda(), "min_new_tokens": NEW} for n in (3, 1)]
+    else:
+        model = tiny(kind, **WIDE if kind in ("llama", "gemma3_text") else {})
+        calls = [on_gpu(prompts()), on_gpu(prompts(1, 4))]
+    module = porosx.compile(model.cuda())
+    assert {segment.engine for segment in module.report.segments} == {"triton"}
+    assert module.report.check.verdict == "verified"
+    for call in calls:
+        got = assert_alike(model, module, **call)
+        assert torch.equal(got.sequences[:, -NEW:], torch.stack(got.scores, 1).argmax(2))
+    captures, stats = module.stats.graph_captures, module.stats
+    stats.reset_calls()
+    for call in calls:
+        assert_alike(model, module, **call)
+    assert stats.engine_calls == len(calls) * (NEW + 2 * model.config.is_encoder_decoder)
+    assert (stats.graph_replays, stats.graph_captures) == (len(calls) * (2 * NEW - 1), captures)
+    assert not stats.misses and not stats.capture_failures and module._compiled.offloaded
+
+
+def test_sampling_growth_threads_saving_and_misses():
+    model, call = tiny("llama", **WIDE).cuda(), on_gpu(prompts())
+    module = porosx.compile(model, options=PorosOptions(verify=False))
+
+    def sampled(**more):
+        torch.manual_seed(1)
+        tokens = module.generate(**call, **SAMPLING, **more, eos_token_id=[*range(20, 40)], max_new_tokens=40)
+        return tokens, torch.rand(3, device="cuda")
+
+    # `prefill_chunk_size` leaves the call to transformers' loop, over the same engines.
+    torch.testing.assert_close([sampled(), sampled()], [sampled(prefill_chunk_size=64)] * 2, rtol=0, atol=0)
+    assert_alike(model, module, **on_gpu(prompts(2, 600)), max_new_tokens=700)
+    expected = module.generate(**call, max_new_tokens=NEW)
+
+    def on_a_stream(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return module.generate(**call, max_new_tokens=NEW).cpu()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(got, expected.cpu()) for got in pool.map(on_a_stream, range(12)))
+    loaded = porosx.load(io.BytesIO(module.save_to_buffer()))
+    assert torch.equal(loaded.generate(**call, max_new_tokens=NEW), expected)
+    assert loaded.stats.engine_calls == NEW and loaded._compiled.offloaded
+    assert not module.stats.misses and not module.stats.capture_failures
+    with pytest.warns(PorosWarning, match="output_hidden_states"):
+        assert_alike(model, module, **call, output_hidden_states=True)
+
+
+def test_tensorrt_alone_leaves_generation_to_pytorch():
+    model, call = tiny("gpt2"), prompts() | {"max_new_tokens": NEW}
+    with pytest.warns(PorosWarning, match="not accelerated.*tensorrt engine keeps no key-value cache"):
+        module = porosx.compile(model, options=PorosOptions(device="GPU", engine="tensorrt"))
+        assert torch.equal(module.generate(**call), model.generate(**call))
