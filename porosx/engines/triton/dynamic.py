@@ -56,21 +56,27 @@ class Sizes:
         (low, high), sizes = self._range.symbols[name], conditions.compiled(list(texts.values()), [name])
         return list(texts), {sizes(value): value for value in range(low, high + 1)}
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> tuple[int, Values]:
-        """The product of the symbols, and the formulas."""
-        shapes, point = [tensor.shape for tensor in inputs], []
+    def point(self, inputs: Sequence[torch.Tensor]) -> list[int]:
+        """The symbols' values."""
+        point = []
         for (axes, table), (low, high) in zip(self._readers, self._range.symbols.values(), strict=True):
-            sizes = tuple([shapes[index][axis] for index, axis in axes])
+            sizes = tuple([inputs[index].shape[axis] for index, axis in axes])
             point.append(table.get(sizes, 0) if table else sizes[0])
             if not low <= point[-1] <= high:
-                break
-        else:
-            values = self._evaluate(*point)
-            if shapes == [tuple([value_of(n, values) for n in shape]) for shape in self._range.shapes]:
-                return math.prod(itertools.compress(point, self._measured)), values
-        raise OutOfProfileError(
-            f"the shapes {[list(shape) for shape in shapes]} are outside the plan's range"
-        )
+                raise _outside(inputs)
+        return point
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> tuple[int, Values]:
+        """The product of the symbols, and the formulas."""
+        values = self._evaluate(*(point := self.point(inputs)))
+        expected = [tuple([value_of(n, values) for n in shape]) for shape in self._range.shapes]
+        if [tensor.shape for tensor in inputs] != expected:
+            raise _outside(inputs)
+        return math.prod(itertools.compress(point, self._measured)), values
+
+
+def _outside(inputs: Sequence[torch.Tensor]) -> OutOfProfileError:
+    return OutOfProfileError(f"the shapes {[list(one.shape) for one in inputs]} are outside the plan's range")
 
 
 @dataclasses.dataclass

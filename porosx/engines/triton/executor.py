@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import fx
 from porosx.cuda import driver, kernels
 from porosx.engines.base import Executable, Session
 from porosx.engines.triton import dynamic
+from porosx.engines.triton.growing import GrowingSession
 from porosx.engines.triton.plan import ALIGNMENT, START, Plan, Step, View
 from porosx.ir import aliasing
 from porosx.utils.compat import is_capturing, raw_stream, tree_leaves
@@ -30,6 +32,13 @@ class TritonExecutable(Executable):
             plan.arena_bytes,
             plan.summary,
         )
+        self._grows = bool(plan.range and plan.range.blocks)
+        if (
+            plan.range
+            and self._grows
+            and any(one and one.buffer > len(plan.constants) for one in plan.range.inputs)
+        ):
+            self.scratch_bytes = 0  # It keeps a cache, whose range is far wider than any call.
         self.fused_share = 1 - len(plan.unfused) / max(1, len(plan.usual_steps))
         self.functions = [
             kernels.load(device.index, one.cubin, one.name, one.shared_bytes) for one in plan.kernels
@@ -40,6 +49,8 @@ class TritonExecutable(Executable):
 
     def session(self, scratch: torch.Tensor | None = None, donated: Container[int] = ()) -> Session:
         """`donated` has the inputs that it may write to."""
+        if self._sizes and self._grows and (scratch is None or not self.scratch_bytes):
+            return GrowingSession(self.plan, self._sizes, lambda plan: self._fitted_session(plan, donated))
         if self._sizes:
             return self._dynamic_session(self._sizes, scratch, donated)
         bound: dict[int, tuple[list[int], kernels.BoundKernel]] = {}
@@ -55,6 +66,13 @@ class TritonExecutable(Executable):
                 return execute(self.plan, self.device, inputs, scratch, launch, donated)
 
         return run
+
+    def _fitted_session(self, plan: Plan, donated: Container[int]) -> Session:
+        """Its arena starts as NaN, so that verification shows a read of what was never written."""
+        fitted = copy.copy(self)
+        fitted.plan = plan
+        arena = torch.full((plan.arena_bytes,), 0xFF, dtype=torch.uint8, device=self.device)
+        return fitted._dynamic_session(dynamic.Sizes(plan), arena, donated)
 
     def _dynamic_session(
         self, sizes: dynamic.Sizes, arena: torch.Tensor | None, donated: Container[int]

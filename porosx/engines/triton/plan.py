@@ -81,6 +81,8 @@ class View:
     dtype: torch.dtype
     mapped: bool = False
     """Whether a kernel takes it as a tensor map, with its sizes and strides, and not as a pointer."""
+    block: Sequence[int] = ()
+    """In a dynamic arena: its place in `ShapeDomain.blocks`, then a tensor map's sizes in `extents`."""
 
 
 @dataclass
@@ -114,6 +116,10 @@ class ShapeDomain(NamedTuple):
     """The product of the symbols at each tuning point."""
     measured: Sequence[str] = ()
     """The symbols in that product, unless it has them all."""
+    blocks: Sequence[Sequence[int]] = ()
+    """Of each buffer in the arena: its offset, its first and last step, and its bytes' place in `extents`."""
+    extents: Sequence[str] = ()
+    """Formulas by which the arena is planned again for smaller shapes than the largest (`growing.py`)."""
 
 
 @dataclass
@@ -155,6 +161,7 @@ class Plan:
                 *value([one.offset, one.shape, one.strides]),
                 dtype_name(one.dtype),
                 one.mapped,
+                *one.block,
             ]
 
         def value(one: Any) -> Any:
@@ -187,9 +194,9 @@ class Plan:
         def reference(one: Any) -> View | Formula:
             if isinstance(one, int):
                 return Formula(one)
-            buffer, *layout, dtype, mapped = one
-            offset, shape, strides = value(layout)
-            return View(buffer, offset, shape, strides, getattr(torch, dtype), mapped)
+            buffer, _, _, _, dtype, mapped, *block = one
+            offset, shape, strides = value(one[1:4])
+            return View(buffer, offset, shape, strides, getattr(torch, dtype), mapped, block)
 
         def value(one: Any) -> Any:
             return serialization.decode_argument(

@@ -217,6 +217,7 @@ def assemble(
     work = recorder.work if work is None else work
     extent = {step: (fork[0], fork[-1]) for fork in schedule.forks for step in fork}
     lifetimes: dict[int, arena.Lifetime] = {}
+    nbytes: dict[int, Any] = {}
     uses = [(*extent.get(index, (index, index)), tensors_of(one)) for index, one in enumerate(work)]
     formulas = _Formulas(recorder.sizes) if recorder.sizes and work is recorder.work else None
     if formulas:  # A graph's launches cannot follow the caller's tensors, so those are copied or addressed.
@@ -225,7 +226,8 @@ def assemble(
         uses = [(0, 0, inputs), *uses, (len(work), len(work), schedule.outputs)]
     for first, last, tensors in uses:
         for tensor in tensors:
-            new = arena.Lifetime(first, last, largest(tensor.untyped_storage().nbytes()))
+            nbytes[storage(tensor)] = tensor.untyped_storage().nbytes()
+            new = arena.Lifetime(first, last, largest(nbytes[storage(tensor)]))
             lifetimes[storage(tensor)] = lifetimes.get(storage(tensor), new)._replace(last=last)
     constants = [key for key in recorder.constants if key in lifetimes]
     results = [storage(r) for one in work if isinstance(one, Call) for r in one.results if r is not None]
@@ -234,6 +236,7 @@ def assemble(
     keys = [*constants, *schedule.addressed] if formulas else keys
     numbers = {key: number for number, key in reversed(list(enumerate(keys, ARENA + 1)))}
     offsets, size = arena.place({key: one for key, one in lifetimes.items() if key not in numbers})
+    blocks = {key: place for place, key in enumerate(offsets)}
     frees: dict[int, list[int]] = {}
     for key in results:
         frees.setdefault(lifetimes[key].last, []).append(numbers[key])
@@ -245,6 +248,9 @@ def assemble(
         offset = view(offsets.get(storage(tensor), 0) + tensor.storage_offset() * tensor.itemsize)
         shape = list(map(view if tensor is value else largest, tensor.shape))
         layout = (shape, list(map(view, tensor.stride())), tensor.dtype, tensor is not value)
+        if formulas and storage(tensor) in blocks:
+            extents = () if tensor is value else map(formulas.extent, tensor.shape)
+            return View(ARENA, offset, *layout, [blocks[storage(tensor)], *extents])
         return View(numbers.get(storage(tensor), ARENA), offset, *layout)
 
     distinct: dict[int, tuple[int, Kernel]] = {}
@@ -272,9 +278,9 @@ def assemble(
         places = [view(one) if storage(one) in {*lifetimes, *numbers} else None for one in schedule.inputs]
         measured = [] if formulas.sizes.rows is None else [str(formulas.sizes.rows)]
         volumes = [formulas.sizes.volume(point) for point in recorder.points]
-        plan.range = ShapeDomain(
-            formulas.symbols(schedule.inputs), list(formulas.places), shapes, places, volumes, measured
-        )
+        placed = [[offsets[key], *lifetimes[key][:2], formulas.extent(nbytes[key])] for key in blocks]
+        domain = (formulas.symbols(schedule.inputs), list(formulas.places), shapes, places, volumes, measured)
+        plan.range = ShapeDomain(*domain, placed, list(formulas.extents))
     return plan
 
 
@@ -285,15 +291,21 @@ class _Formulas:
         self.sizes = sizes
         self._texts = functools.cache(as_formula)
         self.places: dict[str, int] = {}
+        self.extents: dict[str, int] = {}
 
     def of(self, value: Any) -> Any:
         if not isinstance(value, ir.SYMBOLIC):
             return value
         if not varies(value):
             return value.node.hint
-        return Formula(
-            self.places.setdefault(self._texts(value.node.expr.xreplace(self.sizes.bounds)), len(self.places))
-        )
+        return Formula(self.places.setdefault(self._text(value), len(self.places)))
+
+    def extent(self, size: Any) -> int:
+        text = self._text(size) if varies(size) else str(largest(size))
+        return self.extents.setdefault(text, len(self.extents))
+
+    def _text(self, value: Any) -> str:
+        return self._texts(value.node.expr.xreplace(self.sizes.bounds))
 
     def symbols(self, inputs: Sequence[torch.Tensor]) -> dict[str, Sequence[int]]:
         """Each must be found again from the axes that depend on it alone."""

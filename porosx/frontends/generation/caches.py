@@ -82,7 +82,7 @@ def reserve(layer: Any, spec: LayerSpec, tokens: Tensor) -> Rows:
     if type(layer) not in DYNAMIC:
         raise Miss(f"its cache has a {type(layer).__name__}")
     rows = _rows.get(layer)
-    is_current = bool(rows and rows.views and rows.views[0] is layer.keys and rows.views[1] is layer.values)
+    is_current = rows is not None and is_in(layer, rows)
     if rows and is_current and rows.keys.shape[1] == batch and rows.end + count <= len(rows.keys):
         rows.copied = False
         return rows
@@ -102,8 +102,6 @@ def lend(
     layer: Any, spec: LayerSpec, tokens: Tensor, total: int, memory: Callable[[int, tuple[int, ...]], Tensor]
 ) -> Rows:
     """Move a dynamic layer to the keys (0) and values (1) of `memory`, with rows up to position `total`."""
-    if type(layer) not in DYNAMIC:
-        raise Miss(f"its cache has a {type(layer).__name__}")
     if held := _held(layer):
         _check(layer, spec, tokens)
     count = total - int(layer.get_seq_length()) + held
@@ -116,6 +114,11 @@ def lend(
         layer.keys, layer.values = _by_head(keys[:held]), _by_head(values[:held])
     rows.views = layer.keys, layer.values
     return rows
+
+
+def is_in(layer: Any, rows: Rows) -> bool:
+    """Whether the layer's tensors are still views of these rows."""
+    return rows.views is not None and rows.views[0] is layer.keys and rows.views[1] is layer.values
 
 
 def take_back(layer: Any) -> None:

@@ -107,7 +107,7 @@ class Decoder:
             raise Miss("its sequences are packed")
 
         cache = new_cache(self.model) if cache is None else cache
-        layers = self._layers(cache)
+        layers = self.layers_of(cache)
         past = int(layers[0].get_seq_length())
         mask = _mask(mask, tokens, past + tokens.shape[1], layers[0].is_compileable)
         positions = self._positions(positions, tokens, mask, past) if names.positions else None
@@ -127,7 +127,7 @@ class Decoder:
         result = type(result)(**{**result, self.names.cache: request.cache}) if request.use_cache else result
         return result if request.return_dict else result.to_tuple()
 
-    def _layers(self, cache: Any) -> list[Any]:
+    def layers_of(self, cache: Any) -> list[Any]:
         if self.names.has_encoder != (type(cache) is EncoderDecoderCache):
             raise Miss(f"its cache is a {type(cache).__name__}")
         own = cache.self_attention_cache if self.names.has_encoder else cache

@@ -10,31 +10,21 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
-from torch import nn
-from transformers import GenerationMixin
 from transformers.cache_utils import Cache
 
 from porosx.calls.signature import Call
 from porosx.errors import warn
 from porosx.frontends.generation.building import DECODE, STEP
 from porosx.frontends.generation.caches import Miss
-from porosx.frontends.generation.decoder import Decoder, new_cache
+from porosx.frontends.generation.decoder import Decoder
+from porosx.frontends.generation.handover import calling, has_usual_loop, sample
 from porosx.frontends.generation.loop import Loop
 from porosx.frontends.generation.programs import Programs
 from porosx.frontends.generation.slots import SlotPool
-from porosx.frontends.generation.step import CACHE_NAMES
 from porosx.options import PorosOptions
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, miss_handler, transferring
 from porosx.runtime.stats import Stats
-
-_LOOP_METHODS = (
-    "_sample",
-    "_prefill",
-    "prepare_inputs_for_generation",
-    "_update_model_kwargs_for_generation",
-)
-"""`Loop` does what transformers' own do, so a model that has another keeps transformers' loop."""
 
 
 class Generator:
@@ -117,17 +107,10 @@ class Generator:
             steps += 1
             return self._decode(args, kwargs, copied)
 
-        def sample(proxy: Any, *args: Any, **call: Any) -> Any:
-            nonlocal steps
-            with contextlib.ExitStack() as stack:
-                try:
-                    loop, logits = stack.enter_context(self._loop(proxy, missed, has_cache, *args, **call))
-                except Miss:  # transformers' loop meets it again, if it matters.
-                    loop = None
-                if loop is not None:
-                    steps += 1
-                    sequences = loop.run(logits)
-            return loop.result(sequences) if loop else type(model)._sample(proxy, *args, **call)
+        @contextlib.contextmanager
+        def start(*arguments: Any) -> Iterator[Loop]:
+            with self._slots.lease() as slot:
+                yield Loop(cast(Decoder, decoder), self.programs.first_step, missed, slot, *arguments)
 
         if isinstance(decoder := self.prepare(), str):
             self._stats.misses += 1
@@ -135,13 +118,13 @@ class Generator:
             compiled.reload()
             return model.generate(*args, **kwargs)
         has_cache = any(isinstance(value, Cache) for value in kwargs.values())
-        proxy = _calling(model, falling_back(step, model), self._proxy_type)
+        proxy = calling(model, falling_back(step, model), self._proxy_type)
         vars(proxy)["get_compiled_call"] = lambda config: falling_back(step, model)
         vars(proxy)["create_masks_for_generate"] = lambda attention_mask=None, **others: attention_mask
         vars(proxy)["_optimize_model_for_decode"] = contextlib.nullcontext  # It would change the model.
-        vars(proxy)["_porosx_sample"] = sample
+        vars(proxy)["_porosx_loop"] = decoder, start, has_cache
         if decoder.names.has_encoder:
-            encoder = _calling(model.get_encoder(), falling_back(self._call_encoder, model.get_encoder()))
+            encoder = calling(model.get_encoder(), falling_back(self._call_encoder, model.get_encoder()))
             vars(proxy)["get_encoder"] = lambda *a, **k: model.get_encoder(*a, **k) if a or k else encoder
         if self._needs_weights(decoder, kwargs):
             compiled.reload()
@@ -179,61 +162,11 @@ class Generator:
         if device.type == "cpu" and DECODE not in self._compiled.generation:
             return kind
         members: dict[str, Any] = {"__module__": kind.__module__, "device": property(lambda _: device)}
-        if all(getattr(kind, name, None) is getattr(GenerationMixin, name, 0) for name in _LOOP_METHODS):
-            members["_sample"] = lambda proxy, *args, **call: proxy._porosx_sample(proxy, *args, **call)
-        return type(kind.__name__, (kind,), members)
-
-    @contextlib.contextmanager
-    def _loop(
-        self,
-        proxy: Any,
-        missed: Callable[[Miss], None],
-        has_cache: bool,
-        /,
-        input_ids: torch.Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        synced_gpus: bool = False,
-        streamer: Any = None,
-        **model_kwargs: Any,
-    ) -> Iterator[tuple[Loop, torch.Tensor]]:
-        """A loop for the arguments of `_sample`, and the prompt's logits. Entering may raise `Miss`."""
-        config, decoder = generation_config, cast(Decoder, self.prepare())
-        asks = ("is_assistant", "prefill_chunk_size", "output_attentions", "output_hidden_states")
-        if (
-            DECODE not in self._compiled.generation
-            or synced_gpus
-            or not model_kwargs.get("use_cache")
-            or input_ids.device != self._compiled.device
-            or any(getattr(config, name, None) for name in asks)
-            or not vars(proxy).keys().isdisjoint(_LOOP_METHODS)
-        ):
-            raise Miss("it needs transformers' loop")
-        keep_cache = has_cache or config.return_dict_in_generate
-        if not keep_cache and config.cache_implementation == "static":  # Nobody will see which kind it was.
-            model_kwargs |= {name: new_cache(self._model) for name in CACHE_NAMES if name in model_kwargs}
-        given = _calling(proxy, lambda **given: given)._prefill(input_ids, config, model_kwargs)
-        request = decoder.request(given)
-        with self._slots.lease() as slot:
-            loop = Loop(
-                decoder,
-                self.programs.first_step,
-                missed,
-                slot,
-                request,
-                input_ids,
-                logits_processor,
-                stopping_criteria,
-                config,
-                streamer,
+        if DECODE in self._compiled.generation and has_usual_loop(self._model):
+            members["_sample"] = lambda proxy, *args, **call: sample(
+                proxy, *proxy._porosx_loop, *args, **call
             )
-            logits = None
-            try:
-                logits = loop.prefill()
-                yield loop, logits
-            finally:
-                loop.close(keep_cache or logits is None)
+        return type(kind.__name__, (kind,), members)
 
     def _call_encoder(self, args: Any, kwargs: dict[str, Any]) -> Any:
         given = dict(zip(inspect.signature(self._model.get_encoder().forward).parameters, args, strict=False))
@@ -241,10 +174,3 @@ class Generator:
         if given.pop("return_dict", None) is not True:
             raise Miss("its encoder is to return a tuple")
         return self.programs.encode(given)
-
-
-def _calling(module: nn.Module, function: Callable[..., Any], kind: type | None = None) -> Any:
-    """A shallow copy of a module, of which a call is one of `function`."""
-    copy: Any = object.__new__(kind or type(module))
-    vars(copy).update(vars(module), _compiled_call_impl=function)
-    return copy

@@ -41,7 +41,7 @@ class Loop:
     first_step: FirstStep
     missed: Callable[[Miss], None]
     slot: Slot
-    request: Request
+    layers: list[Any]
     prompt: Tensor
     processors: Any
     criteria: Any
@@ -51,21 +51,24 @@ class Loop:
     def __post_init__(self) -> None:
         ends = (one.max_length for one in self.criteria if isinstance(one, transformers.MaxLengthCriteria))
         self._batch, self._length = self.prompt.shape
-        self._max_length = min(ends, default=1 << 62)
-        self._filled = self.request.past + self.request.tokens.shape[1]
+        self.max_length = min(ends, default=1 << 62)
         self._scores: list[Tensor] = []
         self._logits: list[Tensor] = []
         self._rows: list[Rows] = []
         self._uncommitted = 0
 
-    def prefill(self) -> Tensor:
-        """The prompt's logits. After a `Miss` the cache holds what it did."""
-        self._lay_out(self._filled)
-        return self.decoder.run(self.request).logits[:, -1]
+    def before_prefill(self) -> None:
+        """Have the prompt's keys and values written where they will stay, if it is tokens alone."""
+        self._filled = self._length
+        if not self.layers[0].get_seq_length():
+            self._lay_out(self._length)
 
-    def run(self, logits: Tensor) -> Tensor:
-        """The sequences."""
-        slot, request, batch = self.slot, self.request, self._batch
+    def run(self, request: Request, logits: Tensor) -> Any:
+        """transformers' result, from the prompt's logits and the arguments of the first decode step."""
+        slot, batch, self._request, self._filled = self.slot, self._batch, request, request.past
+        is_laid_out = self._rows and all(map(caches.is_in, self.layers, self._rows))
+        if not is_laid_out or self._length > self._capacity:
+            self._lay_out(max(self._filled, self._length))
         self._sampler = Sampler(slot, self.processors, self.criteria, self.config, logits)
         self._has_own_criteria = not all(type(one) in _KNOWN_CRITERIA for one in self.criteria)
         self._horizon = self._safe_length(logits.shape[1])
@@ -77,31 +80,33 @@ class Loop:
         )
         state.length.fill_(self._length)
         if request.positions is not None:
-            state.position_ids.copy_(request.positions[:, -1:])
+            torch.sub(request.positions, 1, out=state.position_ids)
         tensors, structure = flatten(request.encoded)
         held = [slot.tensor(("encoded", at), one.shape, one.dtype) for at, one in enumerate(tensors)]
         if held:
             torch._foreach_copy_(held, tensors)
         self._encoded, self._source = unflatten(held, structure), tuple(one.shape for one in held)
         self._sample()
+        if self._length == 1:  # The prompt was embeddings.
+            self._sequences(state.tokens)
         finished = self._fill(self._report())
         while not finished:
             self._commit()
-            self._lay_out(self._filled + 1)
+            self._lay_out(max(self._filled, self._length) + 1)
             state.sequences = self._sequences(state.sequences[:, : self._length].clone())
             finished = self._fill(None)
         self._sampler.check()
         if self.streamer is not None:
             self.streamer.end()
-        return state.sequences[:, : self._length].clone(memory_format=torch.contiguous_format)
+        return self._result(state.sequences[:, : self._length].clone(memory_format=torch.contiguous_format))
 
     def close(self, keep_cache: bool) -> None:
         if keep_cache:
             self._commit()
-            for layer in self.request.layers:
+            for layer in self.layers:
                 caches.take_back(layer)
 
-    def result(self, sequences: Tensor) -> Any:
+    def _result(self, sequences: Tensor) -> Any:
         config = self.config
         if not config.return_dict_in_generate:
             return sequences
@@ -111,7 +116,7 @@ class Loop:
             "scores": tuple(self._scores) if config.output_scores else None,
             "logits": tuple(self._logits) if config.output_logits else None,
         }
-        return kind(sequences=sequences, **fields, **{cache: self.request.cache})
+        return kind(sequences=sequences, **fields, **{cache: self._request.cache})
 
     def _safe_length(self, vocabulary: int) -> int:
         """Up to this length a step may start before the host knows that it is needed.
@@ -123,15 +128,15 @@ class Loop:
             return 0
         if self._batch > 1 and pad is not None and not 0 <= int(pad) < vocabulary:
             return 0
-        return (self.decoder.longest or self._max_length) + self._length - self._filled
+        return (self.decoder.longest or self.max_length) + self._length - self._filled
 
     def _lay_out(self, needed: int) -> None:
         """Move the cache to buffers of at least `needed` rows."""
-        self._capacity = capacity_for(needed, self._filled + self._max_length - self._length - 1)
+        self._capacity = capacity_for(needed, self._filled + self.max_length - self._length - 1)
         self._rows = []
-        for index, (layer, spec) in enumerate(zip(self.request.layers, self.decoder.layers, strict=True)):
+        for index, (layer, spec) in enumerate(zip(self.layers, self.decoder.layers, strict=True)):
             memory = functools.partial(self._buffer, index, spec.dtype)
-            self._rows.append(caches.lend(layer, spec, self.request.tokens, self._capacity, memory))
+            self._rows.append(caches.lend(layer, spec, self.prompt, self._capacity, memory))
         # They are masked, but another call's NaN would still get through a product.
         tails = [(one.keys[one.end :], one.values[one.end :]) for one in self._rows]
         torch._foreach_zero_([tail for pair in tails for tail in pair])
@@ -141,18 +146,19 @@ class Loop:
 
     def _sequences(self, known: Tensor) -> Tensor:
         sequences = self.slot.tensor("sequences", (self._batch, self._capacity + 1), torch.long)
-        sequences.copy_(known[:, :1])[:, : self._length] = known
+        if self._length:
+            sequences.copy_(known[:, :1])[:, : self._length] = known
         return sequences
 
     def _commit(self) -> None:
-        for layer, rows in zip(self.request.layers, self._rows if self._uncommitted else (), strict=False):
+        for layer, rows in zip(self.layers, self._rows if self._uncommitted else (), strict=False):
             caches.commit(layer, rows, self._uncommitted)
         self._uncommitted = 0
 
     def _fill(self, pending: Callable[[], bool] | None) -> bool:
         """Decode until the buffers are full. Returns whether the sequences have ended before that."""
         step = self._step()
-        while self._length < self._max_length and self._filled < self._capacity:
+        while self._length < self.max_length and max(self._filled, self._length - 1) < self._capacity:
             if pending and self._length > self._horizon:
                 if pending():
                     return True
@@ -164,14 +170,14 @@ class Loop:
             if earlier and earlier():
                 self._undo()
                 return True
-        return bool(pending and pending()) or self._length >= self._max_length
+        return bool(pending and pending()) or self._length >= self.max_length
 
     def _step(self) -> Work:
-        slot, state, given = self.slot, self._state, self.request.mask
+        slot, state, given = self.slot, self._state, self._request.mask
         mask = slot.tensor("mask", (self._batch, self._capacity), torch.long).fill_(1)
-        mask[:, : given.shape[1]] = given
+        mask[:, : self._request.past] = given[:, :-1]
         keys, values = [one.keys for one in self._rows], [one.values for one in self._rows]
-        positions = None if self.request.positions is None else state.position_ids
+        positions = None if self._request.positions is None else state.position_ids
         arguments = (state.tokens, mask, state.position, keys, values, positions, None, self._encoded)
         key = (mask.shape, self._source, *(one.shape[0] for one in keys))
 

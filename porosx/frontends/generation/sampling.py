@@ -132,7 +132,7 @@ class Sampler:
 
     def __call__(self, state: State, length: int) -> None:
         """Append a token to the `length` that each sequence has."""
-        if not self.is_recorded:
+        if not (self.is_recorded and length):
             scores = self._processors(state.sequences[:, :length].clone(), state.logits.clone())
             self._draw()
             return self._choose(state, scores)

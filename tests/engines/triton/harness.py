@@ -8,6 +8,7 @@ import torch
 from porosx import ir
 from porosx.engines.triton import dynamic, executor, fusion, tuning
 from porosx.engines.triton.compiler import run_time_arguments
+from porosx.engines.triton.growing import GrowingSession
 from porosx.engines.triton.plan import Kernel, Plan, Target
 from porosx.engines.triton.recorder import Descriptor
 
@@ -63,7 +64,7 @@ class Launcher:
         return functools.partial(self.launch, steps, grids)
 
 
-def planned(graph, device, target=AMPERE, donated=()):
+def planned(graph, device, target=AMPERE, donated=(), growing=False):
     """The names of the fused graph's ops, its plan after a round trip through bytes, and a session."""
     device = torch.empty(0, device=device).device
     fused = fusion.fuse(graph)
@@ -76,11 +77,20 @@ def planned(graph, device, target=AMPERE, donated=()):
     plan = Plan.from_bytes(plan.to_bytes(), device)
     arena = torch.full((plan.arena_bytes,), 0xFF, dtype=torch.uint8, device=device)  # NaN
     if compiler is None:
-        return names, plan, executor.TritonExecutable(plan, device).session(arena, donated)
-    if plan.range:
-        memory = dict(enumerate([arena, *plan.constants]))
+        return (
+            names,
+            plan,
+            executor.TritonExecutable(plan, device).session(None if growing else arena, donated),
+        )
+
+    def dynamic_session(plan):
+        memory = dict(enumerate([torch.full((plan.arena_bytes,), 0xFF, dtype=torch.uint8), *plan.constants]))
         launcher = Launcher(compiler, plan, memory)
-        return names, plan, dynamic.DynamicSession(plan, dynamic.Sizes(plan), memory, launcher, donated)
+        return dynamic.DynamicSession(plan, dynamic.Sizes(plan), memory, launcher, donated)
+
+    if plan.range:
+        session = GrowingSession(plan, dynamic.Sizes(plan), dynamic_session) if growing else None
+        return names, plan, session or dynamic_session(plan)
     return (
         names,
         plan,

@@ -15,6 +15,7 @@ from tests.support.small import assert_near
 
 pytest.importorskip("triton")
 
+from porosx.engines.triton import growing
 from porosx.engines.triton.kernels import tiles
 from tests.engines.triton.harness import AMPERE, HOPPER, planned
 from tests.engines.triton.test_fusion import OPS
@@ -22,7 +23,17 @@ from tests.engines.triton.test_fusion import OPS
 pytestmark = pytest.mark.usefixtures("runnable")
 
 
-def check(device, function, shapes, constants=(), ranges=None, calls=(), target=AMPERE, tolerance=2e-3):
+def check(
+    device,
+    function,
+    shapes,
+    constants=(),
+    ranges=None,
+    calls=(),
+    target=AMPERE,
+    tolerance=2e-3,
+    growing=False,
+):
     """`shapes` has a name for each size that varies, and `calls` their values. The first call is traced."""
 
     def made(given, sizes, scale=1):
@@ -45,7 +56,7 @@ def check(device, function, shapes, constants=(), ranges=None, calls=(), target=
         for a, b in zip(low, high, strict=True)
     ]
     graph = graph_of(function, *traced, constants=constants, ranges=dict(enumerate(spans)))
-    names, plan, session = planned(graph, device, target)
+    names, plan, session = planned(graph, device, target, growing=growing)
     assert plan.range is not None
     for sizes in calls:
         inputs = [made(one, sizes) for one in shapes]
@@ -183,6 +194,19 @@ def test_tma_does_not_store_past_the_rows_of_a_part(device, monkeypatch):
     for tile in (tiles._TILES[-1], (128, 128, 64, 1, 8, 5, tiles.TMA_PERSISTENT)):
         monkeypatch.setattr(tiles, "for_gemm", lambda *problem, tile=tile: [tile])
         check(device, program, [("n", 64)], [(64, 64)], {"n": (1, 600)}, [[70], [3], [513], [600]], HOPPER)
+
+
+def test_an_arena_may_grow_with_the_shapes(device, monkeypatch):
+    def program(x, weight):
+        joined = torch.cat([F.linear(x, weight), x.tanh().cumsum(0) / 8])
+        return F.linear(joined, weight), joined[x.shape[0] :].cumsum(1)
+
+    sizes, fitted = [], growing.fitted
+    monkeypatch.setattr(growing, "fitted", lambda *given: sizes.append(fitted(*given)) or sizes[-1])
+    monkeypatch.setattr(tiles, "for_gemm", lambda *problem: [(128, 128, 64, 1, 8, 5, tiles.TMA_PERSISTENT)])
+    calls = {"ranges": {"n": (1, 1 << 14)}, "calls": [[5], [8], [2], [130], [3]]}
+    _, plan, _ = check(device, program, [("n", 64)], [(64, 64)], **calls, target=HOPPER, growing=True)
+    assert len(sizes) == 2 and sizes[0].arena_bytes < sizes[1].arena_bytes < plan.arena_bytes / 50
 
 
 def test_a_size_is_found_from_axes_that_are_formulas_of_it(device):

@@ -49,7 +49,7 @@ def forbid_transformers_loop(monkeypatch):
     own = transformers.GenerationMixin._has_unfinished_sequences
 
     def checked(model, *args, **kwargs):
-        assert "_porosx_sample" not in vars(model), "transformers' loop ran"
+        assert "_porosx_loop" not in vars(model), "transformers' loop ran"
         return own(model, *args, **kwargs)
 
     monkeypatch.setattr(transformers.GenerationMixin, "_has_unfinished_sequences", checked)
@@ -168,6 +168,24 @@ def test_what_the_loop_does_not_take_runs_in_transformers_loop(looping):
             *(one.generate(**prompts(2), max_new_tokens=NEW, num_beams=2) for one in (module, model))
         )
     assert (module.stats.engine_calls, module.stats.misses) == (2 * NEW, 0)
+
+
+def test_the_loop_takes_over_from_a_prefill_in_pytorch(looping, forbid_transformers_loop):
+    model, module = looping("gemma2")
+    with pytest.warns(PorosWarning, match="inputs_embeds"):
+        assert_alike(model, module, inputs_embeds=torch.randn(2, 19, 32), repetition_penalty=2.0)
+    assert (module.stats.engine_calls, module.stats.misses) == (NEW - 1, 1)
+
+
+def test_a_model_that_prepares_later_steps_otherwise_keeps_transformers_loop(looping, monkeypatch):
+    def prepare(self, input_ids, inputs_embeds=None, **kwargs):
+        given = transformers.GenerationMixin.prepare_inputs_for_generation(self, input_ids, **kwargs)
+        return given | {"position_ids": given["position_ids"].clamp(max=12)}
+
+    model, module = looping("gpt2")
+    monkeypatch.setattr(type(model), "prepare_inputs_for_generation", prepare)
+    assert_alike(model, module, **prompts())
+    assert (module.stats.engine_calls, module.stats.misses) == (NEW, 0)
 
 
 def test_a_call_past_the_limits_compiles_once_more(forbid_transformers_loop):
