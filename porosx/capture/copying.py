@@ -48,7 +48,7 @@ class Move:
 
 
 def private_copy(model: Any, move: Move, memo: dict[int, Any] | None = None) -> Any:
-    """A deep copy. What cannot be copied, such as a lock or an open file, is shared.
+    """A deep copy. What cannot be copied, such as a lock, an open file or its owner, is shared.
 
     `memo` receives the copy of each object, by the original's id.
     """
@@ -57,6 +57,8 @@ def private_copy(model: Any, move: Move, memo: dict[int, Any] | None = None) -> 
     for one in found:
         if isinstance(one, torch.jit.ScriptModule):
             memo[id(one)] = _copy_script(one, move)
+        elif _is_compiled(one) and (original := one._uncompiled()) is not None:
+            memo[id(one)] = private_copy(original, move)  # Its ops can be captured.
         elif isinstance(one, torch.Tensor):
             memo[id(one)] = move.tensor(one)
         elif isinstance(one, torch.device):
@@ -81,6 +83,10 @@ def private_copy(model: Any, move: Move, memo: dict[int, Any] | None = None) -> 
     return copied
 
 
+def _is_compiled(one: Any) -> bool:
+    return hasattr(type(one), "_uncompiled")
+
+
 def _already_flat() -> None:
     """Many models flatten a recurrent layer on each call, which on a GPU looks like writing its weights."""
 
@@ -100,22 +106,24 @@ def retarget_script(module: torch.jit.ScriptModule, move: Move) -> None:
 
 
 def _owned(model: Any) -> Iterator[tuple[str, Any]]:
-    """What a copy must reproduce. A TorchScript module is copied whole, so its parts are left out."""
-    scripts: list[str] = []
+    """What a copy must reproduce. A scripted or compiled module is copied whole, without its parts."""
+    wholes: list[str] = []
     for path, one in reachable(model, shared=False):
-        if not path.startswith(tuple(scripts)):
+        if not path.startswith(tuple(wholes)):
             yield path, one
             # `reachable` skips these, but a device must move and a Python module cannot be copied.
             inside = (ref.value for ref in references(one, shared=False))
             yield from ((path, part) for part in inside if isinstance(part, torch.device | types.ModuleType))
-            if isinstance(one, torch.jit.ScriptModule):
-                scripts.append(path + ".")
+            if isinstance(one, torch.jit.ScriptModule) or _is_compiled(one):
+                wholes.append(path + ".")
 
 
 def _can_copy(one: Any) -> bool:
     """Whether `deepcopy` takes it, given copies of whatever `reachable` finds inside."""
     if isinstance(one, fx.Graph | fx.Node):
         return True
+    if hasattr(type(one), "__del__"):  # The end of a copy would release what the original still uses.
+        return False
     inside = [ref.value for ref in references(one, shared=False)]
     inside += [value for part in inside if isinstance(part, dict) for value in part.values()]
     try:

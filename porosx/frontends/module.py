@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import io
 import os
@@ -189,6 +190,8 @@ class PorosModule(nn.Module):
         return storage.export_engines(self._bundle, folder)
 
     def __prepare_scriptable__(self) -> torch.jit.ScriptModule:
+        if self._forward_hooks or self._forward_pre_hooks:
+            raise PorosError("a compiled module with forward hooks cannot be scripted; remove them first")
         with compile_lock:
             return storage.to_script(self._bundle)
 
@@ -197,9 +200,23 @@ class PorosModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PorosModule:
         if storage.has_script_original(self._compiled):  # Its state is TorchScript's to copy.
-            return from_bytes(self.save_to_buffer(), self.options)
-        with compile_lock:
-            return PorosModule(*storage.duplicate(self._bundle))
+            copied = from_bytes(self.save_to_buffer(), self.options)
+        else:
+            with compile_lock:
+                copied = PorosModule(*storage.duplicate(self._bundle))
+        memo[id(self)] = copied
+        hooks = {name: table for name, table in vars(self).items() if name.startswith("_forward_")}
+        vars(copied).update(copy.deepcopy(hooks, memo))
+        return copied
+
+    def _uncompiled(self) -> nn.Module | None:
+        """The original model, if calling it is all that a call of this module comes to."""
+        compiled = self._compiled
+        if compiled.source is None or compiled.home or self._forward_hooks or self._forward_pre_hooks:
+            return None
+        twin = copy.deepcopy(self)._compiled
+        twin.reload()
+        return twin.source and twin.source.module
 
     def __copy__(self) -> PorosModule:
         copied = PorosModule(self._compiled, self.report, self.options)

@@ -1,5 +1,6 @@
 """A tracer or transform around a compiled module gets the model's function, not one of its results."""
 
+import gc
 import io
 
 import pytest
@@ -36,6 +37,35 @@ def test_each_tracer_gets_the_function(pair):
             torch.testing.assert_close(traced(y), model(y).tanh(), atol=5e-3, rtol=5e-3, msg=name)
     slopes = [torch.func.grad(lambda y, one=one: one(y).sum())(x) for one in (compiled, model)]
     torch.testing.assert_close(*slopes)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_model_with_a_compiled_part_compiles_and_leaves_it_working(pair, hooked):
+    model, compiled, x = pair
+    if hooked:
+        for one in (model, compiled):
+            one.register_forward_hook(lambda module, args, result: -result)
+    outer = porosx.compile(nn.Sequential(compiled, nn.Tanh()).eval(), (x,), {"unconst_ops_thres": 0})
+    gc.collect()
+    assert hooked or outer.report.coverage == 1
+    for _ in range(3):
+        torch.testing.assert_close(outer(x + 1), model(x + 1).tanh(), atol=5e-3, rtol=5e-3)
+        torch.testing.assert_close(compiled(x + 1), model(x + 1), atol=5e-3, rtol=5e-3)
+    assert (compiled.stats.engine_calls, compiled.stats.misses) == (3, 0)
+
+
+def test_no_copy_releases_what_the_model_owns():
+    released = []
+
+    class Handle:
+        def __del__(self):
+            released.append(True)
+
+    model = nn.Linear(4, 4).eval()
+    model.handle = Handle()
+    porosx.compile(model, (torch.randn(2, 4),))
+    gc.collect()
+    assert not released
 
 
 def test_dynamo_still_reaches_the_engine(pair):

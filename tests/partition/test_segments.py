@@ -129,7 +129,8 @@ def test_a_size_reaches_an_engine_that_has_no_tensor_of_that_size(device):
     module = compiled(
         model, shapes, unsupport_op_list=["aten::sin"], device="GPU" if device == "cuda" else "CPU"
     )
-    assert in_torch(module) == ["aten::sin"] and not module.report.notes
+    assert in_torch(module) == ["aten::sin"]
+    assert set(module.report.notes) <= {"triton serves each shape that tensorrt has not prepared"}
     for rows in (1, 5, 9):
         x = torch.randn(rows, 3, device=device)
         assert_near(module(x)[0], model(x)[0])

@@ -146,13 +146,12 @@ def test_a_library_takes_a_layer_that_it_wins(device, name, monkeypatch):
 def test_a_library_takes_attention_that_it_wins(device, library, monkeypatch):
     choose = Recorder.choose
     monkeypatch.setattr(attention, "_LIBRARY_FROM", 0)
-    monkeypatch.setattr(
-        Recorder,
-        "choose",
-        lambda self, problem, names, run: choose(
-            self, problem, [library] if library in names else names, run
-        ),
-    )
+
+    def forced(self, problem, offered, run):
+        names = offered() if callable(offered) else offered
+        return choose(self, problem, [library] if library in names else names, run)
+
+    monkeypatch.setattr(Recorder, "choose", forced)
     for name in ("self-attention", "causal attention", "shared keys"):
         assert " 1 are library" in check(device, *PROGRAMS[name]).summary
 

@@ -105,6 +105,13 @@ def prefetch(weight: Pointer, count: Block, hopper: tl.constexpr) -> None:
 
 
 @triton.jit
+def split_across(steps: Block, splits: tl.constexpr) -> tuple[Block, Block, Block, Block]:
+    """Split-K across programs: this one's tile, which partial sum of it, and that sum's range of steps."""
+    tile, part = tl.program_id(0) // splits, tl.program_id(0) % splits
+    return tile, part, part * steps // splits, (part + 1) * steps // splits
+
+
+@triton.jit
 def zero_sums(shape: tl.constexpr, factor: tl.constexpr) -> Block:
     return tl.zeros(shape, tl.int32 if factor == tl.int8 else tl.float32)
 

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from porosx.engines.triton.kernels.common import Blocks, FusedOp, Size, Tile, kernel, wait_for_inputs
+from porosx.engines.triton.kernels.common import Blocks, FusedOp, Tile, kernel, wait_for_inputs
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.recorder import Recorder, empty
 from porosx.engines.triton.symbolic import Int, always, largest, varies
@@ -23,9 +23,10 @@ _LARGE = 2**19
 
 @kernel
 def _pointwise(
-    operands: Blocks, program: tl.constexpr, rows: Size, columns: Size,
+    operands: Blocks, program: tl.constexpr, rows: tl.constexpr, columns: tl.constexpr,
     tile_r: tl.constexpr, tile_c: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Its sizes are constants even while it is timed, or its loads would not be vectorised."""
     c_tiles = (columns + tile_c - 1) // tile_c
     row = tl.program_id(0) // c_tiles * tile_r + tl.arange(0, tile_r)[:, None]
     column = tl.program_id(0) % c_tiles * tile_c + tl.arange(0, tile_c)[None, :]
