@@ -21,6 +21,7 @@ from porosx.engines.triton.recorder import Recorder
 from tests.engines.triton.harness import AMPERE, HOPPER, planned
 
 pytestmark = pytest.mark.usefixtures("runnable")
+H100 = HOPPER._replace(sm_count=132)
 
 
 def check(device, function, inputs, constants, fused_ops, dtype=torch.float16, target=AMPERE):
@@ -106,6 +107,31 @@ def test_every_tile_of_a_gemm(device, tile, monkeypatch):
     if tile[-1] == tiles.POINTERS:
         check(device, *PROGRAMS["residual"])
         check(device, *PROGRAMS["wide groups"])
+
+
+@pytest.mark.parametrize("tile", [tiles._SPLIT_TILES[1], tiles._SPLIT_CONVOLUTION], ids=str)
+def test_split_k_across_programs(device, tile, monkeypatch):
+    if tile[-1] != tiles.POINTERS:
+        needs_tma(device)
+    monkeypatch.setattr(gemm, "_LIBRARY_FROM", 0)
+    monkeypatch.setattr(Recorder, "_fastest", lambda self, problem, offered, run: offered[0])
+    monkeypatch.setattr(tiles, "with_split_k", lambda *problem: [tiles.SplitK(tile, 3)])
+    for name in [
+        "residual",
+        "pixel shuffle",
+        *(["gated MLP"] if tile[-1] == tiles.POINTERS else ["doubled"]),
+    ]:
+        plan = check(device, *PROGRAMS[name], target=HOPPER)
+        assert any(list(getattr(one, "shape", ()))[1:2] == [3] for step in plan.steps for one in step.args)
+
+
+def test_split_k_is_offered_only_to_a_deep_layer_of_few_tiles():
+    def offered(*size):
+        found = tiles.for_gemm(1, *size, H100, 2, False)
+        return [one for one in tiles.with_split_k(found, *size, H100, 2, True) if one not in found]
+
+    assert offered(512, 1280, 11520)[-1] == tiles.SplitK(tiles._SPLIT_CONVOLUTION, 3)
+    assert not offered(512, 1280, 256) and not offered(65536, 256, 4608)
 
 
 def test_nan_is_not_lost(device):

@@ -106,9 +106,15 @@ def prefetch(weight: Pointer, count: Block, hopper: tl.constexpr) -> None:
 
 @triton.jit
 def split_across(steps: Block, splits: tl.constexpr) -> tuple[Block, Block, Block, Block]:
-    """Split-K across programs: this one's tile, which partial sum of it, and that sum's range of steps."""
-    tile, part = tl.program_id(0) // splits, tl.program_id(0) % splits
-    return tile, part, part * steps // splits, (part + 1) * steps // splits
+    """Split-K across programs: this one's tile, which partial sum of it, and that sum's range of steps.
+
+    The sums of row `m` are stored as the rows from `m * splits` on, and the first has the bias.
+    """
+    if splits == 1:
+        return tl.program_id(0), 0, 0, steps
+    else:
+        tile, part = tl.program_id(0) // splits, tl.program_id(0) % splits
+        return tile, part, part * steps // splits, (part + 1) * steps // splits
 
 
 @triton.jit

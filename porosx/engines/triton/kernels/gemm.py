@@ -124,20 +124,27 @@ class Gemm(FusedOp):
         vec_out, column_axes = alignment(group_n), 3 if self.shuffle > 1 else 1
         weight, bias = map(recorder.constant, (self.weight, self.bias))
 
-        def run(tile: Tile) -> torch.Tensor | None:
-            if tile == _LIBRARY:
-                return self._by_library(recorder, x, views, free)
+        def launch(tile: Tile, epilogue: Epilogue, into: list[torch.Tensor], axes: int, splits: int) -> None:
             m, n, k, split, warps, stages, load_mode = tile
-            bound = self.epilogue.bind(views, column_axes, recorder.tuning)
-            if load_mode == tiles.POINTERS:
-                sizes = (rows, filters, depth, channels, group_n, *self._geometry(x), self.groups > 1)
-                args = (x, weight, bias, gate, *bound, *sizes, vec_in, vec_out, m, n, k, split)
-                programs = parts * math.ceil(rows / m) * math.ceil(group_n / n)
-                recorder.launch(implicit_gemm, programs, *args, warps=warps, stages=stages)
-            elif x.ndim == 2:
-                tma.gemm(recorder, x, weight, bias, bound, tile)
-            else:
-                self._by_tma(recorder, x, views, column_axes, tile)
+            if load_mode != tiles.POINTERS and x.ndim > 2:
+                return self._by_tma(recorder, x, epilogue, into, axes, tile, splits)
+            bound = epilogue.bind(into, axes, recorder.tuning)
+            if load_mode != tiles.POINTERS:
+                return tma.gemm(recorder, x, weight, bias, bound, tile)
+            sizes = (rows, filters, depth, channels, group_n, *self._geometry(x), self.groups > 1)
+            args = (x, weight, bias, gate, *bound, *sizes, vec_in, vec_out, m, n, k, split, splits)
+            programs = parts * math.ceil(rows / m) * math.ceil(group_n / n) * splits
+            return recorder.launch(implicit_gemm, programs, *args, warps=warps, stages=stages)
+
+        def run(choice: Tile | tiles.SplitK) -> torch.Tensor | None:
+            if choice == _LIBRARY:
+                return self._by_library(recorder, x, views, free)
+            if not isinstance(choice, tiles.SplitK):
+                launch(choice, self.epilogue, views, column_axes, 1)
+                return None
+            sums = empty((rows, choice.splits, filters), torch.float32)
+            launch(choice.tile, Epilogue(torch.float32), [sums], 1, choice.splits)
+            _finish(recorder, self.epilogue, sums.unbind(1), views)
             return None
 
         narrow = x.dtype == weight.dtype != torch.float32
@@ -145,17 +152,18 @@ class Gemm(FusedOp):
         itemsize = (x if self.weight_dtype else weight).itemsize
         mapped = plain and target.is_hopper
 
-        def candidates() -> list[Tile]:
+        def candidates() -> list[Tile | tiles.SplitK]:
             size = (recorder.expected(parts), recorder.expected(rows), group_n, depth)
             found = tiles.for_gemm(*size, target, itemsize, mapped and x.ndim == 2 and vec_out == 8)
-            if mapped and window and x.ndim > 2 and set(window.stride) == {1}:
+            if by_patches := bool(mapped and window and x.ndim > 2 and set(window.stride) == {1}):
                 found = tiles.with_tma_convolutions(
                     found, size[1], filters, channels, depth, self._fold(x), target, itemsize
                 )
-            usual = plain and vec_out == 8 and not (varies(rows) or self.weight_dtype)
-            if not usual or rows * filters * depth < _LIBRARY_FROM:
-                return found
-            return [*found, _LIBRARY] if window is None or window.is_symmetric(x.shape[1:-1]) else found
+            if not plain or vec_out < 8 or varies(rows) or rows * filters * depth < _LIBRARY_FROM:
+                return [*found]
+            split = tiles.with_split_k(found, rows, filters, depth, target, itemsize, by_patches)
+            usual = not self.weight_dtype and (window is None or window.is_symmetric(x.shape[1:-1]))
+            return [*split, _LIBRARY] if usual else split
 
         geometry = window and window._replace(padding=())
         cost = (self.epilogue.cost(views), self.epilogue.dtype, x.dtype, weight.dtype)
@@ -174,7 +182,14 @@ class Gemm(FusedOp):
         return next((fold for fold in even if fold * len(self.weight) <= 64), 1)
 
     def _by_tma(
-        self, recorder: Recorder, x: torch.Tensor, views: list[torch.Tensor], column_axes: int, tile: Tile
+        self,
+        recorder: Recorder,
+        x: torch.Tensor,
+        epilogue: Epilogue,
+        views: list[torch.Tensor],
+        column_axes: int,
+        tile: Tile,
+        splits: int,
     ) -> None:
         assert self.window is not None
         window, fold, constants, x = self.window.in_3d(), tile[3], (self.weight, self.bias), as_5d(x)
@@ -189,30 +204,40 @@ class Gemm(FusedOp):
             taps, out = (1, window.taps[1] + fold - 1, window.taps[2]), (1, *views[0].shape[1:3])
             window = window._replace(taps=taps, out=out)
         weight, bias = map(recorder.constant, constants)
-        bound = self.epilogue.bind(views, column_axes, recorder.tuning)
-        tma.convolution(recorder, x, weight, bias, bound, window, alignment(len(self.weight)), tile)
+        bound = epilogue.bind(views, column_axes, recorder.tuning)
+        tma.convolution(recorder, x, weight, bias, bound, window, alignment(len(self.weight)), tile, splits)
 
     def _by_library(
         self, recorder: Recorder, x: torch.Tensor, views: list[torch.Tensor], free: bool
     ) -> torch.Tensor | None:
         """cuBLAS or cuDNN, as eager calls them, and then the epilogue as a kernel of its own."""
-        window, weight, epilogue = self.window, recorder.constant(self.weight), self.epilogue
-        (out, *extras), aten = views, torch.ops.aten
+        window, weight, aten = self.window, recorder.constant(self.weight), torch.ops.aten
         if window is None or x.ndim == 2:
             result = empty((len(x), len(weight)), x.dtype)
             recorder.call(aten.linear.default, [x, weight, recorder.constant(self._narrow_bias)], {}, result)
+            if free and self.epilogue == Epilogue(x.dtype):
+                return result.view(views[0].shape)
+            terms = [result]
         else:
             result = empty((len(x), *window.out, len(weight)), x.dtype)
             operands = [one.movedim(-1, 1) for one in (x, weight.view(len(weight), *window.taps, -1))]
             settings = [*map(list, window[1:4]), False, [0] * len(window.out), 1]
             recorder.call(aten.convolution.default, [*operands, None, *settings], {}, result.movedim(-1, 1))
             # ATen would add the bias in one more pass.
-            extras.append(recorder.constant(self.bias).expand(result.shape).view(out.shape))
-            epilogue = epilogue._replace(lines=(f"x0 += x{len(extras)}", *epilogue.lines))
-        if free and epilogue == Epilogue(x.dtype):
-            return result.view(out.shape)
-        pointwise(recorder, epilogue, [result.view(out.shape), *extras], out)
+            terms = [result, recorder.constant(self.bias).expand(result.shape)]
+        _finish(recorder, self.epilogue, terms, views)
         return None
+
+
+def _finish(
+    recorder: Recorder, epilogue: Epilogue, terms: Sequence[torch.Tensor], views: list[torch.Tensor]
+) -> None:
+    """The epilogue as a kernel of its own, on the sum of `terms`."""
+    (out, *extras), (first, *others) = views, (term.view(views[0].shape) for term in terms)
+    additions = (f"x0 += x{len(views) + index}" for index in range(len(others)))
+    pointwise(
+        recorder, epilogue._replace(lines=(*additions, *epilogue.lines)), [first, *extras, *others], out
+    )
 
 
 @dataclass(eq=False)

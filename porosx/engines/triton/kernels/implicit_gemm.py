@@ -12,6 +12,7 @@ from porosx.engines.triton.kernels.common import (
     kernel,
     multiple,
     prefetch,
+    split_across,
     wait_for_inputs,
 )
 
@@ -27,7 +28,7 @@ def implicit_gemm(
     taps_y: tl.constexpr, taps_x: tl.constexpr, grouped: tl.constexpr,
     vec_in: tl.constexpr, vec_out: tl.constexpr,
     tile_m: tl.constexpr, tile_n: tl.constexpr, tile_k: tl.constexpr, split_k: tl.constexpr,
-    hopper: tl.constexpr,
+    splits: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """`taps_x` is 0 for a plain matrix, and `taps_y` unless there are frames.
 
@@ -40,8 +41,9 @@ def implicit_gemm(
     padded_depth = tl.cdiv(depth, per_load) * per_load
     group_n = multiple(group_n, vec_out) if grouped else filters
     n_tiles, m_tiles = tl.cdiv(group_n, tile_n), tl.cdiv(rows, tile_m)
-    n = tl.program_id(0) % n_tiles * tile_n + tl.arange(0, tile_n)[None, :]
-    m_tile, image, real_columns = tl.program_id(0) // n_tiles, 0, n < group_n
+    tile, part, first, last = split_across(tl.cdiv(depth, tile_k * split_k), splits)
+    n = tile % n_tiles * tile_n + tl.arange(0, tile_n)[None, :]
+    m_tile, image, real_columns = tile // n_tiles, 0, n < group_n
     if grouped:
         m_tile, group = m_tile // (filters // group_n), m_tile % (filters // group_n)
         n += group * group_n
@@ -62,7 +64,7 @@ def implicit_gemm(
         start += plane * multiple(image_step, vec_in)
     else:
         start = m * pixel_step
-    bias_row = tl.load(bias + n, real_columns)
+    bias_row = tl.load(bias + n, real_columns & (part == 0), 0.0)
     if split_k > 1:  # Split-K across warps shortens the dependency chain that a small tile waits on.
         k_base = tl.arange(0, split_k)[:, None, None] * tile_k
         k_a = k_base + tl.arange(0, tile_k)[None, None, :]
@@ -76,11 +78,13 @@ def implicit_gemm(
     prefetch(weight, filters * padded_depth, hopper)
     wait_for_inputs(hopper)
 
+    m = m * splits + part
     if tile_m * tile_n <= 128 * 64:
         early = epilogue("load", None, None, operands, m, n, real_rows, real_columns, filters, hopper)
     else:
         early: tl.constexpr = None  # type: ignore[no-redef]
-    for k0 in range(0, depth, tile_k * split_k):
+    for step in range(first, last):
+        k0 = step * (tile_k * split_k)
         k = k0 + k_a
         if taps_x:
             tap, channel = k // channels, k % channels

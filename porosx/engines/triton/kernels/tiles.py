@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import triton
 
@@ -41,9 +42,7 @@ _TILES: list[Tile] = [
     (128, 64, 64, 1, 4, 3, TMA),
     (128, 128, 64, 1, 4, 3, TMA),
     (128, 128, 64, 1, 8, 5, TMA_PERSISTENT),
-    (128, 256, 64, 1, 8, 4, TMA),
     (128, 256, 64, 1, 8, 3, TMA_PERSISTENT),
-    (256, 128, 64, 1, 8, 4, TMA),
     (64, 64, 64, 1, 4, 3, TMA),
 ]
 
@@ -55,10 +54,18 @@ _CONVOLUTION_TILES: list[Tile] = [
     (128, 64, 64, 1, 4, 3, TMA),
     (256, 64, 64, 1, 4, 2, TMA),
     (128, 128, 64, 1, 4, 3, TMA),
-    (128, 256, 64, 1, 8, 4, TMA),
     (256, 128, 64, 1, 8, 4, TMA),
 ]
-_LARGE = 2**32  # multiply-adds
+_SPLIT_TILES: list[Tile] = [(128, 128, 64, 1, 4, 3, POINTERS), (64, 128, 64, 1, 4, 4, POINTERS)]
+_SPLIT_CONVOLUTION: Tile = (128, 128, 64, 1, 4, 3, TMA)
+_SIZABLE, _LARGE = 2**29, 2**32  # multiply-adds
+
+
+class SplitK(NamedTuple):
+    """So many programs share each tile's sum, and a second kernel adds their results."""
+
+    tile: Tile
+    splits: int
 
 
 def _cycles(tile: Tile, parts: int, rows: int, filters: int, depth: int, target: Target) -> float:
@@ -85,9 +92,30 @@ def for_gemm(
     splits = depth >= 256 and itemsize > 1
     usable = (tile for tile in _TILES if (use_tma or tile[-1] == POINTERS) and (tile[3] == 1 or splits))
     distinct = filter(fits, dict.fromkeys(map(fitted, usable)))
-    return sorted(distinct, key=lambda tile: _cycles(tile, parts, rows, filters, depth, target))[
-        :MAX_CANDIDATES
-    ]
+    ranked = sorted(distinct, key=lambda tile: _cycles(tile, parts, rows, filters, depth, target))
+    if use_tma and rows * filters * depth >= _SIZABLE and depth >= 256:  # There pointers seldom win.
+        surplus = [tile for tile in ranked if tile[-1] == POINTERS][2:]
+        return [tile for tile in ranked if tile not in surplus][: MAX_CANDIDATES - 1]
+    return ranked[:MAX_CANDIDATES]
+
+
+def with_split_k(
+    others: list[Tile], rows: int, filters: int, depth: int, target: Target, itemsize: int, by_patches: bool
+) -> list[Tile | SplitK]:
+    """For a deep layer with too few large tiles to fill the GPU. `by_patches` allows TMA's convolution."""
+
+    def cycles(one: SplitK) -> float:
+        adding = 3000 + one.splits * rows * filters / (4 * target.sm_count)
+        return _cycles(one.tile, one.splits, rows, filters, depth // one.splits, target) + adding
+
+    least = min((_cycles(tile, 1, rows, filters, depth, target) for tile in others), default=0)
+    found: list[Tile | SplitK] = [*others]
+    for tiles in (_SPLIT_TILES, [_SPLIT_CONVOLUTION])[: 1 + by_patches]:
+        fitted = ((m, n, k * 2 // itemsize, *rest) for m, n, k, *rest in tiles)
+        best = min((SplitK(tile, splits) for tile in fitted for splits in range(2, 9)), key=cycles)
+        if cycles(best) < 0.9 * least:
+            found.append(best)
+    return found
 
 
 def with_tma_convolutions(
@@ -104,8 +132,14 @@ def with_tma_convolutions(
     if rows * math.ceil(filters / 64) < 64 * target.sm_count or channels < 16:
         return others  # TMA's tiles are too large for a small layer.
     k = min((64, 32, 16), key=lambda size: math.ceil(channels * itemsize / 2 / size) * (size + 12))
+
+    def deeper(m: int, n: int) -> int:
+        """A program that has an SM to itself has only its own pipeline to hide its loads."""
+        alone = math.ceil(rows / m) * math.ceil(filters / n) <= target.sm_count
+        return 2 if alone and 5 * (m + n) * 2 * k < 0.8 * target.shared_bytes else k < 64
+
     mapped = [
-        (m, n, k * 2 // itemsize, 1, warps, stages + (k < 64), TMA)
+        (m, n, k * 2 // itemsize, 1, warps, stages + deeper(m, n), TMA)
         for m, n, _, _, warps, stages, _ in _CONVOLUTION_TILES
     ]
     mapped.sort(key=lambda tile: _cycles(tile, 1, rows, filters, depth, target))

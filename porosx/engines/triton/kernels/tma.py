@@ -18,6 +18,7 @@ from porosx.engines.triton.kernels.common import (
     kernel,
     multiple,
     prefetch,
+    split_across,
     wait_for_inputs,
     zero_sums,
 )
@@ -70,7 +71,7 @@ def _tma_convolution(
     filters: Size, channels: Size, frames: Size, height: Size, width: Size,
     taps_z: Size, taps_y: Size, taps_x: Size, pad_z: Size, pad_y: Size, pad_x: Size,
     dilation_z: Size, dilation_y: Size, dilation_x: Size, vec_out: tl.constexpr, fold: tl.constexpr,
-    hopper: tl.constexpr,
+    splits: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's rows are a patch of one output frame. TMA loads it tap by tap, with zeros for the padding."""
     tile_h: tl.constexpr = x.block_shape[2]
@@ -78,16 +79,17 @@ def _tma_convolution(
     tile_k: tl.constexpr = x.block_shape[4]
     tile_n: tl.constexpr = weight.block_shape[0]
     filters, n_tiles = multiple(filters, vec_out), tl.cdiv(filters, tile_n)
-    column, patch = tl.program_id(0) % n_tiles * tile_n, tl.program_id(0) // n_tiles
+    taps, slices = taps_z * taps_y * taps_x, tl.cdiv(channels, tile_k)
+    tile, part, first, last = split_across(taps * slices, splits)
+    column, patch = tile % n_tiles * tile_n, tile // n_tiles
     left, patch = patch % tl.cdiv(width, tile_w) * tile_w, patch // tl.cdiv(width, tile_w)
     top, plane = patch % tl.cdiv(height, tile_h) * tile_h, patch // tl.cdiv(height, tile_h)
-    taps, slices = taps_z * taps_y * taps_x, tl.cdiv(channels, tile_k)
     # Triton takes a reshaped left operand through registers, so where it can the patch is the right one.
     swapped: tl.constexpr = tile_n >= 64
     acc = zero_sums((tile_n, tile_h * tile_w) if swapped else (tile_h * tile_w, tile_n), x.dtype)
     prefetch(raw_weight, filters * taps * channels, hopper)
     wait_for_inputs(hopper)
-    for step in range(taps * slices):
+    for step in range(first, last):
         tap, channel = step // slices, step % slices * tile_k
         z = plane % frames + tap // (taps_y * taps_x) * dilation_z - pad_z
         y, x0 = top + tap // taps_x % taps_y * dilation_y - pad_y, left + tap % taps_x * dilation_x - pad_x
@@ -101,8 +103,8 @@ def _tma_convolution(
     place, n = tl.arange(0, tile_h * tile_w)[:, None], column + tl.arange(0, tile_n)[None, :]
     down, across = top + place // tile_w, left + place % tile_w
     m, inside = (plane * height + down) * width + across, (down < height) & (across < width)
-    result += tl.load(bias + n, n < filters)
-    epilogue("store", result, None, operands, m, n, inside, n < filters, filters, hopper)
+    result += tl.load(bias + n, (n < filters) & (part == 0), 0.0)
+    epilogue("store", result, None, operands, m * splits + part, n, inside, n < filters, filters, hopper)
 
 
 def can_map(tensor: torch.Tensor) -> bool:
@@ -152,6 +154,7 @@ def convolution(
     window: ConvGeometry,
     vec_out: int,
     tile: Tile,
+    splits: int,
 ) -> None:
     """With a stride of 1. `x` is [batch, frames, rows, columns, channels]."""
     (m, n, k, fold, warps, stages, _), (frames, height, width) = tile, window.out
@@ -176,6 +179,7 @@ def convolution(
         *window.dilation,
         vec_out,
         fold,
+        splits,
     )
-    programs = x.shape[0] * frames * patches(across) * math.ceil(len(weight) / n)
+    programs = x.shape[0] * frames * patches(across) * math.ceil(len(weight) / n) * splits
     recorder.launch(_tma_convolution, programs, *pointers, *sizes, warps=warps, stages=stages)
