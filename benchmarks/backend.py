@@ -56,7 +56,7 @@ def run(name: str, variant: str, worker: pool.Worker) -> None:
         engines.append(compiled.report.engine)
         return compiled
 
-    variants.compile_model, torch._inductor.config.compile_threads = counted, 1
+    variants.compile_model = counted
     before, start, function = _memory(device), worker.clock(), VARIANTS[variant](model)
     _milliseconds(function, calls)
     worker.record(first_pass=worker.clock() - start, engines=engines)

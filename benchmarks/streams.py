@@ -96,7 +96,7 @@ def _porosx(model: nn.Module, examples: list[Arguments], **options: Any) -> Func
 
 
 def _inductor(model: nn.Module, examples: list[Arguments], dynamic: bool = True) -> Function:
-    torch._inductor.config.freezing, torch._inductor.config.compile_threads = True, 1
+    torch._inductor.config.freezing = True
     compiled = torch.compile(peers.Flat(model), dynamic=dynamic)
     for example in examples[::-1]:
         compiled(*example)

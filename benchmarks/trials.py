@@ -226,6 +226,5 @@ VARIANTS = {
 
 
 def run(case: str, variant: str, worker: Worker) -> None:
-    torch._inductor.config.compile_threads = 1  # Other jobs have the other cores.
     with torch.no_grad():
         VARIANTS[variant].run(Trial(CASES[case], worker))

@@ -11,7 +11,17 @@ from torch import fx
 
 from porosx import ir
 from porosx.ir import donation
-from porosx.passes.editing import PERMUTES, add_like, aten, permutation, same_sizes, set_arguments, sizes, source, static
+from porosx.passes.editing import (
+    PERMUTES,
+    add_like,
+    aten,
+    permutation,
+    same_sizes,
+    set_arguments,
+    sizes,
+    source,
+    static,
+)
 from porosx.passes.manager import PassContext
 from porosx.passes.simplify_attention import before_repeating
 

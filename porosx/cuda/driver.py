@@ -255,7 +255,9 @@ class Graph:
         return self
 
     def launch(self, stream: int) -> None:
-        call("cuGraphLaunch", self._executable, ctypes.c_void_p(stream))
+        handle = ctypes.c_void_p(stream) if stream else None
+        if self._driver.cuGraphLaunch(self._executable, handle):  # The usual case saves a microsecond.
+            call("cuGraphLaunch", self._executable, handle)
 
     def update_kernel(self, node: ctypes.c_void_p, launch: Any) -> None:
         """Give a kernel new arguments. Launches that are already queued keep the old ones."""

@@ -77,6 +77,8 @@ class Engine(ABC):
     """The engine behind it under `engine="auto"`."""
     care = ""
     """How an engine from `more_exact` raises precision, in words for the report and the cache key."""
+    meanwhile: Callable[[], None] | None = None
+    """Other work, which it may do once while its library builds in another thread."""
 
     def __init__(self, options: PorosOptions, device: torch.device) -> None:
         self.options = options

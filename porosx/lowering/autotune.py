@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
 from torch import fx
@@ -62,6 +63,23 @@ class Autotuner:
         self.builders = {e.name: dataclasses.replace(builder, engine=e) for e in usable}
         self.builders[builder.engine.name] = builder
         self.notes: list[str] = []
+        self._begun: dict[tuple[fx.Node, ...], _SegmentSearch] = {}
+
+    @contextlib.contextmanager
+    def building_rivals(self, groups: Sequence[Group]) -> Iterator[None]:
+        """Within it, the time that the first engine waits for its library goes to building the others."""
+
+        def build() -> None:
+            for group in groups:
+                if group.lowered and not self.first.engine.far_slower(group.nodes):
+                    search = self._begun[tuple(group.nodes)] = _SegmentSearch(self, group.nodes)
+                    search.build_rivals(self.first.engine.name)
+
+        self.first.engine.meanwhile = build
+        try:
+            yield
+        finally:
+            self.first.engine.meanwhile = None
 
     def run(
         self, groups: list[Group], engines: list[tuple[Piece, Built]]
@@ -73,9 +91,11 @@ class Autotuner:
         for group in groups:
             held = [next(pending)] if group.lowered else []
             if group.lowered or self._only_declined(group):
-                held = _SegmentSearch(self, group.nodes, held[0][1] if held else None).fastest() or held
+                search = self._begun.pop(tuple(group.nodes), None) or _SegmentSearch(self, group.nodes)
+                held = search.fastest(held[0][1] if held else None) or held
             tuned_groups += [Group(piece.nodes, True) for piece, _ in held] or [group]
             tuned_engines += held
+        self._begun.clear()
         return tuned_groups, tuned_engines
 
     def _only_declined(self, group: Group) -> bool:
@@ -88,16 +108,29 @@ class Autotuner:
 
 
 class _SegmentSearch:
-    """The search over one group. `held` is the engine that it has, or None where it runs in PyTorch."""
+    """The search over one group."""
 
-    def __init__(self, tuner: Autotuner, nodes: list[fx.Node], held: Built | None) -> None:
+    def __init__(self, tuner: Autotuner, nodes: list[fx.Node]) -> None:
         self._tuner, self._nodes = tuner, nodes
-        self._default: Plan = [(0, len(nodes), held.engine.name if held else TORCH)]
-        self._built: dict[tuple[int, int, str], Built | None] = {self._default[0]: held}
+        self._built: dict[tuple[int, int, str], Built | None] = {}
         self._pieces: dict[tuple[int, int], tuple[Piece, Callable[[], Samples]]] = {}
 
-    def fastest(self) -> list[tuple[Piece, Built]]:
-        """The engines of the best plan; none if that is PyTorch."""
+    def build_rivals(self, held: str) -> list[str]:
+        """Build the whole group with each engine but the one named. Returns notes on those left out."""
+        count, notes = len(self._nodes), []
+        for name, builder in self._tuner.builders.items():
+            if name == held or (0, count, name) in self._built:
+                continue
+            if why := self._not_worth_building(builder.engine):
+                notes.append(f"autotune, {self._label(0, count)}: {name} was not tried, since {why}")
+            else:
+                self._build(0, count, name)
+        return notes
+
+    def fastest(self, held: Built | None) -> list[tuple[Piece, Built]]:
+        """The engines of the best plan; none if that is PyTorch. `held` is the engine that the group has."""
+        self._default: Plan = [(0, len(self._nodes), held.engine.name if held else TORCH)]
+        self._built[self._default[0]] = held
         first = self._tuner.first
         key = key_of(
             self._piece(0, len(self._nodes))[0].graph, first.engine, "autotune", *self._tuner.builders
@@ -118,12 +151,10 @@ class _SegmentSearch:
         tuner, count = self._tuner, len(self._nodes)
         if not any(tuner.can_take(name, self._nodes) for name in tuner.builders):
             return self._default
-        wholes: list[Plan] = []
-        for name, builder in tuner.builders.items():
-            if name != self._default[0][2] and (why := self._not_worth_building(builder.engine)):
-                notes.append(f"autotune, {self._label(0, count)}: {name} was not tried, since {why}")
-            elif self._build(0, count, name):
-                wholes.append([(0, count, name)])
+        notes += self.build_rivals(self._default[0][2])
+        wholes: list[Plan] = [
+            [(0, count, name)] for name in tuner.builders if self._built.get((0, count, name))
+        ]
         times = self._time([self._default, *(plan for plan in wholes if plan != self._default)])
         close = [plan[0][2] for seconds, plan in times if seconds <= _CLOSE * min(times)[0]]
         # For dynamic shapes, compiling each part again takes Inductor minutes.

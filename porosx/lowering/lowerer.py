@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -192,10 +193,11 @@ class Lowerer:
             self.notes += add_standbys(partitioner, builder, kept[1], samples, self.stage)
             return *kept, []
         bisector = Bisector(partitioner, builder, samples, self.stage)
-        groups, engines = bisector.run()
+        tuner = Autotuner(partitioner, builder, samples, self.stage) if self.options.autotune else None
+        with tuner.building_rivals(groups) if tuner else contextlib.nullcontext():
+            groups, engines = bisector.run()
         self.notes += bisector.notes
-        if self.options.autotune:
-            tuner = Autotuner(partitioner, builder, samples, self.stage)
+        if tuner:
             groups, engines = tuner.run(groups, engines)
             self.notes += tuner.notes
         self.notes += add_standbys(partitioner, builder, engines, samples, self.stage)

@@ -52,12 +52,20 @@ class _GpuSlot:
     def __init__(self, workspace: Workspace) -> None:
         self.lock = lock()
         self.done = torch.cuda.Event()
+        self.unrecorded: torch.cuda.Stream | None = None
+        """The default stream after a call on it. It is never destroyed, so `done` is recorded when needed."""
         self.workspace = workspace
         self.runs: dict[Runnable, Run] = {}
 
+    def last_call(self) -> torch.cuda.Event:
+        if self.unrecorded is not None:
+            self.done.record(self.unrecorded)
+            self.unrecorded = None
+        return self.done
+
     def __del__(self) -> None:
         with contextlib.suppress(Exception), gpu_setup:  # CUDA may already be shut down.
-            self.done.synchronize()
+            self.last_call().synchronize()
             self.runs.clear()
             self.workspace.pool.release()
             driver.return_stream(self.workspace.stream)
@@ -96,7 +104,7 @@ class GpuSlots:
             if workspace.in_callers_graph:  # It was given up while this call waited.
                 return self.run(program, inputs)
             if workspace.caller != caller:
-                stream.wait_event(slot.done)
+                stream.wait_event(slot.last_call())
                 workspace.caller = caller
             self._last = slot
             try:
@@ -107,7 +115,10 @@ class GpuSlots:
                     )
                 return run(inputs)
             finally:
-                slot.done.record(stream)
+                if caller:
+                    slot.done.record(stream)
+                else:
+                    slot.unrecorded = stream
 
     def _assign(self, caller: int) -> tuple[_GpuSlot, torch.cuda.Stream]:
         with self._lock:

@@ -1,4 +1,5 @@
 import gc
+import threading
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import porosx
 from porosx import ir
 from porosx.engines import engine_class
 from porosx.engines.inductor import InductorEngine
+from porosx.engines.tensorrt import library
 from porosx.lowering import autotune
 from porosx.partition import Partitioner
+from tests.engines.tensorrt.tools import engine_for, needs_tensorrt
 from tests.support.graphs import graph_of
 from tests.support.small import Function, assert_near, compiled, convnet, engines, image
 
@@ -91,6 +94,40 @@ def test_a_mixed_plan_is_kept_where_it_measures_fastest_and_is_cached(monkeypatc
         assert [segment.engine for segment in module.report.segments] == ["onnxruntime", "openvino"]
         assert "kept onnxruntime + openvino" in module.report.notes[-1]
         assert_near(module(x), model(x))
+
+
+def test_a_rival_that_is_built_while_the_first_engine_waits_is_built_once(monkeypatch):
+    pytest.importorskip("openvino")
+    tune_among(monkeypatch, "onnxruntime", "openvino")
+    monkeypatch.setattr(autotune, "measure", lambda work, *_: [2, 1])
+    events = []
+
+    def watch(cls, real):
+        def build(self, segment):
+            events.append(f"{cls.name} begins")
+            if self.meanwhile:
+                self.meanwhile()
+            events.append(f"{cls.name} ends")
+            return real(self, segment)
+
+        monkeypatch.setattr(cls, "build", build)
+
+    for cls in map(engine_class, ("onnxruntime", "openvino")):
+        watch(cls, cls.build)
+    model, x = convnet(), image()
+    module = compiled(model, x, autotune=True)
+    assert events == ["onnxruntime begins", "openvino begins", "openvino ends", "onnxruntime ends"]
+    assert [segment.engine for segment in module.report.segments] == ["openvino"]
+    assert_near(module(x), model(x))
+
+
+@needs_tensorrt
+def test_tensorrt_rtx_does_other_work_once_while_it_builds():
+    engine, done = engine_for(), []
+    engine.meanwhile = lambda: done.append(threading.current_thread())
+    graph = graph_of(torch.relu, torch.randn(4))
+    assert engine.build(graph) and engine.build(graph)
+    assert done == [threading.current_thread()] * library.is_rtx()
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -202,10 +203,21 @@ class TensorRTEngine(Engine):
                 raise EngineError(reason)
             overlap.mark_if_at_risk(trt, definition)
             with timing_cache(config, None if rtx else self.options.cache_dir, self.version()):
-                plan = builder.build_serialized_network(definition, config)
+                plan = self._wait_for(lambda: builder.build_serialized_network(definition, config))
         if plan is None:
             raise EngineError(explain(errors))
         return bytes(plan)
+
+    def _wait_for(self, build: Callable[[], Any]) -> Any:
+        """Only TensorRT-RTX builds beside other work, since TensorRT times kernels on the GPU."""
+        work, self.meanwhile = self.meanwhile, None
+        if work is None or not library.is_rtx():
+            return build()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(torch.cuda.set_device, self.device if self._has_gpu() else -1)
+            plan = thread.submit(build)
+            work()
+            return plan.result()
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
         return TensorRTExecutable(plan, self.device, kernel_cache)
