@@ -11,6 +11,7 @@ import torch
 
 from porosx import ir
 from porosx.calls.signature import dtype_name
+from porosx.engines.triton import constants
 from porosx.errors import EngineError, summary
 from porosx.ir import packing, serialization
 
@@ -217,6 +218,6 @@ class Plan:
             shapes = data["range"] and ShapeDomain(data["range"][0], *value(data["range"][1:]))
         except (ValueError, KeyError, TypeError) as error:
             raise EngineError(f"it is no launch plan of this porosx: {summary(error)}") from error
-        constants = [tensor.to(device, copy=True) for tensor in tensors[len(kernels) :]]
+        loaded = [constants.load(tensor, device) for tensor in tensors[len(kernels) :]]
         rest = (data["arena_bytes"], data["unfused"], shapes, data.get("choices", {}))
-        return Plan(Target(*data["target"]), kernels, constants, outputs, steps, *rest)
+        return Plan(Target(*data["target"]), kernels, loaded, outputs, steps, *rest)
