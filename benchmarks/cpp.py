@@ -10,6 +10,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import torch
@@ -31,23 +32,30 @@ def run(name: str, program: Path, worker: pool.Worker) -> None:
     spec, sizes = CASES[name]
     examples = [spec.inputs("cuda", **one) for one in sizes]
     options = porosx.PorosOptions(engine="triton", use_fp16=True, is_dynamic=len(sizes) > 1)
-    compiled, call = porosx.compile(spec.build("cuda"), examples, options), spec.inputs("cuda", 1, batch=1)
+    compiled = porosx.compile(spec.build("cuda"), examples, options)
+    worker.record(**compare(compiled, spec.inputs("cuda", 1, batch=1), program, worker))
+
+
+def compare(compiled: Any, call: Any, program: Path, worker: pool.Worker) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         file, given, got = (Path(folder, one) for one in ("model.porosx", "inputs.pt", "outputs.pt"))
         compiled.save(file)
         torch.save(call, given)
         compiled.warmup(call)
-        flags = ["--inputs", given, "--outputs", got, "--calls", str(_CALLS)]
-        with worker.alone():
-            returned, finished = zip(*(_one_call(compiled, call) for _ in range(_CALLS)), strict=True)
-            printed = subprocess.check_output([program, file, *flags], text=True)
+        flags = ["--inputs", given, "--outputs", got, "--calls", str(_CALLS), "--wait"]
+        with subprocess.Popen([program, file, *flags], stdin=PIPE, stdout=PIPE, text=True) as process:
+            assert process.stdout is not None
+            printed = next((line for line in process.stdout if line.startswith("segments")), "it failed")
+            with worker.alone():
+                returned, finished = zip(*(_one_call(compiled, call) for _ in range(_CALLS)), strict=True)
+                printed += process.communicate("\n")[0]
         print(printed)
         assert " 0 fell back" in printed and " 0 ran in" not in printed, printed
-        worker.record(
-            python=[statistics.median(finished), statistics.median(returned)],
-            cpp=list(map(float, re.findall(r"median (\S+)", printed))),
-            difference=float((torch.load(got, weights_only=False) - compiled(*call)).abs().max()),
-        )
+        return {
+            "python": [statistics.median(finished), statistics.median(returned)],
+            "cpp": list(map(float, re.findall(r"median (\S+)", printed))),
+            "difference": float((torch.load(got, weights_only=False) - compiled(*call)).abs().max()),
+        }
 
 
 def _one_call(compiled: Any, call: Any) -> tuple[float, float]:

@@ -27,6 +27,7 @@ Checks a file that porosx.save wrote, runs it, and prints its outputs' shapes an
   --outputs PATH  write the first call's result, for torch.load
   --calls N       how many calls each thread times (default 100)
   --threads N     how many threads call at once (default 1)
+  --wait          after the first call, wait for a line on standard input before timing
   --device NAME   load onto this device, such as cpu or cuda:1
 )";
 
@@ -38,7 +39,7 @@ struct Options {
   std::string file, inputs, outputs;
   std::optional<c10::Device> device;
   int calls = 100, threads = 1;
-  bool help = false;
+  bool help = false, wait = false;
 };
 
 int count(const std::string& flag, const std::string& text) {
@@ -60,6 +61,8 @@ Options parse(const std::vector<std::string>& words) {
     };
     if (word == "-h" || word == "--help")
       options.help = true;
+    else if (word == "--wait")
+      options.wait = true;
     else if (word == "--inputs")
       options.inputs = value();
     else if (word == "--outputs")
@@ -152,6 +155,7 @@ void run(const Options& options) {
             << " fell back\n";
 
   wait_for(device);
+  if (options.wait) std::cin.get();  // It flushes std::cout.
   std::vector<std::future<Times>> workers;
   for (int thread = 0; thread < options.threads; ++thread) {
     workers.push_back(std::async(std::launch::async, time_calls, model, arguments, device, options.calls));
@@ -167,6 +171,7 @@ void run(const Options& options) {
   std::cout.precision(3);
   std::cout << std::fixed << "latency   median " << times[times.size() / 2] << " ms, p99 "
             << times[times.size() * 99 / 100] << " ms, over " << times.size() << " calls\n";
+  std::cout.precision(4);
   if (!device.is_cpu()) std::cout << "host      median " << host[host.size() / 2] << " ms\n";
 }
 

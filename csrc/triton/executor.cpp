@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "../engine.h"
+#include "copies.h"
 #include "driver.h"
 #include "plan.h"
 
@@ -86,23 +87,48 @@ struct Launch {
 
 // Consecutive launches as one CUDA graph, and the call that follows them, if any.
 struct Run {
-  void replay(const Values& values, double headroom, bool overlap, CUstream stream) {
+  // The kernels `before` and `after` the launches must be the same on each call, but for their arguments.
+  void replay(const Values& values, double headroom, bool overlap, VaryingLaunches& before,
+              VaryingLaunches& after, CUstream stream) {
     const auto suffices = [&](std::size_t at) {
       return launches[at].second->step.programs.at(values) <= grids[at];
     };
     bool fits = graph != nullptr;
     for (std::size_t at = 0; fits && !values.empty() && at < launches.size(); ++at) fits = suffices(at);
-    if (!fits) build(values, headroom, overlap);
+    if (!fits) build(values, headroom, overlap, before, after);
+    auto recorded = varying.begin();
+    for (auto* some : {&before, &after}) {
+      for (auto& launch : *some) {
+        auto& [node, last] = *recorded++;
+        if (launch == last) continue;
+        const auto settings = launch.settings(arguments);
+        POROSX_CUDA(cuGraphExecKernelNodeSetParams, graph.get(), node, &settings);
+        last = launch;
+      }
+    }
     POROSX_CUDA(cuGraphLaunch, graph.get(), stream);
   }
 
   // Node by node, since recording a stream would forbid other threads to synchronise the device.
-  void build(const Values& values, double headroom, bool overlap) {
+  void build(const Values& values, double headroom, bool overlap, VaryingLaunches& before,
+             VaryingLaunches& after) {
     graph.reset();
     CUgraph raw;
     POROSX_CUDA(cuGraphCreate, &raw, 0);
-    const std::shared_ptr<CUgraph_st> owner(raw, POROSX_DRIVER(cuGraphDestroy));
+    definition.reset(raw, POROSX_DRIVER(cuGraphDestroy));
+    varying.clear();
+    const auto chain = [&](VaryingLaunches& some, std::vector<CUgraphNode> awaited) {
+      for (auto& launch : some) {
+        const auto settings = launch.settings(arguments);
+        auto& node = varying.emplace_back(nullptr, launch).first;
+        POROSX_CUDA(cuGraphAddKernelNode, &node, raw, awaited.data(), awaited.size(), &settings);
+        awaited = {node};
+      }
+      return awaited;
+    };
+    const auto start = chain(before, {});
     std::map<std::int64_t, CUgraphNode> by_step, by_stream;
+    auto ends = start;
     grids.resize(launches.size());
     for (std::size_t at = 0; at < launches.size(); ++at) {
       const auto& [index, launch] = launches[at];
@@ -120,6 +146,7 @@ struct Run {
       for (const auto earlier : step.waits) {
         if (by_step.contains(earlier)) awaited.push_back(by_step[earlier]);
       }
+      if (awaited.empty() && !by_stream.contains(step.stream)) awaited = start;
       CUgraphNode node;
       POROSX_CUDA(cuGraphAddKernelNode, &node, raw, awaited.data(), awaited.size(), &settings);
       if (by_stream.contains(step.stream)) {
@@ -130,8 +157,11 @@ struct Run {
         }
         POROSX_CUDA(cuGraphAddDependencies_v2, raw, &by_stream[step.stream], &node, &edge, 1);
       }
-      by_step[index] = by_stream[step.stream] = node;
+      std::erase_if(ends, [&](auto end) { return std::ranges::count(awaited, end); });
+      std::erase(ends, by_stream[step.stream]);
+      ends.push_back(by_step[index] = by_stream[step.stream] = node);
     }
+    chain(after, ends);
     CUgraphExec made;
     POROSX_CUDA(cuGraphInstantiateWithFlags, &made, raw, 0);
     graph.reset(made, POROSX_DRIVER(cuGraphExecDestroy));
@@ -140,6 +170,9 @@ struct Run {
   std::vector<std::pair<std::int64_t, Launch*>> launches;  // Each after its step's number.
   const Step* call = nullptr;
   std::vector<std::int64_t> grids;
+  std::vector<std::pair<CUgraphNode, VaryingLaunch>> varying;  // As the graph has them now.
+  std::vector<void*> arguments;
+  std::shared_ptr<CUgraph_st> definition;  // It owns the nodes.
   std::shared_ptr<CUgraphExec_st> graph;
 };
 
@@ -147,9 +180,9 @@ struct Run {
 // unless the size table has their addresses.
 class Session {
  public:
-  Session(const Plan& plan, const std::vector<CUfunction>& functions, const Tensors& inputs,
+  Session(const Plan& plan, const std::vector<CUfunction>& functions, CUfunction copy, const Tensors& inputs,
           at::Device device)
-      : plan_(plan), overlap_(plan.data["target"][0].integer() >= kHopper) {
+      : plan_(plan), copy_(copy), overlap_(plan.data["target"][0].integer() >= kHopper) {
     const auto allocate = [&](std::int64_t bytes) {
       return at::empty({(bytes / kAlignment + 1) * kAlignment}, at::TensorOptions(device).dtype(at::kByte));
     };
@@ -171,6 +204,11 @@ class Session {
         if (result && !plan.range) place(*result);
       }
     }
+    const auto is_addressed = [&](const std::optional<View>& view) {
+      return view && view->buffer >= buffers_.size();
+    };
+    addressed_ = plan.range && (std::ranges::any_of(plan.range->inputs, is_addressed) ||
+                                std::ranges::any_of(plan.outputs, is_addressed));
     for (std::size_t index = 0; index < plan.steps.size(); ++index) {
       const auto& step = plan.steps[index];
       if (step.kernel < 0) continue;
@@ -180,47 +218,68 @@ class Session {
   }
 
   Tensors run(const Tensors& inputs, CUstream stream) {
-    double volume = 1;
-    const auto values = plan_.range ? plan_.range->evaluate(inputs, volume) : Values{};
-    const int level = std::ceil(kLevelsPerOctave * std::log2(volume));
     const std::lock_guard lock(mutex_);
-    const auto buffers = plan_.range ? with_addressed(inputs, values) : buffers_;
-    if (plan_.range) {
-      auto& writer = launches_.at(0);
-      for (std::size_t at = 0; at < writer.terms.size(); ++at)
-        writer.numbers[1 + at] = writer.terms[at].at(values);
-      auto half = 1 + writer.terms.size() - 2 * (buffers.size() - buffers_.size());
-      for (std::size_t at = buffers_.size(); at < buffers.size(); ++at) {
-        writer.numbers[half++] = address(buffers[at]);
-        writer.numbers[half++] = address(buffers[at]) >> 32;
-      }
-      writer(values, stream);
-    }
-    copy_in(inputs, values, stream);
-    CUstreamCaptureStatus capturing;
-    POROSX_CUDA(cuStreamIsCapturing, stream, &capturing);
-    for (auto& run : work_of(level)) {
-      if (capturing != CU_STREAM_CAPTURE_STATUS_NONE) {
-        for (const auto& [index, launch] : run.launches) (*launch)(values, stream);
-      } else if (!run.launches.empty()) {
-        run.replay(values, std::exp2(double(level) / kLevelsPerOctave) / volume, overlap_, stream);
-      }
-      if (run.call) call_aten(*run.call, buffers, values);
-    }
+    evaluate(inputs);
+    const int level = std::ceil(kLevelsPerOctave * std::log2(volume_));
+    const auto extended = addressed_ ? with_addressed(inputs, values_) : Tensors{};
+    const auto& buffers = addressed_ ? extended : buffers_;
+    VaryingLaunches before, after, none;
+    if (plan_.range) before.push_back(size_writer(buffers));
+    const auto held = copy_in(inputs, before);
     Tensors outputs;
     for (const auto& view : plan_.outputs) {
       if (view.buffer >= buffers_.size()) {
-        outputs.push_back(view.in(buffers, values));
+        outputs.push_back(view.in(buffers, values_));
         continue;
       }
       const auto& output =
-          outputs.emplace_back(at::empty(view.shape.at(values), buffers_[0].options().dtype(view.dtype)));
-      copy(address(output), start_of(view, values), output.nbytes(), stream);
+          outputs.emplace_back(at::empty(view.shape.at(values_), buffers_[0].options().dtype(view.dtype)));
+      add_copy(after, copy_, address(output), start_of(view, values_), output.nbytes());
+    }
+    CUstreamCaptureStatus capturing;
+    POROSX_CUDA(cuStreamIsCapturing, stream, &capturing);
+    auto& work = work_of(level);
+    for (auto& run : work) {
+      auto &first = &run == &work.front() ? before : none, &last = &run == &work.back() ? after : none;
+      if (capturing != CU_STREAM_CAPTURE_STATUS_NONE) {
+        for (auto& launch : first) launch(stream);
+        for (const auto& [index, launch] : run.launches) (*launch)(values_, stream);
+        for (auto& launch : last) launch(stream);
+      } else if (!run.launches.empty() || !first.empty() || !last.empty()) {
+        const auto headroom = std::exp2(double(level) / kLevelsPerOctave) / volume_;
+        run.replay(values_, headroom, overlap_, first, last, stream);
+      }
+      if (run.call) call_aten(*run.call, buffers, values_);
     }
     return outputs;
   }
 
  private:
+  // The plan's formulas, unless the shapes are those of the last call.
+  void evaluate(const Tensors& inputs) {
+    const auto has_shape = [](const auto& input, const auto& shape) { return input.sizes().equals(shape); };
+    if (!shapes_.empty() && std::ranges::equal(inputs, shapes_, has_shape)) return;
+    if (!plan_.range) {
+      if (inputs.empty()) return;
+      throw std::runtime_error("an input has another shape than the plan is for");
+    }
+    shapes_.clear();
+    values_ = plan_.range->evaluate(inputs, volume_);
+    for (const auto& input : inputs) shapes_.push_back(input.sizes().vec());
+  }
+
+  VaryingLaunch size_writer(const Tensors& buffers) const {
+    const auto& writer = launches_.at(0);
+    std::vector<std::int64_t> numbers(writer.numbers.begin(), writer.numbers.end());
+    for (std::size_t at = 0; at < writer.terms.size(); ++at) numbers[1 + at] = writer.terms[at].at(values_);
+    auto half = 1 + writer.terms.size() - 2 * (buffers.size() - buffers_.size());
+    for (std::size_t at = buffers_.size(); at < buffers.size(); ++at) {
+      numbers[half++] = address(buffers[at]);
+      numbers[half++] = address(buffers[at]) >> 32;
+    }
+    return {writer.function, 1, 1, writer.threads, writer.shared_bytes, std::move(numbers)};
+  }
+
   CUdeviceptr start_of(const View& view, const Values& values) const {
     return address(buffers_.at(view.buffer)) + view.offset.at(values);
   }
@@ -252,24 +311,21 @@ class Session {
     if (input.device() != buffers_[0].device()) {
       throw std::runtime_error("an input is on another device than the plan is for");
     }
+    if (input.is_contiguous() && !input.is_conj() && !input.is_neg()) return input;
     return input.resolve_conj().resolve_neg().contiguous();
   }
 
-  static void copy(CUdeviceptr target, CUdeviceptr source, std::size_t bytes, CUstream stream) {
-    if (bytes) POROSX_CUDA(cuMemcpyDtoDAsync, target, source, bytes, stream);
-  }
-
-  void copy_in(const Tensors& inputs, const Values& values, CUstream stream) {
+  // Returns the copies' sources, which must outlive their launch.
+  Tensors copy_in(const Tensors& inputs, VaryingLaunches& launches) const {
+    Tensors sources;
     for (std::size_t index = 0; index < inputs.size(); ++index) {
-      const auto view = plan_.range ? plan_.range->inputs.at(index) : std::nullopt;
-      if (plan_.range && (!view || view->buffer >= buffers_.size())) continue;
-      const auto dense = checked(inputs[index]);
-      if (!plan_.range && dense.sizes() != shapes_.at(index)) {
-        throw std::runtime_error("an input has another shape than the plan is for");
-      }
-      const auto target = plan_.range ? start_of(*view, values) : address(buffers_[1 + index]);
-      copy(target, address(dense), dense.nbytes(), stream);
+      const auto* view = plan_.range ? &plan_.range->inputs.at(index) : nullptr;
+      if (view && (!*view || (*view)->buffer >= buffers_.size())) continue;
+      const auto& dense = sources.emplace_back(checked(inputs[index]));
+      const auto target = view ? start_of(**view, values_) : address(buffers_[1 + index]);
+      add_copy(launches, copy_, target, address(dense), dense.nbytes());
     }
+    return sources;
   }
 
   // With the tiles that were timed nearest to the level.
@@ -296,7 +352,10 @@ class Session {
   }
 
   const Plan& plan_;
-  bool overlap_;
+  CUfunction copy_;
+  bool overlap_, addressed_ = false;
+  Values values_;
+  double volume_ = 1;
   Tensors buffers_;
   std::vector<std::vector<std::int64_t>> shapes_;
   std::map<std::size_t, Launch> launches_;
@@ -319,13 +378,10 @@ class Triton final : public Executable {
     }
     POROSX_CUDA(cuDevicePrimaryCtxRetain, &context_, gpu);
     POROSX_CUDA(cuCtxSetCurrent, context_);
+    copy_ = load(kCopyKernels, "porosx_copy");
     for (const auto& cubin : plan_.cubins) {
       const auto& kernel = plan_.data["kernels"][functions_.size()];
-      CUmodule module;
-      POROSX_CUDA(cuModuleLoadData, &module, cubin.data());
-      modules_.emplace_back(module, POROSX_DRIVER(cuModuleUnload));
-      auto& function = functions_.emplace_back();
-      POROSX_CUDA(cuModuleGetFunction, &function, module, kernel[0].text().c_str());
+      const auto function = functions_.emplace_back(load(cubin.data(), kernel[0].text().c_str()));
       if (const auto shared = kernel[3].integer(); shared > kDefaultSharedBytes) {
         POROSX_CUDA(cuFuncSetCacheConfig, function, CU_FUNC_CACHE_PREFER_SHARED);
         POROSX_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared);
@@ -344,16 +400,26 @@ class Triton final : public Executable {
     auto found = sessions_.find(stream);
     if (found == sessions_.end()) {
       const c10::InferenceMode writable(false);  // Later calls write to its buffers, in any mode.
-      found = sessions_.try_emplace(stream, plan_, functions_, inputs, device_).first;
+      found = sessions_.try_emplace(stream, plan_, functions_, copy_, inputs, device_).first;
     }
     lock.unlock();
     return found->second.run(inputs, stream);
   }
 
  private:
+  CUfunction load(const char* image, const char* name) {
+    CUmodule module;
+    POROSX_CUDA(cuModuleLoadData, &module, image);
+    modules_.emplace_back(module, POROSX_DRIVER(cuModuleUnload));
+    CUfunction function;
+    POROSX_CUDA(cuModuleGetFunction, &function, module, name);
+    return function;
+  }
+
   Plan plan_;
   at::Device device_;
   CUcontext context_;
+  CUfunction copy_;
   std::vector<std::shared_ptr<CUmod_st>> modules_;
   std::vector<CUfunction> functions_;
   std::map<CUstream, Session> sessions_;

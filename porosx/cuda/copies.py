@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,51 +21,8 @@ _PER_KERNEL = 8
 _THREADS, _MAX_BLOCKS, _WORD = 256, 2048, 16
 _COPY_NODE, _FILL_NODE, _DEVICE_MEMORY = 1, 2, 2  # CUgraphNodeType and CUmemorytype
 
-# Row `ctaid.y` of the table is a target, a source and a length. Aligned data moves 16 bytes at a time.
-# A fill has one row, with a 32-bit word in place of the source.
-KERNEL = b"""
-.version 6.0
-.target sm_50
-.address_size 64
-.visible .entry porosx_copy(.param .align 8 .b8 table[192]) {
-    .reg .pred %stop;
-    .reg .b32 %a, %b, %c, %d;
-    .reg .b64 %row, %to, %from, %bytes, %thread, %threads, %whole, %at, %p;
-    mov.u32 %a, %ctaid.y;  mov.u64 %row, table;  mad.wide.u32 %row, %a, 24, %row;
-    ld.param.u64 %to, [%row];  ld.param.u64 %from, [%row+8];  ld.param.u64 %bytes, [%row+16];
-    setp.eq.u64 %stop, %to, %from;  @%stop ret;
-    mov.u32 %a, %ctaid.x;  mov.u32 %b, %ntid.x;  mov.u32 %c, %tid.x;  mov.u32 %d, %nctaid.x;
-    mad.lo.u32 %a, %a, %b, %c;  cvt.u64.u32 %thread, %a;  mul.wide.u32 %threads, %d, %b;
-    or.b64 %p, %to, %from;  and.b64 %p, %p, 15;  setp.ne.u64 %stop, %p, 0;
-    and.b64 %whole, %bytes, -16;  selp.b64 %whole, 0, %whole, %stop;
-    shl.b64 %at, %thread, 4;
-words:
-    setp.ge.u64 %stop, %at, %whole;  @%stop bra rest;
-    add.u64 %p, %from, %at;  ld.global.v4.b32 {%a, %b, %c, %d}, [%p];
-    add.u64 %p, %to, %at;  st.global.v4.b32 [%p], {%a, %b, %c, %d};
-    mad.lo.u64 %at, %threads, 16, %at;  bra words;
-rest:
-    add.u64 %at, %whole, %thread;
-singles:
-    setp.ge.u64 %stop, %at, %bytes;  @%stop ret;
-    add.u64 %p, %from, %at;  ld.global.u8 %a, [%p];
-    add.u64 %p, %to, %at;  st.global.u8 [%p], %a;
-    add.u64 %at, %at, %threads;  bra singles;
-}
-.visible .entry porosx_fill(.param .align 8 .b8 table[24]) {
-    .reg .pred %stop;
-    .reg .b32 %a, %b, %c, %word;
-    .reg .b64 %to, %bytes, %at, %step, %p;
-    ld.param.u64 %to, [table];  ld.param.u32 %word, [table+8];  ld.param.u64 %bytes, [table+16];
-    mov.u32 %a, %ctaid.x;  mov.u32 %b, %ntid.x;  mov.u32 %c, %tid.x;
-    mad.lo.u32 %a, %a, %b, %c;  mul.wide.u32 %at, %a, 4;
-    mov.u32 %c, %nctaid.x;  mul.lo.u32 %c, %c, %b;  mul.wide.u32 %step, %c, 4;
-next:
-    setp.ge.u64 %stop, %at, %bytes;  @%stop ret;
-    add.u64 %p, %to, %at;  st.global.u32 [%p], %word;
-    add.u64 %at, %at, %step;  bra next;
-}
-"""
+KERNEL = Path(__file__).with_suffix(".ptx").read_bytes()
+"""The C++ runtime has the same."""
 
 
 @functools.cache

@@ -133,9 +133,24 @@ class Branches(nn.Module):
         return self.wide(x).relu() * self.narrow(x.tanh()).mean(-1, True), x.cumsum(1) / x.shape[1]
 
 
+IN_ONE_PROCESS = """
+import sys, torch
+torch.ops.load_library(sys.argv[1])
+model, (inputs, expected) = torch.jit.load(sys.argv[2]), torch.load(sys.argv[3])
+for layout in (torch.clone, lambda x: x.mT.contiguous().mT):
+    torch.testing.assert_close([model(layout(x)) for x in inputs], expected, rtol=0, atol=0)
+with torch.cuda.stream(stream := torch.cuda.Stream()):
+    model(inputs[0])
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+    result = model(inputs[0])
+graph.replay()
+torch.testing.assert_close(result, expected[0], rtol=0, atol=0)
+"""
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shapes", [[(8, 200)], [(1, 3), (8, 200), (4, 64)]], ids=["static", "dynamic"])
-def test_launch_plans_give_pythons_results(call, tmp_path, shapes):
+def test_launch_plans_give_pythons_results(prefix, call, tmp_path, shapes):
     examples = [(torch.randn(*shape, 256, device="cuda"),) for shape in shapes]
     options = {"engine": "triton", "use_fp16": True, "is_dynamic": len(shapes) > 1}
     compiled = saved(tmp_path / "model.porosx", Branches().cuda().eval(), examples, **options)
@@ -144,6 +159,12 @@ def test_launch_plans_give_pythons_results(call, tmp_path, shapes):
         result, counts, errors = call(tmp_path / "model.porosx", x.cpu())
         assert (counts, errors) == ((1, 0), "")
         torch.testing.assert_close(result, compiled(x), rtol=0, atol=0)
+    # Graphs are replayed with other addresses and sizes, while earlier calls are still running.
+    stream = [(7, 131), (7, 125), (1, 5), (7, 131)] if len(shapes) > 1 else shapes * 4
+    inputs = [torch.randn(*shape, 256, device="cuda") for shape in stream]
+    torch.save((inputs, list(map(compiled, inputs))), tmp_path / "calls.pt")
+    files = [next(prefix.glob("lib*/libporosx_runtime.so")), tmp_path / "model.porosx", tmp_path / "calls.pt"]
+    assert "in PyTorch" not in run(sys.executable, "-c", IN_ONE_PROCESS, *files).stderr
 
 
 def test_runs_and_times_a_file_alone(prefix, two_engines):
