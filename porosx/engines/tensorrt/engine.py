@@ -93,7 +93,10 @@ class TensorRTEngine(Engine):
         return self._build(segment, refittable=False)
 
     def rebuild(self, plan: bytes, segment: fx.GraphModule) -> bytes:
-        return self._build(segment, refittable=not _has_users_converter(segment))
+        if not _has_users_converter(segment):
+            with contextlib.suppress(EngineError):  # Some layers need weights that are built in.
+                return self._build(segment, refittable=True)
+        return self.build(segment)
 
     def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
         pairs = zip(ir.constants(old), ir.constants(new), strict=True)

@@ -123,6 +123,10 @@ def _refitted(engine: Any, weights: dict[str, torch.Tensor], net: Network, error
         if not refitter.set_named_weights(name, values, place):
             raise failure("take a weight", errors)
     torch.cuda.current_stream().synchronize()
-    if not refitter.refit_cuda_engine() or (plan := engine.serialize()) is None:
+    config = engine.create_serialization_config()
+    config.clear_flag(trt.SerializationFlag.EXCLUDE_WEIGHTS)
+    if hasattr(trt.SerializationFlag, "INCLUDE_REFIT"):
+        config.set_flag(trt.SerializationFlag.INCLUDE_REFIT)
+    if not refitter.refit_cuda_engine() or (plan := engine.serialize_with_config(config)) is None:
         raise failure("refit the engine", errors)
     return bytes(plan)

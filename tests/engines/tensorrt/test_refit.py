@@ -61,6 +61,15 @@ def test_a_value_that_is_built_in_changes_every_name(changed):
     assert offered(graph()).keys().isdisjoint(offered(graph(**changed)))
 
 
+def test_a_network_that_cannot_be_built_refittable_is_built_plain(monkeypatch):
+    def refuse(net):
+        raise EngineError("TensorRT refused")
+
+    monkeypatch.setattr(RefittableNetwork, "mark_weights", refuse)
+    segment = graph_of(F.linear, torch.randn(2, 16), constants=[weight := torch.randn(1, 16)])
+    assert len(engine_for().rebuild(b"plan", segment)) > weight.nbytes
+
+
 def test_unchanged_weights_keep_the_plan_and_a_users_converter_is_not_trusted(monkeypatch):
     old, relu = graph(), registry.find(torch.ops.aten.relu.default)
     assert engine_for().refit(b"plan", old, old) == b"plan"
