@@ -36,6 +36,7 @@ class Source:
         self.reads = ReadSet()
         self._variants: list[nn.Module] = []
         self._written: dict[int, torch.Tensor] = {}
+        self._repeating = False
         self._offloaded: list[tuple[Callable[[Any], None], torch.Tensor, torch.device]] = []
 
     @staticmethod
@@ -72,7 +73,7 @@ class Source:
     def snapshot(self, part: nn.Module | None = None) -> Snapshot:
         """The state now, of the whole model or of one submodule."""
         roots = [self.module, *self._variants] if part is None else [part]
-        return Snapshot(roots, self._written)
+        return Snapshot(roots, self._written, self._repeating)
 
     @contextlib.contextmanager
     def preserved(self, part: nn.Module | None = None) -> Iterator[Snapshot]:
@@ -83,6 +84,15 @@ class Source:
                 yield snapshot
         finally:
             self._written.update({id(tensor): tensor for tensor in snapshot.restore()})
+
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        """For calls that have run under `preserved` before, which has shown what weights they write."""
+        self._repeating = True
+        try:
+            yield
+        finally:
+            self._repeating = False
 
     def offload(self, keep: Iterable[torch.Tensor] = ()) -> None:
         """Give the model host copies of its weights, except those in `keep`. No tensor is changed."""

@@ -34,10 +34,13 @@ class _Generator(NamedTuple):
 class Snapshot:
     """The state of `roots` now, and of this thread's private generators (see `preserved_generators`).
 
-    Tensors whose id is in `written` are backed up whatever their size.
+    Tensors whose id is in `written` are backed up whatever their size, and with `only_written` no other
+    weight is.
     """
 
-    def __init__(self, roots: Sequence[Any], written: Collection[int] = ()) -> None:
+    def __init__(
+        self, roots: Sequence[Any], written: Collection[int] = (), only_written: bool = False
+    ) -> None:
         self._holders: list[tuple[str, Any, Any]] = []
         own = own_generators()
         self._torch_rng = own.torch_states()
@@ -61,7 +64,7 @@ class Snapshot:
         for name in shared:
             read = _SHARED[name][1]
             self._generators.append(_Generator(name, read, lambda state: None, read()))
-        self._tensors = list(_back_up(tensors.values(), written))
+        self._tensors = list(_back_up(tensors.values(), written, 0 if only_written else _PARAMETER_BUDGET))
         self._batches = _batches(self._tensors)
 
     def python_changes(self) -> dict[str, Any]:
@@ -197,9 +200,8 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _back_up(
-    tensors: Collection[tuple[str, torch.Tensor]], written: Collection[int]
+    tensors: Collection[tuple[str, torch.Tensor]], written: Collection[int], budget: int
 ) -> Iterator[_SavedTensor]:
-    budget = _PARAMETER_BUDGET
     for path, tensor in sorted((one for one in tensors if is_dense(one[1])), key=lambda one: one[1].nbytes):
         is_weight = id(tensor) not in written and (
             isinstance(tensor, torch.nn.Parameter) or path.endswith("weight")

@@ -279,7 +279,9 @@ class _Job:
             module._warm_up(calls)
         if timed and calls:
             self.stage("timing")
-            speedup.measure(module, self.source.module, calls[-1])
+            is_graph = module._compiled.shell is None  # A shell may take another branch on a later call.
+            with self.source.repeating() if is_graph else contextlib.nullcontext():
+                speedup.measure(module, self.source.module, calls[-1])
         module.stats.reset_calls()
         module.report.cuda_graph = _describe_replay(module)
         module._compiled.offload()
