@@ -11,17 +11,19 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.engines.tensorrt.precision import nearest_tf32
 from porosx.engines.triton.kernels.attention import MAX_HEAD
 from porosx.engines.triton.kernels.cache import Update
 from porosx.engines.triton.kernels.decode_attention import DecodeAttention, OpenSpans
 from porosx.engines.triton.kernels.epilogue import Epilogue
-from porosx.engines.triton.kernels.gemv import MAX_DEPTH, MAX_ROWS, MAX_WEIGHTS, Gemv
+from porosx.engines.triton.kernels.gemv import MAX_DEPTH, MAX_WEIGHTS, Gemv
 from porosx.engines.triton.patterns import (
     LINEARS,
     add_fused,
     as_floats,
     erase_unused,
     fake,
+    has_few_rows,
     is_constant_or_none,
     is_float,
     only_user,
@@ -29,7 +31,7 @@ from porosx.engines.triton.patterns import (
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of, program_of
 from porosx.engines.triton.prologues import prologue_of
-from porosx.engines.triton.symbolic import always, largest, varies
+from porosx.engines.triton.symbolic import always, varies
 from porosx.ir.quantization import LINEAR, rounding_of
 from porosx.passes.editing import PERMUTES, aten, permutation, source
 
@@ -39,7 +41,7 @@ _MAX_GROUP = 128
 def decodes(graph: fx.GraphModule) -> bool:
     """Whether it appends to a cache, or attends with one query, and all its linear layers have few rows."""
     calls = list(ir.calls(graph))
-    few = all(_rows_of(node) <= MAX_ROWS for node in calls if node.target in LINEARS)
+    few = all(has_few_rows(node) for node in calls if node.target in LINEARS)
     return few and (bool(updates(graph)) or any(map(_has_one_query, calls)))
 
 
@@ -52,10 +54,6 @@ def fuse_decoding(graph: fx.GraphModule) -> None:
             fuser.linear(node)
         elif _has_one_query(node):
             fuser.attention(node)
-
-
-def _rows_of(node: fx.Node) -> int:
-    return largest(math.prod(fake(node).shape[:-1]))
 
 
 def _is_thin_linear(node: fx.Node) -> bool:
@@ -115,7 +113,7 @@ class _Fuser:
         ]
         bias = torch.cat(biases) if any(one["bias"] for one in given) else None
         settings = (
-            list(map(_weight, layers)),
+            [nearest_tf32(one) if one.dtype == torch.float32 else one for one in map(_weight, layers)],
             torch.cat(scales) if scales else None,
             bias,
             prologue,

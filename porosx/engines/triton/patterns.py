@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import fx
 from porosx import ir
 from porosx.engines.triton.kernels.attention import MAX_HEAD
 from porosx.engines.triton.kernels.depthwise import ConvGeometry
+from porosx.engines.triton.kernels.gemv import MAX_ROWS
 from porosx.engines.triton.kernels.pointwise import FLOATS, is_addressable
-from porosx.engines.triton.symbolic import varies
+from porosx.engines.triton.symbolic import largest, varies
 from porosx.ir.donation import is_update_of
 from porosx.ir.quantization import LINEAR
 from porosx.passes.editing import aten, names, source
@@ -77,6 +79,10 @@ def is_layout_op(node: fx.Node) -> bool:
         return False
     given = ir.arguments(node)
     return not given.get("value") and given.get("mode", "constant") == "constant"
+
+
+def has_few_rows(node: fx.Node) -> bool:
+    return largest(math.prod(fake(node).shape[:-1])) <= MAX_ROWS
 
 
 def has_attention_kernel(node: fx.Node, widest: float = MAX_HEAD) -> bool:

@@ -144,8 +144,7 @@ def prologue_of(
     indices = [[*["row"] * (fake(one).ndim - 1), "column"] if is_float(one) else ["0"] for one in values]
     for widest in (columns, 0):
         nodes = _group(values, readers, widest)
-        inputs = [*values, *(used for node in nodes for used in node.all_input_nodes)]
-        sources = list(dict.fromkeys(one for one in inputs if one not in nodes))
+        sources = _sources(values, nodes)
         copies = indexing.copies_of(nodes, sources)
         prologue = Prologue([copies[one] for one in sources], [copies[one] for one in values], columns)
         try:
@@ -156,6 +155,14 @@ def prologue_of(
     sources = list(dict.fromkeys(values))
     copies = indexing.copies_of([], sources)
     return Prologue(list(copies.values()), [copies[one] for one in values], columns), sources
+
+
+def _sources(values: Sequence[fx.Node], nodes: Collection[fx.Node]) -> list[fx.Node]:
+    """In an order that does not depend on the rest of the graph, so that like layers share a kernel."""
+    found = list(dict.fromkeys(values))
+    for node in found:
+        found += [used for used in node.all_input_nodes if node in nodes and used not in found]
+    return [one for one in found if one not in nodes]
 
 
 def _group(values: Sequence[fx.Node], readers: Collection[fx.Node], columns: int) -> list[fx.Node]:

@@ -17,6 +17,7 @@ from porosx.engines.triton.patterns import (
     constant_weights,
     fake,
     geometry_of,
+    has_few_rows,
     is_constant_or_none,
     is_float,
     only_user,
@@ -86,6 +87,8 @@ def _keep_rows(graph: fx.GraphModule, node: fx.Node) -> None:
     given = ir.arguments(node)
     (x, *rest), bias = given.values(), given["bias"]
     if fake(given["weight"]).ndim != 2 or (bias is not None and fake(bias).ndim > 1) or not is_float(node):
+        return
+    if has_few_rows(node) and sum(user.target in LINEARS for user in x.users) > 1:  # They share a kernel.
         return
     last, filters, views = node, fake(node).shape[-1], []
     while (user := only_user(last)) and (_permutes_rows(user) or _reshapes_rows(user, filters)):

@@ -82,10 +82,11 @@ def _affine(scale: Pointer, bias: Pointer, n: Block, real: Block) -> tuple[Block
 
 @triton.jit
 def _filters(
-    weight: Pointer, n: Block, count: Block, k: Block, depth: tl.constexpr, vec: tl.constexpr
-) -> Block:
+    weight: Pointer, n: Block, count: Block, k: Block, depth: tl.constexpr, vec: tl.constexpr,
+    evict: tl.constexpr,
+) -> Block:  # fmt: skip
     offset = tl.max_contiguous(n[:, None] * depth + k, [1, vec])
-    return tl.load(weight + offset, (n[:, None] < count) & (k < depth), 0.0)
+    return tl.load(weight + offset, (n[:, None] < count) & (k < depth), 0.0, eviction_policy=evict)
 
 
 @kernel
@@ -94,17 +95,17 @@ def _gemv(
     paired: tl.constexpr, scale: Pointer, bias: Pointer, depth: tl.constexpr,
     sources: Blocks, prologue: tl.constexpr, operands: Blocks, epilogue: tl.constexpr,
     tile_n: tl.constexpr, tile_k: tl.constexpr, steps: tl.constexpr, vec: tl.constexpr, early: tl.constexpr,
-    hopper: tl.constexpr,
+    evict: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row. A program has `steps` times `tile_n` whole filters, the first of them before it waits."""
     if early:
         start_next(hopper)
     weight, first, count, before = _locate(tl.program_id(0), w0, w1, w2, n0, n1, n2, tile_n * steps)
     n, k = first + tl.arange(0, tile_n), tl.arange(0, tile_k)[None, :]
-    w = _filters(weight, n, count, k, depth, vec)
+    w = _filters(weight, n, count, k, depth, vec, evict)
     factor, shift = _affine(scale, bias, before + n, n < count)
     if paired:
-        u = _filters(w1, n, count, k, depth, vec)
+        u = _filters(w1, n, count, k, depth, vec, evict)
         u_factor, u_shift = _affine(scale, bias, n0 + n, n < count)
     x = tl.where(k < depth, prologue(sources, k, k < depth, hopper), 0.0)
     for step in tl.static_range(steps):
@@ -115,10 +116,10 @@ def _gemv(
             other = tl.sum(_widened(u, hopper) * x, 1) * u_factor + u_shift
         if step + 1 < steps:
             n += tile_n
-            w = _filters(weight, n, count, k, depth, vec)
+            w = _filters(weight, n, count, k, depth, vec, evict)
             factor, shift = _affine(scale, bias, before + n, n < count)
             if paired:
-                u = _filters(w1, n, count, k, depth, vec)
+                u = _filters(w1, n, count, k, depth, vec, evict)
                 u_factor, u_shift = _affine(scale, bias, n0 + n, n < count)
         if paired:
             epilogue("store", (result, other), extras, operands, 0, column, real, real, 0, hopper)
@@ -182,6 +183,7 @@ class _ForOneRow(NamedTuple):
     steps: int
     vec: int
     early: bool
+    evict: str
 
 
 class _ForRows(NamedTuple):
@@ -196,7 +198,7 @@ def _for_one_row(filters: int, depth: int, itemsize: int, matrices: int, target:
     """Nothing is timed: alone a layer's weights stay in the L2 cache, which says little of a whole step."""
     row = triton.next_power_of_2(depth) * itemsize * matrices
     tile = max(1, min(16, 16384 // row))
-    return _ForOneRow(tile, max(4, min(16, tile * row // 4096)), 1, 8, False)
+    return _ForOneRow(tile, max(4, min(16, tile * row // 4096)), 1, 8, False, "")
 
 
 def _for_rows(filters: int, depth: int, itemsize: int, matrices: int, target: Target) -> _ForRows:
@@ -246,6 +248,7 @@ class Gemv(FusedOp):
                 tile.steps,
                 math.gcd(tile.vec, depth),
                 tile.early,
+                tile.evict,
             )
             recorder.launch(_gemv, tiles(tile.filters * tile.steps), *args, warps=tile.warps)
 
