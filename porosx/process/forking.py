@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -9,6 +10,8 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
+
+import torch
 
 T = TypeVar("T")
 
@@ -69,7 +72,16 @@ class PerProcess(Generic[T]):
                 self._value = None
 
 
+def _abandon_torchs_pool() -> None:
+    """At exit torch would join the parent's threads, which crashes once the C library has freed their stacks.
+
+    OpenVINO's threads lead it to. Setting the count makes torch leak the parent's pool instead.
+    """
+    torch.set_num_threads(torch.get_num_threads())
+
+
 def _after_fork() -> None:
+    atexit.register(_abandon_torchs_pool)
     for held in _locks:
         if not getattr(held, "_is_owned", bool)():
             held._at_fork_reinit()

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 PROGRAM = """
-import gc, os, signal, sys, threading, torch, porosx
+import gc, io, os, signal, sys, threading, torch, porosx
 
 def in_child(work):
     if not (child := os.fork()):
@@ -29,6 +29,10 @@ def call_and_delete():
     call()
     delete()
 
+def load():
+    modules.append(porosx.load(io.BytesIO(saved)))
+    call()
+
 def compile_again():
     assert gc.get_threshold() == thresholds
     modules.append(porosx.compile(model, x, porosx.PorosOptions(cache_dir=None)))
@@ -46,8 +50,9 @@ model, x = torch.nn.Linear(64, 64).eval().requires_grad_(False), torch.randn(32,
 expected, thresholds = model(x), gc.get_threshold()
 modules = [porosx.compile(model, x, porosx.PorosOptions(engine=name)) for name in sys.argv[1:]]
 call()
+saved = modules[-1].save_to_buffer()
 torch.set_num_threads(1)  # torch's own OpenMP threads do not survive a fork.
-for work in (nothing, delete, call_and_delete):
+for work in (nothing, delete, call_and_delete, load):
     in_child(work)
 tracing, forked = threading.Event(), threading.Event()
 threading.Thread(target=porosx.explain, args=(Waiting().eval(), x), daemon=True).start()
