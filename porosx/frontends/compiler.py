@@ -59,6 +59,14 @@ def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> Por
     return module
 
 
+def compile_part(source: Source, examples: Examples, options: PorosOptions) -> PorosModule:
+    """For a caller that runs the programs in its own way, so that they are neither warmed up nor timed."""
+    with compile_lock:
+        module = _compile_torch(source, examples, options, serving=False)
+    publish(module.report, options)
+    return module
+
+
 def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Report:
     """The report that `compile` would give if every engine built and matched. Nothing is built."""
     options = checked_options(options)
@@ -77,10 +85,10 @@ def explain(model: Any, inputs: Any, options: PorosOptions | None = None) -> Rep
     return report
 
 
-def _compile_torch(model: Any, inputs: Any, options: PorosOptions) -> PorosModule:
+def _compile_torch(model: Any, inputs: Any, options: PorosOptions, *, serving: bool = True) -> PorosModule:
     with keeping_young() as collect:
         with _compiling(model, inputs, options, building=True) as job:
-            module = job.compile()
+            module = job.compile(serving)
         if job.device.type == "cuda":
             del job
             collect()  # FX graphs are full of cycles, and these hold copies of the weights.
@@ -215,7 +223,7 @@ class _Job:
         with quiet(), source.preserved(), torch.jit.optimized_execution(False), source.reads.recording():
             return call.run(source.module)
 
-    def compile(self) -> PorosModule:
+    def compile(self, serving: bool) -> PorosModule:
         model_cache = None
         if self.cache and not isinstance(self.engine, str) and not self.options.quantize:
             model_cache = ModelCache.of(self.cache, self.source, self.inputs, self.engine)
@@ -226,11 +234,11 @@ class _Job:
             calls = concrete_calls(self.inputs, self.binder, signatures, self.device, self._run_original)
             module._compiled.statistics = self._statistics(signatures, calls)
             floats = [call for call in calls[-1:] if all(t.is_floating_point() for t in call.flatten()[0])]
-            self._make_ready(module, [call.map(self._place) for call in floats], timed=False)
+            self._make_ready(module, [call.map(self._place) for call in floats if serving], timed=False)
             self._warn(module.report, [])
             return module
         module, failures = self._build()
-        self._make_ready(module, [group.calls[-1] for group in self.groups], timed=True)
+        self._make_ready(module, [group.calls[-1] for group in self.groups if serving], timed=True)
         self._warn(module.report, failures)
         if model_cache and module.report.coverage and not failures:
             model_cache.put(module._bundle)

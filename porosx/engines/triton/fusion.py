@@ -28,6 +28,7 @@ from porosx.engines.triton.kernels.reductions import GlobalAvgPool, GroupStatist
 from porosx.engines.triton.kernels.resize import Resize, Taps
 from porosx.engines.triton.padding import skip_padding
 from porosx.engines.triton.patterns import (
+    LINEARS,
     RESIZES,
     add_fused,
     as_floats,
@@ -61,6 +62,7 @@ from porosx.process import quiet
 _CONVOLUTIONS = names("conv1d conv2d conv3d convolution _convolution")
 _ON_ROWS = names("linear embedding scaled_dot_product_attention")
 _MAX_GROUP = 4096
+_PROMPT_ROWS = (64, 512)
 
 
 @quiet()  # FX warns of symbolic sizes among a node's arguments.
@@ -77,7 +79,9 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
     rewrite(graph)
     if decodes(graph):
         fuse_decoding(graph)
-    elif not updates(graph):  # Prefill and decode share their weights, which merging would copy.
+    elif updates(graph):  # Prefill and decode share their weights, which merging would copy.
+        _mark_prefill(graph)
+    else:
         merge_parallel_linears(graph)
     fuser = _Fuser(graph)
     stages = [(fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1), (fuser.concats, -1)]
@@ -93,6 +97,14 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
                 with contextlib.suppress(VariesError):
                     rules(node)
     return graph
+
+
+def _mark_prefill(graph: fx.GraphModule) -> None:
+    """A prompt runs once for many tokens, so timing its tiles would cost far more than it could save."""
+    graph.meta["untimed"] = True
+    first = next((node for node in ir.calls(graph) if node.target in LINEARS), None)
+    if first and varies(rows := math.prod(fake(first).shape[:-1])):
+        graph.meta["sizes"].rows, graph.meta["sizes"].usual_rows = rows.node.expr, _PROMPT_ROWS
 
 
 class _Fuser:

@@ -276,7 +276,7 @@ def assemble(
     if formulas:
         shapes = [list(map(view, one.shape)) for one in schedule.inputs]
         places = [view(one) if storage(one) in {*lifetimes, *numbers} else None for one in schedule.inputs]
-        measured = [] if formulas.sizes.rows is None else [str(formulas.sizes.rows)]
+        measured = [] if formulas.sizes.rows is None else list(map(str, formulas.sizes.measured))
         volumes = [formulas.sizes.volume(point) for point in recorder.points]
         placed = [[offsets[key], *lifetimes[key][:2], formulas.extent(nbytes[key])] for key in blocks]
         domain = (formulas.symbols(schedule.inputs), list(formulas.places), shapes, places, volumes, measured)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,7 +50,9 @@ class RangeEnv(ShapeEnv):
         self.table = torch.empty(MAX_TERMS + 4 * MAX_ADDRESSES, dtype=torch.int32, device="meta")
         """The terms, and then 16 bytes for the address of each buffer that is the caller's."""
         self.rows: sympy.Expr | None = None
-        """Of a step of decoding. Its kernels are chosen by this alone: for one row, or for several."""
+        """Of a step over a cache, whose kernels are chosen by this alone: a symbol, or a product of some."""
+        self.usual_rows: Sequence[int] = (1, 2)
+        """The numbers of them that kernels are chosen for."""
         self.bounds: dict[sympy.Symbol, sympy.Expr] = {}
         """The host takes a size that only the GPU knows to be its bound."""
         self.ratios = torch.tensor([[0, 1]] * MAX_TERMS, dtype=torch.int32, device="cpu")
@@ -98,9 +100,11 @@ class RangeEnv(ShapeEnv):
     def tuning_points(self) -> list[Point]:
         """The optimum, and shapes with a sixteenth to sixteen times its volume where the range has them."""
         if self.rows is not None:
-            usual = {name: one.opt for name, one in self.given.items()}
-            low, _, high = self.ranges[self.rows]
-            return [usual | {self.rows: rows} for rows in dict.fromkeys([low, min(max(low, 2), high)])]
+            *others, longest = sorted(self.measured, key=lambda name: self.ranges[name].max)
+            usual = {name: one.min if name in others else one.opt for name, one in self.given.items()}
+            low, _, high = self.ranges[longest]
+            counts = dict.fromkeys(min(max(low, rows), high) for rows in self.usual_rows)
+            return [self._half_padded(usual | {longest: count}) for count in counts]
         points: list[Point] = []
         for scale in (1, 4, 1 / 4, 16, 1 / 16):
             growth = scale ** (1 / len(self.given))
@@ -108,12 +112,19 @@ class RangeEnv(ShapeEnv):
                 name: min(max(round(one.opt * growth), one.min), one.max) for name, one in self.given.items()
             }
             if all(not 0.5 < self.volume(point) / self.volume(old) < 2 for old in points):
-                halves = {name: int(evaluate(bound, point) + 1) // 2 for name, bound in self.bounds.items()}
-                points.append(point | halves)
+                points.append(self._half_padded(point))
         return points
 
+    def _half_padded(self, point: Point) -> Point:
+        return point | {name: int(evaluate(bound, point) + 1) // 2 for name, bound in self.bounds.items()}
+
+    @property
+    def measured(self) -> list[sympy.Symbol]:
+        """The symbols whose product chooses among the tuning points."""
+        return [one for one in self.given if self.rows is None or one in self.rows.free_symbols]
+
     def volume(self, point: Point) -> int:
-        return math.prod(point[symbol] for symbol in (self.given if self.rows is None else [self.rows]))
+        return math.prod(point[symbol] for symbol in self.measured)
 
     def evaluate_sym_node(
         self, sym_node: Any, size_oblivious: bool = False, fallback_value: Any = None

@@ -32,11 +32,13 @@ def build(
     compiler: KernelCompiler | None = None,
     old: Plan | None = None,
 ) -> Plan:
-    """The plan of a fused graph. Without a GPU nothing is timed, and each layer takes the first that fits.
+    """The plan of a fused graph. If `untimed`, or without a GPU, each layer takes the first that fits.
 
     Only what differs from the `old` plan is tuned and compiled.
     """
     rankings, earlier = _rankings.setdefault((device, target), {}), old.choices if old else {}
+    if untimed := graph.meta.get("untimed"):
+        rankings = {}
     compiler = compiler or KernelCompiler(target, old.kernels if old else ())
     sizes = graph.meta.get("sizes")
     terms, ratios = (dict(sizes.terms), sizes.ratios.clone()) if sizes else ({}, torch.empty(0))
@@ -47,7 +49,8 @@ def build(
         recorder = Recorder(target, device, choices, sizes)
         schedule = planner.record(graph, recorder)
         if recorder.untuned:  # A choice may change a layout, and with it a later problem.
-            rankings |= _rank(recorder, compiler)
+            offered = {problem: list(candidates) for problem, candidates in recorder.untuned.items()}
+            rankings |= offered if untimed or device.type != "cuda" else _rank(recorder, compiler)
             continue
         compiled = compiler.compile(one for one in recorder.work if isinstance(one, Launch))
         failed = {one.choice: reason for one, reason in compiled.items() if isinstance(reason, str)}
@@ -69,8 +72,6 @@ def _usable(compiled: dict[Launch, Kernel | str]) -> dict[Launch, Kernel]:
 
 
 def _rank(recorder: Recorder, compiler: KernelCompiler) -> dict[Hashable, list[Hashable]]:
-    if recorder.device.type != "cuda":
-        return {problem: list(candidates) for problem, candidates in recorder.untuned.items()}
     everything = (
         one for candidates in recorder.untuned.values() for work in candidates.values() for one in work
     )

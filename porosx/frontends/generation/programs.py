@@ -129,7 +129,7 @@ class Programs:
         source = _Borrowed(module, f"{self._source.name}'s {name}")
         if only_plan:
             return compiler.explain(source, examples, options)
-        part = compiler.compile(source, examples, options)
+        part = compiler.compile_part(source, examples, options)
         for program in part._compiled.programs:
             program.trace = None  # New weights build it anew.
         others = [

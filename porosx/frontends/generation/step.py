@@ -82,6 +82,17 @@ class _Layer(DynamicLayer):
         return self._length
 
 
+class _Kept(DynamicLayer):
+    """Is written once. `DynamicLayer` would copy the tensors, by joining them to empty ones."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.is_initialized:
+            return super().update(key_states, value_states, *args, **kwargs)
+        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
+        self.keys, self.values = key_states, value_states
+        return key_states, value_states
+
+
 def _cache_of(layers: list[Any]) -> DynamicCache:
     cache = DynamicCache()
     cache.layers = layers
@@ -153,6 +164,7 @@ class CrossAttentionCache(nn.Module):
 
     def forward(self, states: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        cache.cross_attention_cache.layer_class_to_replicate = _Kept
         tokens = states.new_zeros((states.shape[0], 1), dtype=torch.long)
         given = {self.names.tokens: tokens, self.names.cache: cache}
         self.model(**given, encoder_outputs=BaseModelOutput(states), use_cache=True, return_dict=True)
