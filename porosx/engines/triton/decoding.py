@@ -142,8 +142,9 @@ class _Fuser:
         values, caches, mask = [given["query"]], [given["key"], given["value"]], given["attn_mask"]
         (batch, heads, _, size), keys = fake(node).shape, fake(caches[0]).shape[2]
         (writes, order), readers = self._appends(node, caches), [node]
+        row, positions = prologue_of([writes[0].args[2]], [], size) if writes else (None, [])
         if writes:
-            values += [*(one.args[3] for one in writes), writes[0].args[2]]
+            values += [one.args[3] for one in writes]
             caches, readers = list(map(source, writes)), [node, *writes]
         prologue, sources = prologue_of(values, readers, size)
         shape = (batch, heads, 1, keys)
@@ -151,11 +152,12 @@ class _Fuser:
             self._spans[key] = self._add(node, OpenSpans(Epilogue(torch.int32), shape), [mask], None)
         spans: Any = self._spans[key]
         scale = size**-0.5 if given["scale"] is None else given["scale"]
-        op = DecodeAttention(Epilogue(fake(node).dtype), scale, heads, prologue, spans.target.readers, order)
+        settings = (spans.target.readers, all(map(_is_input, [*caches, *positions])), order, row)
+        op = DecodeAttention(Epilogue(fake(node).dtype), scale, heads, prologue, *settings)
         spans.target.readers += 1
         with ir.fake_mode(self._module):
             spans.meta["val"] = fake(node).new_empty([spans.target.size], dtype=torch.int32)
-        fused = self._add(node, op, [*caches, mask, spans, *sources], fake(node))
+        fused = self._add(node, op, [*caches, mask, spans, *sources, *positions], fake(node))
         for write in writes:
             updated = self._add(node, Update(op.epilogue), [source(write), fused], fake(write))
             write.replace_all_uses_with(updated)
@@ -183,6 +185,10 @@ class _Fuser:
             orders[0] == orders[1] and writes[0] is not writes[1] and writes[0].args[2] is writes[1].args[2]
         )
         return (writes, orders[0]) if alike else ([], [])
+
+
+def _is_input(node: fx.Node) -> bool:
+    return _is_input(source(node)) if ir.op_name(node) in PERMUTES else node.op != "call_function"
 
 
 def _weight(layer: fx.Node) -> torch.Tensor:

@@ -103,15 +103,19 @@ class Prologue(NamedTuple):
         tensors: Sequence[torch.Tensor],
         variables: Sequence[str],
         indices: Sequence[Index],
+        waits: bool = True,
     ) -> tuple[Any, Any]:
-        """A kernel's `operands` and `prologue`. Each index is in terms of `variables` and `column`."""
+        """A kernel's `operands` and `prologue`. Each index is in terms of `variables` and `column`.
+
+        Unless it `waits`, no kernel that may still be running can have written the tensors.
+        """
         out, results = self.write(tensors, indices)
         varying = [at for at, one in enumerate(tensors) if storage(one) not in recorder.constants]
         late, needed = {f"operands{at}" for at in varying}, set(results)
         uses = {name: _names(text.replace("operands[", "operands")) for text, name in out.lines.items()}
         for name in reversed(uses):
             needed |= uses[name] if name in needed else set()
-        stages: list[list[str]] = [[], ["wait_for_inputs(hopper)"], []]
+        stages: list[list[str]] = [[], ["wait_for_inputs(hopper)"] * waits, []]
         computed: set[str] = set()
         for text, name in out.lines.items():
             if name in needed:  # Each load is issued before anything waits for another.
@@ -119,6 +123,8 @@ class Prologue(NamedTuple):
                 stage = 0 if not uses[name] & late else 1 if is_load else 2
                 late |= {name} if stage else set()
                 computed |= {name} if stage else set()
+                if text.startswith("tl.load") and not waits:  # The L1 cache may hold an earlier step's.
+                    text = text.removesuffix(")") + ', cache_modifier=".cg")'
                 stages[stage].append(f"{name} = {text}")
         lines = [line for stage in stages for line in stage]
         sizes = size_loads(" ".join(lines), f"operands[{len(tensors)}]", early=True)

@@ -22,7 +22,6 @@ from porosx.engines.triton.kernels.common import (
     Size,
     as_factor,
     kernel,
-    prefetch_lines,
     start_next,
     wait_for_inputs,
 )
@@ -42,12 +41,16 @@ def _open_spans(
     mask: Pointer, table: Pointer, heads: Size, mask_batch: Size, mask_head: Size, mask_column: Size,
     keys: Size, spans: Size, size: Size, least: tl.constexpr, tile: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A bias of `least` closes a key, unless it closes all. The rest of the table is set to 0."""
+    """The first open key, the end of the last, and whether the mask changes any score between them.
+
+    A bias of `least` closes a key, unless it closes all. The rest of the table is set to 0.
+    """
     span, within = tl.program_id(0), tl.arange(0, tile)
     wait_for_inputs(hopper)
-    for start in range(2 * spans + span * tile, size, spans * tile):
+    for start in range(3 * spans + span * tile, size, spans * tile):
         tl.store(table + start + within, 0, start + within < size)
     first, last = tl.full((tile,), 2**30, tl.int32), tl.zeros((tile,), tl.int32)
+    unchanged = tl.zeros((tile,), tl.int32)
     if mask is not None:
         mask += span // heads * mask_batch + span % heads * mask_head
         for start in range(0, keys, tile):
@@ -55,35 +58,45 @@ def _open_spans(
             given = tl.load(mask + key * mask_column, key < keys, 0)
             is_open = (key < keys) & (given != 0 if least is None else ~(given.to(tl.float32) <= least))
             first, last = tl.minimum(first, tl.where(is_open, key, 2**30)), tl.where(is_open, key + 1, last)
+            unchanged += is_open if least is None else is_open & (given == 0)
     end = tl.max(last)
-    tl.store(table + 2 * span, tl.where(end > 0, tl.min(first), 0))
-    tl.store(table + 2 * span + 1, tl.where(end > 0, end, keys))
+    begin, end = tl.where(end > 0, tl.min(first), 0), tl.where(end > 0, end, keys)
+    tl.store(table + 3 * span, begin)
+    tl.store(table + 3 * span + 1, end)
+    tl.store(table + 3 * span + 2, tl.sum(unchanged) < end - begin)
+
+
+@kernel
+def _fence(table: Pointer, hopper: tl.constexpr) -> None:
+    """Later kernels start only once all earlier ones have ended, and so may read their results early."""
+    wait_for_inputs(hopper)
 
 
 @triton.jit
 def _share(
     spans: Pointer, head: Block, split: Block, splits: Block, per_head: tl.constexpr, least: tl.constexpr
-) -> tuple[Block, Block, Block]:
-    """The keys of one split, and how many splits have any."""
+) -> tuple[Block, Block, Block, Block]:
+    """The keys of one split, how many splits have any, and whether the mask must be read."""
     if per_head:
-        start = tl.min(tl.load(spans + 2 * head, cache_modifier=".cg"))
-        end = tl.max(tl.load(spans + 2 * head + 1, cache_modifier=".cg"))
+        start = tl.min(tl.load(spans + 3 * head, cache_modifier=".cg"))
+        end, uneven = tl.max(tl.load(spans + 3 * head + 1, cache_modifier=".cg")), tl.full((), 1, tl.int32)
     else:
         start, end = tl.load(spans, cache_modifier=".cg"), tl.load(spans + 1, cache_modifier=".cg")
-    used = tl.maximum(tl.minimum((end - start + least - 1) // least, splits), 1)
-    each = (end - start + used - 1) // used
-    return start + split * each, tl.minimum(start + (split + 1) * each, end), used
+        uneven = tl.load(spans + 2, cache_modifier=".cg")
+    each = tl.cdiv(tl.cdiv(end - start, splits), least) * least
+    used = tl.cdiv(end - start, each)
+    return start + split * each, tl.minimum(start + (split + 1) * each, end), used, uneven != 0
 
 
 @triton.jit
-def _masked(scores: Block, mask: Pointer, offset: Block, real: Block) -> Block:
+def _masked(scores: Block, mask: Pointer, offset: Block, real: Block, uneven: Block) -> Block:
     if mask is not None:
-        given = tl.load(mask + offset, real, 0)
         if mask.dtype.element_ty.is_floating():
-            bias = given.to(tl.float32)  # The least finite bias must stay finite when it is scaled.
+            bias = tl.load(mask + offset, real & uneven, 0).to(tl.float32)
+            # The least finite bias must stay finite when it is scaled.
             scores += tl.where((bias < -1e38) & (bias > -float("inf")), -1e38, bias) * 1.4426950408889634
         else:
-            real = real & (given != 0)
+            real = real & (tl.load(mask + offset, real & uneven, 1) != 0)
     return tl.where(real, scores, -float("inf"))
 
 
@@ -97,16 +110,22 @@ def _raised(top: Block, other: Block) -> tuple[Block, Block]:
 @kernel
 def _decode_attention(
     k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, arrivals: Pointer, partials: Pointer, out: Pointer,
-    sources: Blocks, prologue: tl.constexpr, appends: tl.constexpr, pairs: Size, splits: Size, keys: Size,
+    sources: Blocks, prologue: tl.constexpr, positions: Blocks, locate: tl.constexpr, given: tl.constexpr,
+    pairs: Size, splits: Size, keys: Size,
     k_batch: Size, k_head: Size, k_row: Size, v_batch: Size, v_head: Size, v_row: Size,
     mask_batch: Size, mask_head: Size, mask_column: Size, span_batch: Size, per_head: tl.constexpr,
     kv_heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr, scale: tl.constexpr,
     tile_g: tl.constexpr, tile_h: tl.constexpr, tile_d: tl.constexpr, tile_s: tl.constexpr,
     tile_k: tl.constexpr, least: tl.constexpr, early: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has the `group` queries of one head of keys. The last split to arrive merges them all."""
+    """A program has the `group` queries of one head of keys. The last split to arrive merges them all.
+
+    If the cache and the new row's place are `given` to the graph, only the query is waited for.
+    """
     if early:
         start_next(hopper)
+    if not given:
+        wait_for_inputs(hopper)
     dtype: tl.constexpr = k.dtype.element_ty
     pair, split = tl.program_id(0) % pairs, tl.program_id(0) // pairs
     batch, kv_head = pair // kv_heads, pair % kv_heads
@@ -114,48 +133,45 @@ def _decode_attention(
     head = kv_head * group + tl.minimum(g, group - 1)
     k += batch * k_batch + kv_head * k_head
     v += batch * v_batch + kv_head * v_head
-    spans += batch * span_batch
     mask_start = batch * mask_batch + head * mask_head if per_head else batch * mask_batch
-    if hopper:  # The spans may not be written yet, which can only spoil this hint.
-        start, end, used = _share(spans, head, split, splits, per_head, least)
-        if split < used:
-            near = tl.minimum(start + tl.arange(0, least)[:, None], end - 1)
-            near = tl.maximum(tl.minimum(near, keys - 1), 0)
-            line = tl.minimum(tl.arange(0, (tile_d + 63) // 64)[None, :] * 64, size - 1)
-            prefetch_lines(k + (near * k_row + line), hopper)
-            prefetch_lines(v + (near * v_row + line), hopper)
-    if appends:
-        query, new_k, new_v, place = prologue(sources, batch, head, kv_head, d, d < size, hopper)
-        new_k, new_v = tl.where(d < size, new_k, 0.0).to(dtype), tl.where(d < size, new_v, 0.0).to(dtype)
-        place = tl.where((place >= 0) & (place < keys), place, -1).to(tl.int32)
-    else:
-        query, place = prologue(sources, batch, head, kv_head, d, d < size, hopper), -1
-    start, end, used = _share(spans, head, split, splits, per_head, least)
+    start, end, used, uneven = _share(spans + batch * span_batch, head, split, splits, per_head, least)
+    place = -1
+    if locate is not None:
+        row = locate(positions, d, d < size, hopper)
+        place = tl.where((row >= 0) & (row < keys), row, -1).to(tl.int32)
     if split < used:
-        q = as_factor(tl.broadcast_to(tl.where(d < size, query, 0.0), (tile_h, tile_d)), dtype)
-        top = tl.full((tile_h, 1), -float("inf"), tl.float32)
-        total, acc = tl.zeros((tile_h, 1), tl.float32), tl.zeros((tile_h, tile_d), tl.float32)
+        q, acc = tl.zeros((tile_h, tile_d), dtype), tl.zeros((tile_h, tile_d), tl.float32)
+        top, total = tl.full((tile_h, 1), -float("inf"), tl.float32), tl.zeros((tile_h, 1), tl.float32)
         for k0 in range(start, end, tile_k):
             key = k0 + tl.arange(0, tile_k)
             real = (key < end) & (key != place)
             present = real[:, None] & (d < size)
-            old_k = tl.load(k + (key[:, None] * k_row + d), present, 0.0)
-            old_v = tl.load(v + (key[:, None] * v_row + d), present, 0.0)
+            old_k = tl.load(k + (key[:, None] * k_row + d), present, 0.0, cache_modifier=".cg")
+            old_v = tl.load(v + (key[:, None] * v_row + d), present, 0.0, cache_modifier=".cg")
+            if k0 == start:  # Inside the loop, so that its pipeline fills before the prologue waits.
+                if locate is None:
+                    query = prologue(sources, batch, head, kv_head, d, d < size, hopper)
+                else:
+                    query, new_k, new_v = prologue(sources, batch, head, kv_head, d, d < size, hopper)
+                q = as_factor(tl.broadcast_to(tl.where(d < size, query, 0.0), (tile_h, tile_d)), dtype)
+                if locate is not None:  # No program reads the new row from the cache.
+                    new_k, new_v = (
+                        tl.where(d < size, new_k, 0.0).to(dtype),
+                        tl.where(d < size, new_v, 0.0).to(dtype),
+                    )
+                    tl.store(k + (place * k_row + d), new_k, (split == 0) & (place >= 0) & (d < size))
+                    tl.store(v + (place * v_row + d), new_v, (split == 0) & (place >= 0) & (d < size))
+                    score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1)[:, None] * scale
+                    own = (place >= start) & (place < end)
+                    top = _masked(score, mask, mask_start + place * mask_column, own, uneven)
+                    total = tl.where(top == -float("inf"), 0.0, 1.0)
+                    acc = tl.where(top == -float("inf"), 0.0, new_v.to(tl.float32))
             scores = tl.dot(q, as_factor(old_k, dtype).T) * scale
-            scores = _masked(scores, mask, mask_start + key[None, :] * mask_column, real[None, :])
+            scores = _masked(scores, mask, mask_start + key[None, :] * mask_column, real[None, :], uneven)
             new_top, base = _raised(top, tl.max(scores, 1)[:, None])
             probs, rescale = tl.exp2(scores - base), tl.exp2(top - base)
             acc = tl.dot(as_factor(probs, dtype), as_factor(old_v, dtype), acc * rescale)
             total, top = total * rescale + tl.sum(probs, 1)[:, None], new_top
-        if appends:  # No program reads the new row from the cache.
-            own = (split == 0) & (place >= 0)
-            score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1)[:, None] * scale
-            score = _masked(score, mask, mask_start + place * mask_column, own)
-            tl.store(k + (place * k_row + d), new_k, own & (d < size))
-            tl.store(v + (place * v_row + d), new_v, own & (d < size))
-            new_top, base = _raised(top, score)
-            prob, rescale = tl.exp2(score - base), tl.exp2(top - base)
-            acc, total, top = acc * rescale + prob * new_v.to(tl.float32), total * rescale + prob, new_top
         if used == 1:
             acc *= tl.where(total == 0, 0.0, 1 / total)  # A query that sees no key gets zeros.
             tl.store(out + ((pair * group + g) * size + d), acc.to(dtype), (g < group) & (d < size))
@@ -217,7 +233,7 @@ class OpenSpans(FusedOp):
 
     @property
     def size(self) -> int:
-        return (2 + self.readers) * _aligned(math.prod(self.shape[:2]))
+        return (3 + self.readers) * _aligned(math.prod(self.shape[:2]))
 
     def __call__(
         self, recorder: Recorder, mask: torch.Tensor | None, out: torch.Tensor | None = None
@@ -229,6 +245,8 @@ class OpenSpans(FusedOp):
         tile = max(256, min(4096, triton.next_power_of_2(largest(keys))))
         sizes = (heads, *strides, keys, spans, len(table), least, tile)
         recorder.launch(_open_spans, spans, mask, table, *sizes, warps=min(8, tile // 256))
+        if recorder.target.is_hopper:
+            recorder.launch(_fence, 1, table, warps=1)
         return table
 
 
@@ -239,6 +257,7 @@ class _Tile(NamedTuple):
     warps: int
     stages: int
     early: bool
+    given: bool = True
 
 
 def _tile_for(width: int, itemsize: int, target: Target) -> _Tile:
@@ -248,15 +267,19 @@ def _tile_for(width: int, itemsize: int, target: Target) -> _Tile:
 
 @dataclass(eq=False)
 class DecodeAttention(FusedOp):
-    """Its prologue gives the query and, if it `appends`, the new key, the new value and their row."""
+    """Its prologue gives the query and, if it `appends`, the new key and the new value."""
 
     scale: float
     heads: int
     prologue: Prologue
     reader: int
     """Which reader of the spans it is."""
+    given: bool
+    """Whether the keys, the values and the operands of `row` are inputs of the graph."""
     appends: Sequence[int] = ()
     """The axes of the cache, in the order of attention's."""
+    row: Prologue | None = None
+    """Where it appends. Its operands follow the prologue's."""
 
     def __call__(
         self,
@@ -268,11 +291,16 @@ class DecodeAttention(FusedOp):
         *sources: torch.Tensor,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        indices = [["batch", "head", "0", "column"]]
+        indices, count = [["batch", "head", "0", "column"]], len(self.prologue.sources)
         if order := self.appends:
             k, v = k.permute(order), v.permute(order)
             new = [("batch", "kv_head", "0", "column")[order.index(axis)] for axis in range(4)]
-            indices += [new, new, ["0"]]
+            indices += [new, new]
+        prologue = self.prologue.bind(recorder, sources[:count], ["batch", "head", "kv_head"], indices)
+        locate = (
+            self.row.bind(recorder, sources[count:], [], [["0"]], waits=False) if self.row else [None] * 2
+        )
+        given = self.given and k.stride(3) == v.stride(3) == 1
         k, v = (one if one.stride(3) == 1 else dense(recorder, one) for one in (k, v))
         (batch, kv_heads, keys, size), target = k.shape, recorder.target
         group, pairs, shape = self.heads // kv_heads, batch * kv_heads, (batch, self.heads, 1, keys)
@@ -284,13 +312,13 @@ class DecodeAttention(FusedOp):
         partials = empty([max(largest(pairs), 2 * target.sm_count) * group * (tile_d + 4)], torch.float32)
         result, arrivals = (
             empty((*shape[:3], size), k.dtype),
-            table[(2 + self.reader) * _aligned(batch * self.heads) :],
+            table[(3 + self.reader) * _aligned(batch * self.heads) :],
         )
         recorder.launch(
             _decode_attention, pairs * splits, k, v, mask, table, arrivals, partials, result,
-            *self.prologue.bind(recorder, sources, ["batch", "head", "kv_head"], indices), bool(order),
+            *prologue, *locate, given and tile.given,
             pairs, splits, keys, *k.stride()[:3], *v.stride()[:3], *mask_strides,
-            0 if always(batches == 1) else 2 * heads, heads > 1,
+            0 if always(batches == 1) else 3 * heads, heads > 1,
             kv_heads, group, size, self.scale * math.log2(math.e),
             tile_g, max(16, tile_g), tile_d, max(1, min(16, 4096 // (tile_g * tile_d))),
             tile.keys, tile.least, tile.early, warps=tile.warps, stages=tile.stages,

@@ -95,7 +95,7 @@ def _gemv(
     paired: tl.constexpr, scale: Pointer, bias: Pointer, depth: tl.constexpr,
     sources: Blocks, prologue: tl.constexpr, operands: Blocks, epilogue: tl.constexpr,
     tile_n: tl.constexpr, tile_k: tl.constexpr, steps: tl.constexpr, vec: tl.constexpr, early: tl.constexpr,
-    evict: tl.constexpr, hopper: tl.constexpr,
+    evict: tl.constexpr, residual: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row. A program has `steps` times `tile_n` whole filters, the first of them before it waits."""
     if early:
@@ -107,10 +107,14 @@ def _gemv(
     if paired:
         u = _filters(w1, n, count, k, depth, vec, evict)
         u_factor, u_shift = _affine(scale, bias, n0 + n, n < count)
+    if residual:
+        wait_for_inputs(hopper)
+        extras = epilogue("load", None, None, operands, 0, before + n, n < count, n < count, 0, hopper)
     x = tl.where(k < depth, prologue(sources, k, k < depth, hopper), 0.0)
     for step in tl.static_range(steps):
         column, real = before + n, n < count
-        extras = epilogue("load", None, None, operands, 0, column, real, real, 0, hopper)
+        if step or not residual:
+            extras = epilogue("load", None, None, operands, 0, column, real, real, 0, hopper)
         result = tl.sum(_widened(w, hopper) * x, 1) * factor + shift
         if paired:
             other = tl.sum(_widened(u, hopper) * x, 1) * u_factor + u_shift
@@ -249,6 +253,7 @@ class Gemv(FusedOp):
                 math.gcd(tile.vec, depth),
                 tile.early,
                 tile.evict,
+                bool(extras),
             )
             recorder.launch(_gemv, tiles(tile.filters * tile.steps), *args, warps=tile.warps)
 
