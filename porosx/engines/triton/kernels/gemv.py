@@ -134,8 +134,10 @@ def _gemv(
 @kernel
 def _rows(
     sources: Blocks, prologue: tl.constexpr, out: Pointer, depth: tl.constexpr, tile_k: tl.constexpr,
-    hopper: tl.constexpr,
+    early: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
+    if early:
+        start_next(hopper)
     row, k = tl.program_id(0), tl.arange(0, tile_k)[None, :]
     x = prologue(sources, row, k, k < depth, hopper)
     tl.store(out + (row * depth + k), x.to(out.dtype.element_ty), k < depth)
@@ -147,9 +149,11 @@ def _thin_gemm(
     paired: tl.constexpr, scale: Pointer, bias: Pointer, depth: tl.constexpr,
     x: Pointer, rows: Size, row_step: Size, operands: Blocks, epilogue: tl.constexpr,
     tile_n: tl.constexpr, tile_k: tl.constexpr, split_k: tl.constexpr, ahead: tl.constexpr,
-    hopper: tl.constexpr,
+    early: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """All rows on tensor cores, each warp with its own part of the depth."""
+    if early:
+        start_next(hopper)
     weight, first, count, before = _locate(tl.program_id(0), w0, w1, w2, n0, n1, n2, tile_n)
     m, n = tl.arange(0, 16)[:, None], first + tl.arange(0, tile_n)[None, :]
     real, k_base = n < count, tl.arange(0, split_k)[:, None, None] * tile_k
@@ -196,6 +200,7 @@ class _ForRows(NamedTuple):
     warps: int
     stages: int
     ahead: int
+    early: bool = False
 
 
 def _for_one_row(filters: int, depth: int, itemsize: int, matrices: int, target: Target) -> _ForOneRow:
@@ -264,10 +269,21 @@ class Gemv(FusedOp):
                     recorder, sources, ["row"], [[*unravelled("row", shape), "column"]]
                 )
                 recorder.launch(
-                    _rows, rows, *prologue, x, depth, padded, warps=max(1, min(16, padded // 256))
+                    _rows, rows, *prologue, x, depth, padded, tile.early, warps=max(1, min(16, padded // 256))
                 )
             bound = self.epilogue.bind(tensors, 1)
-            args = (*layer, x, rows, x.stride(0), *bound, tile.filters, tile.depth, tile.warps, tile.ahead)
+            args = (
+                *layer,
+                x,
+                rows,
+                x.stride(0),
+                *bound,
+                tile.filters,
+                tile.depth,
+                tile.warps,
+                tile.ahead,
+                tile.early,
+            )
             recorder.launch(_thin_gemm, tiles(tile.filters), *args, warps=tile.warps, stages=tile.stages)
 
         def candidates() -> list[_ForOneRow | _ForRows]:
