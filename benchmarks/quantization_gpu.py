@@ -22,21 +22,23 @@ CASES = {
     "llama_prefill": WORKLOADS["llama_prefill"],
     "resnet50": (MODELS["resnet50"], 128),
 }
-FORMATS = ("fp16", "fp8", "int8")
+FORMATS = ("fp8", "int8")
 
 
 @torch.no_grad()
 def run(name: str, format: str, worker: pool.Worker) -> None:
     spec, batch = CASES[name]
-    model, start = spec.build("cuda"), worker.clock()
+    model, options = spec.build("cuda"), porosx.PorosOptions(engine="triton", use_fp16=True)
     example, *calls = (spec.inputs("cuda", seed, batch=batch) for seed in range(5))
-    data: Any = {} if format == "fp16" else {"quantize": format, "calibration": calls[1:], "tolerance": 1.0}
-    compiled = porosx.compile(model, [example], porosx.PorosOptions(engine="triton", use_fp16=True, **data))
+    wide, start = porosx.compile(model, [example], options), worker.clock()
+    options = options.replace(quantize=format, calibration=calls[1:], tolerance=1.0)
+    compiled = porosx.compile(model, [example], options)
     print(compiled.report)
     layers = sum(layer.format == format for layer in compiled.report.quantization)
     worker.record(compile_seconds=worker.clock() - start, layers=layers)
     with worker.alone():
-        worker.record(milliseconds=timing.measure(compiled, calls[:2], 0.3).milliseconds)
+        for label, module in (("fp16", wide), ("milliseconds", compiled)):
+            worker.record(**{label: timing.measure(module, calls[:2], 0.2).milliseconds})
     worker.record(error=accuracy.Reference(model, calls[:1]).error(compiled))
 
 
@@ -44,7 +46,7 @@ def markdown(results: dict[str, Any]) -> str:
     rows = []
     for name, found in results["cases"].items():
         for format, one in found.items():
-            taken, wide = one.get("milliseconds"), found.get("fp16", {}).get("milliseconds")
+            taken, wide = one.get("milliseconds"), one.get("fp16")
             figures = (taken, taken and wide and wide / taken, taken and 1e3 * CASES[name][1] / taken)
             figures += (one.get("layers"), one.get("compile_seconds"))
             cells = [command.number(figure, ".4g") for figure in figures]
@@ -56,7 +58,7 @@ def markdown(results: dict[str, Any]) -> str:
         "Against fp16",
         "Inputs a second",
         "8-bit layers",
-        "Compile, s",
+        "Compile beyond fp16's, s",
         "Error",
     ]
     return f"{results['machine']}\n\n{command.table(header, rows)}"

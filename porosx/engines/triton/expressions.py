@@ -164,30 +164,38 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Quantize:
-    """A node's target: whole steps of `scale`, or of a second operand, from `low` to `high`, plus `shift`."""
+    """A node's target: whole steps from `low` to `high`, plus `shift`.
+
+    The step is an operand and not a literal, so that layers share their kernels.
+    """
 
     dtype: torch.dtype
-    scale: float | None
     low: int
     high: int
     shift: int
 
-    def __call__(self, x: Any, step: Any = None) -> Expression:
-        steps = _op("tl.minimum(tl.maximum({}, {}), {})")(
-            _mul(x, 1 / self.scale if self.scale else _div(1, step)), self.low, self.high
-        )
+    def __call__(self, x: Any, step: Any) -> Expression:
         if self.dtype != torch.int8:
-            return _op("{}.to(tl.float8e4nv).to(tl.float32)")(steps)
-        return _sub(_add(steps, _NO_FRACTION), _NO_FRACTION - self.shift)
+            return _op("{}.to(tl.float8e4nv).to(tl.float32)")(self._steps(x, step))
+        return _sub(_add(self._steps(x, step), _NO_FRACTION), _NO_FRACTION - self.shift)
+
+    def stored(self, x: Any, step: Any) -> Expression:
+        """The same once it is cast to `dtype`, without a GPU's slow conversions."""
+        if self.dtype != torch.int8:
+            return self._steps(x, step)
+        bits = _op(f"{{}}.to(tl.int32, bitcast=True) + {self.shift}")
+        return bits(_add(self._steps(x, step), _NO_FRACTION))
+
+    def _steps(self, x: Any, step: Any) -> Expression:
+        return _op("tl.minimum(tl.maximum({}, {}), {})")(_mul(x, _div(1, step)), self.low, self.high)
 
 
 @dataclass(frozen=True)
 class Dequantize:
-    scale: float | None
     shift: int
 
-    def __call__(self, x: Any, step: Any = None) -> Expression:
-        return _mul(_sub(x, self.shift) if self.shift else x, self.scale or step)
+    def __call__(self, x: Any, step: Any) -> Expression:
+        return _mul(_sub(x, self.shift) if self.shift else x, step)
 
 
 def expression_of(node: fx.Node) -> Expression | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,11 +47,19 @@ from porosx.engines.triton.patterns import (
     is_float,
     is_layout_op,
     only_user,
+    pooling_window,
     updates,
     without_casts,
 )
-from porosx.engines.triton.pointwise_fusion import epilogue_of, group_ending_at, program_of
+from porosx.engines.triton.pointwise_fusion import (
+    Group,
+    epilogue_of,
+    group_ending_at,
+    norm_before,
+    program_of,
+)
 from porosx.engines.triton.quantized import lower_quantized
+from porosx.engines.triton.recorder import empty
 from porosx.engines.triton.rewrites import merge_parallel_linears, rewrite
 from porosx.engines.triton.symbolic import VariesError, over_range, varies
 from porosx.ir import aliasing, serialization
@@ -61,6 +70,7 @@ from porosx.process import quiet
 
 _CONVOLUTIONS = names("conv1d conv2d conv3d convolution _convolution")
 _ON_ROWS = names("linear embedding scaled_dot_product_attention")
+_VIEWS = names("reshape flatten unflatten squeeze unsqueeze permute transpose")
 _MAX_GROUP = 4096
 _PROMPT_ROWS = (64, 512)
 
@@ -112,9 +122,7 @@ class _Fuser:
         self._module, self._graph = graph, graph.graph
         self._left_to_layout: set[fx.Node] = set()
 
-    def _add(
-        self, before: fx.Node, op: FusedOp, operands: Sequence[Any], value: Any, **named: Any
-    ) -> fx.Node:
+    def _add(self, before: fx.Node, op: Any, operands: Sequence[Any], value: Any, **named: Any) -> fx.Node:
         with self._graph.inserting_before(before):
             return add_fused(self._graph, op, operands, value, **named)
 
@@ -135,8 +143,8 @@ class _Fuser:
         self._replace(node, IndexCopy(Epilogue(fake(node).dtype), axis), [cache, index, new])
 
     def layers(self, node: fx.Node) -> None:
-        if isinstance(gemm := node.target, Gemm):  # In 8 bits, and still without an epilogue.
-            return self._fuse(node, gemm.ending_in, node.args)
+        if isinstance(op := node.target, Gemm | Depthwise):  # In 8 bits, and still without an epilogue.
+            return self._fuse(node, op.ending_in, node.args)
         rule = {
             **dict.fromkeys(_CONVOLUTIONS, self._convolution),
             **dict.fromkeys(names("max_pool2d max_pool3d avg_pool2d avg_pool3d"), self._pool),
@@ -190,10 +198,7 @@ class _Fuser:
 
     def _pool(self, node: fx.Node, given: dict[str, Any]) -> None:
         x, name = source(node), ir.op_name(node)
-        if fake(node).ndim != 2 + int(name[-2]) or (is_block_average(node) and _is_only_averaged(node)):
-            return
-        window = geometry_of(node, given["kernel_size"], given["stride"] or given["kernel_size"], given)
-        if math.prod(window.taps) > MAX_TAPS:
+        if (window := pooling_window(node)) is None or (is_block_average(node) and _is_only_averaged(node)):
             return
         if name.startswith("aten::max"):
             least = torch.full(fake(x).shape[1:2], -math.inf, dtype=fake(x).dtype, device=fake(x).device)
@@ -287,7 +292,12 @@ class _Fuser:
         fused_op = Attention(
             Epilogue(fake(node).dtype), scale, (q[0], q[1]), given["is_causal"], _reachable(node), padded
         )
-        self._replace(last, fused_op, [*operands, given["attn_mask"], node.kwargs.get("starts")])
+        operands += [given["attn_mask"], node.kwargs.get("starts")]
+        if not padded and (merged := _with_heads_merged(last)) and epilogue_of(merged):
+            fused_op.merged = tuple(fake(merged).shape)
+            self._fuse(merged, fused_op.ending_in, operands)
+        else:
+            self._replace(last, fused_op, operands)
 
     def indexing(self, node: fx.Node) -> None:
         """What the pointwise and layout kernels leave, where it could not be folded as a constant."""
@@ -305,9 +315,23 @@ class _Fuser:
             return
         if _fits_layout_kernel(nodes):
             self._left_to_layout.update(nodes)
+        elif axis is None and (norm := norm_before(nodes)):
+            self._in_two_types(norm, nodes)
         else:
             program, operands = program_of(nodes)
             self._replace(node, Pointwise(program, tuple(fake(node).shape), axis), operands)
+
+    def _in_two_types(self, norm: Group, rounding: list[fx.Node]) -> None:
+        wide, narrow = norm.nodes[-1], rounding[-1]
+        program, operands = program_of([*norm.nodes, *rounding], also=wide)
+        op = Pointwise(program, tuple(fake(wide).shape), norm.axis)
+        for constant in filter(lambda one: one > wide, operands):
+            wide.prepend(constant)
+        both = self._add(wide, op, operands, (fake(narrow), fake(wide)))
+        for index, node in enumerate((narrow, wide)):
+            node.replace_all_uses_with(self._add(wide, operator.getitem, [both, index], fake(node)))
+        erase_unused(narrow)
+        erase_unused(wide)
 
     def layout_ops(self, node: fx.Node) -> None:
         if not is_layout_op(node):
@@ -394,6 +418,19 @@ def _follows_doubling(node: fx.Node) -> bool:
         and len(given["input"].users) == 1
         and is_doubling(given["input"])
     )
+
+
+def _with_heads_merged(attention: fx.Node) -> fx.Node | None:
+    """The view of its result that has a row for each query, with the heads side by side."""
+    if is_dynamic(attention):
+        return None
+    node, shape = attention, fake(attention).shape
+    view = empty(shape, torch.half, [0, 2, 1, 3])
+    while (user := only_user(node)) and ir.op_name(user) in _VIEWS and is_layout_op(user):
+        node, before, view = user, view, user.target(view, *user.args[1:], **user.kwargs)  # type: ignore[operator]
+        if aliasing.storage(view) != aliasing.storage(before):
+            return None
+    return node if view.is_contiguous() and view.shape[-1:] == (shape[1] * shape[3],) else None
 
 
 def _reachable(node: fx.Node) -> torch.Tensor | None:

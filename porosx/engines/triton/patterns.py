@@ -11,7 +11,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.kernels.attention import MAX_HEAD
-from porosx.engines.triton.kernels.depthwise import ConvGeometry
+from porosx.engines.triton.kernels.depthwise import MAX_TAPS, ConvGeometry
 from porosx.engines.triton.kernels.gemv import MAX_ROWS
 from porosx.engines.triton.kernels.pointwise import FLOATS, is_addressable
 from porosx.engines.triton.symbolic import largest, varies
@@ -83,6 +83,15 @@ def is_layout_op(node: fx.Node) -> bool:
 
 def has_few_rows(node: fx.Node) -> bool:
     return largest(math.prod(fake(node).shape[:-1])) <= MAX_ROWS
+
+
+def pooling_window(node: fx.Node) -> ConvGeometry | None:
+    """Of a pooling that the depthwise kernel can do."""
+    given = ir.arguments(node)
+    if fake(node).ndim != 2 + int(ir.op_name(node)[-2]):
+        return None
+    window = geometry_of(node, given["kernel_size"], given["stride"] or given["kernel_size"], given)
+    return window if math.prod(window.taps) <= MAX_TAPS else None
 
 
 def has_attention_kernel(node: fx.Node, widest: float = MAX_HEAD) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import fx
 from porosx import ir
 from porosx.engines.triton.expressions import Expression, Quantize, expression_of, reduced_axis
 from porosx.engines.triton.kernels.epilogue import Epilogue
+from porosx.engines.triton.kernels.gemm import Gemm
 from porosx.engines.triton.patterns import fake, is_cast, without_casts
 from porosx.engines.triton.symbolic import source_of
 from porosx.passes.editing import names, source
@@ -44,7 +46,7 @@ def group_ending_at(last: fx.Node, root: fx.Node | None = None) -> Group:
             or not (found := expression_of(node))
         ):
             return False
-        if len(tensors.union(node.all_input_nodes)) > limit + 1:
+        if _count(tensors.union(node.all_input_nodes)) > limit + 1 or (root and _ends_another(node, root)):
             return False
         if (own := reduced_axis(found)) is None:
             return True
@@ -74,13 +76,43 @@ def epilogue_of(root: fx.Node) -> list[fx.Node]:
         # Where nothing else is pending, all that follows `root` flows through this node.
         if not pending and not _is_idle_cast(node):
             nodes = group_ending_at(node, root).nodes
-            if not seen <= set(nodes) or len(_operands(nodes)) > _MAX_EXTRAS + 1:
+            if not seen <= set(nodes) or _count(_operands(nodes)) > _MAX_EXTRAS + 1:
                 break
             best = nodes
         for user in node.users.keys() - seen:
             heapq.heappush(pending, user)
         seen.update(node.users)
     return best
+
+
+def norm_before(nodes: list[fx.Node]) -> Group | None:
+    """For a rounding to 8 bits, the reduction that it reads, and whose result others need as it is."""
+    read = [one for one in _operands(nodes) if not ir.is_constant(one)]
+    if not isinstance(nodes[-1].target, Quantize) or len(read) > 1 or not read:
+        return None
+    group = group_ending_at(read[0])
+    if group.axis is None:
+        return None
+    reduction = next(one for one in group.nodes if reduced_axis(expression_of(one)) is not None)
+    return group if fake(source(reduction)).shape == fake(read[0]).shape == fake(nodes[-1]).shape else None
+
+
+def _count(tensors: Iterable[fx.Node]) -> int:
+    """Those that take registers, as single numbers do not."""
+    return sum(bool(fake(one).shape) for one in tensors)
+
+
+def _ends_another(node: fx.Node, root: fx.Node) -> bool:
+    """Whether it narrows the sums of another 8-bit layer, which would otherwise be stored in float32."""
+    if not (isinstance(node.target, Quantize) or is_cast(node)):
+        return False
+    while expression_of(node):
+        if len(used := [one for one in node.all_input_nodes if not ir.is_constant(one)]) != 1:
+            break
+        node = used[0]
+    return (
+        node is not root and isinstance(node.target, Gemm) and node.target.epilogue == Epilogue(torch.float32)
+    )
 
 
 def _is_idle_cast(node: fx.Node) -> bool:
@@ -95,8 +127,13 @@ def _operands(nodes: list[fx.Node]) -> list[fx.Node]:
     return list(dict.fromkeys(used for node in nodes for used in node.all_input_nodes if used not in nodes))
 
 
-def program_of(nodes: list[fx.Node], root: fx.Node | None = None) -> tuple[Epilogue, list[fx.Node]]:
-    """The ops as a program, and the tensors that it reads besides the result of `root`."""
+def program_of(
+    nodes: list[fx.Node], root: fx.Node | None = None, also: fx.Node | None = None
+) -> tuple[Epilogue, list[fx.Node]]:
+    """The ops as a program, and the tensors that it reads besides the result of `root`.
+
+    It stores the last, and `also` one of the others.
+    """
     operands = [*([root] if root else []), *(one for one in _operands(nodes) if one is not root)]
     variables: dict[Any, str] = {node: f"x{index}" for index, node in enumerate(operands)}
     lines: dict[str, str] = {}
@@ -112,9 +149,13 @@ def program_of(nodes: list[fx.Node], root: fx.Node | None = None) -> tuple[Epilo
         number = torch.tensor(float(value), dtype=torch.float32, device="cpu").item()
         return lines.setdefault(f'tl.full((), float("{number!r}"), tl.float32)', f"v{len(lines)}")
 
-    for node in nodes:
-        variables[node] = name_of(expression_of(node))
     last = nodes[-1] if nodes else operands[0]
-    dtype = last.target.dtype if isinstance(last.target, Quantize) else fake(last).dtype
-    program = Epilogue(dtype, tuple(f"{name} = {text}" for text, name in lines.items()), variables[last])
+    rounding = last.target if isinstance(last.target, Quantize) else None
+    for node in nodes:
+        variables[node] = name_of(
+            rounding.stored(*node.args) if rounding and node is last else expression_of(node)
+        )
+    text = tuple(f"{name} = {text}" for text, name in lines.items())
+    second = None if also is None else (fake(also).dtype, variables[also])
+    program = Epilogue((rounding or fake(last)).dtype, text, variables[last], second)
     return program, [without_casts(one, exact=True) for one in operands if one is not root]

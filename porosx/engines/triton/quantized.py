@@ -12,9 +12,11 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.expressions import Dequantize, Quantize
+from porosx.engines.triton.kernels.depthwise import Depthwise
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.gemm import Gemm
-from porosx.engines.triton.patterns import add_fused, as_floats, fake, geometry_of
+from porosx.engines.triton.patterns import add_fused, as_floats, fake, geometry_of, pooling_window
+from porosx.engines.triton.symbolic import varies
 from porosx.ir.quantization import CONV, FAKE_QUANTIZE, LINEAR, Rounding, rounding_of
 from porosx.passes.editing import aten, source
 
@@ -35,13 +37,12 @@ def lower_quantized(graph: fx.GraphModule) -> None:
 
 def _quantize(rounding: Rounding) -> Quantize:
     """Where its integers do not fit int8 as they are, they are stored shifted."""
-    scale = None if rounding.scaling == "token" else rounding.scale
     if rounding.format == "fp8":
-        return Quantize(torch.float8_e4m3fn, scale, -_FP8_MAX, _FP8_MAX, 0)
-    if scale is None:
-        return Quantize(torch.int8, None, -_INT8_MAX, _INT8_MAX, 0)
+        return Quantize(torch.float8_e4m3fn, -_FP8_MAX, _FP8_MAX, 0)
+    if rounding.scaling == "token":
+        return Quantize(torch.int8, -_INT8_MAX, _INT8_MAX, 0)
     low, high = -rounding.zero_point, rounding.top - rounding.zero_point
-    return Quantize(torch.int8, scale, low, high, max(-128 - low, min(0, _INT8_MAX - high)))
+    return Quantize(torch.int8, low, high, max(-128 - low, min(0, _INT8_MAX - high)))
 
 
 class _Lowering:
@@ -61,25 +62,27 @@ class _Lowering:
         return node if fake(node).dtype == dtype else self._call(aten._to_copy.default, node, dtype=dtype)
 
     def _quantize(self, x: fx.Node, rounding: Rounding) -> list[fx.Node]:
-        """The 8-bit tensor, and each row's step if it has its own."""
+        """The 8-bit tensor, and its step or that of each row."""
         if (origin := self.origins.get(x)) and origin[1] == rounding:
             x = origin[0]
         if (x, rounding) not in self._quantized:
-            op, steps = _quantize(rounding), []
-            if op.scale is None:
+            op = _quantize(rounding)
+            if rounding.scaling == "token":
                 sizes = self._call(aten.abs.default, self._cast(x, torch.float32))
                 peak = self._call(aten.clamp.default, self._call(aten.amax.default, sizes, [-1], True), 1e-30)
-                steps = [self._call(aten.div.Tensor, peak, op.high)]
-            self._quantized[x, rounding] = [add_fused(self._graph.graph, op, [x, *steps], fake(x)), *steps]
+                step = self._call(aten.div.Tensor, peak, op.high)
+            else:
+                step = self._constant(
+                    torch.tensor(rounding.scale, dtype=torch.float32, device=fake(x).device)
+                )
+            self._quantized[x, rounding] = [add_fused(self._graph.graph, op, [x, step], fake(x)), step]
         return self._quantized[x, rounding]
 
     def _rounded(self, x: fx.Node, rounding: Rounding) -> fx.Node:
         if rounding.scaling == "none":
             return x
-        op = _quantize(rounding)
-        node = add_fused(
-            self._graph.graph, Dequantize(op.scale, op.shift), self._quantize(x, rounding), fake(x)
-        )
+        op = Dequantize(_quantize(rounding).shift)
+        node = add_fused(self._graph.graph, op, self._quantize(x, rounding), fake(x))
         self.origins[node] = x, rounding
         return node
 
@@ -89,7 +92,25 @@ class _Lowering:
         if rounding.scaling != "none":
             self._quantize(x, rounding)
         for user in list(node.users):
-            user.replace_input_with(node, self._rounded(x, rounding))
+            if not self._pooled(user, x, rounding):
+                user.replace_input_with(node, self._rounded(x, rounding))
+
+    def _pooled(self, node: fx.Node, x: fx.Node, rounding: Rounding) -> bool:
+        """Whether `node` is a max pooling that now reads the integers."""
+        is_pool = ir.op_name(node) in ("aten::max_pool2d", "aten::max_pool3d")
+        if not is_pool or (rounding.format, rounding.scaling) != ("int8", "static"):
+            return False
+        if varies(fake(x).shape[1]) or (window := pooling_window(node)) is None:
+            return False
+        (integers, step), graph = self._quantize(x, rounding), self._graph.graph
+        least = torch.full(fake(x).shape[1:2], -128, dtype=torch.int8, device=fake(x).device)
+        pooled = add_fused(
+            graph, Depthwise(Epilogue(torch.int8), None, least, window), [integers], fake(node)
+        )
+        op = Dequantize(_quantize(rounding).shift)
+        node.replace_all_uses_with(add_fused(graph, op, [pooled, step], fake(node)))
+        graph.erase_node(node)
+        return True
 
     def layer(self, node: fx.Node) -> None:
         given, rounding, result = ir.arguments(node), rounding_of(node), fake(node)
@@ -103,7 +124,9 @@ class _Lowering:
         if window and (groups > 1 or op is None or (op.shift and any(window.padding))):
             return self._in_floats(node, bias)
         x, *steps = self._quantize(source(node), rounding) if op else [source(node)]
-        scales, exact = scales * (op.scale if op and op.scale else 1), weight.half()
+        if rounding.scaling == "static":
+            scales, steps = scales * rounding.scale, []
+        exact = weight.half()
         inner = torch.zeros_like(bias) if steps else bias / scales
         inner = inner - (op.shift if op else 0) * exact.flatten(1).sum(1, dtype=torch.float32)
         gemm = Gemm(Epilogue(torch.float32), exact, inner, window, weight_dtype=weight.dtype)

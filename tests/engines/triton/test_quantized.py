@@ -10,8 +10,9 @@ from tests.support.small import assert_near
 
 pytest.importorskip("triton")
 
+from porosx.engines.triton import fusion, tuning
 from porosx.engines.triton.kernels import tiles
-from tests.engines.triton.harness import HOPPER, planned
+from tests.engines.triton.harness import HOPPER, Interpreter, planned
 from tests.engines.triton.test_dynamic import check
 
 pytestmark = pytest.mark.usefixtures("runnable")
@@ -133,10 +134,57 @@ def test_a_residual_block_stays_in_8_bits(device):
     x = x.contiguous(memory_format=torch.channels_last)
     names, plan, got = run(device, block, x.half(), constants)
     assert names == ["Pointwise", "Gemm", "Gemm", "Gemm"]
-    inner = plan.steps[:-2]  # The last two write the result, and transpose it.
-    held = {one.dtype for step in inner for one in step.args if getattr(one, "buffer", None) == 0}
-    assert held == {torch.int8}
+    assert in_the_arena(plan.steps[:-2]) == {torch.int8}  # The last two write the result, and transpose it.
     assert_near(got.float(), block(x.half().float(), *constants), 3e-3)
+
+
+def in_the_arena(steps):
+    return {one.dtype for step in steps for one in step.args if getattr(one, "buffer", None) == 0}
+
+
+def test_a_pooling_and_a_second_branch_stay_in_8_bits(device):
+    signed, unsigned, window = ROUNDINGS["signed"], ROUNDINGS["unsigned"], ([1, 1], [0, 0], [1, 1], 1)
+
+    def block(x, *held):
+        x = FAKE_QUANTIZE(F.max_pool2d(FAKE_QUANTIZE(x, *unsigned), 3, 2, 1), *unsigned)
+        a, b = (FAKE_QUANTIZE(CONV(x, *some, *unsigned, *window), *signed) for some in (held[:3], held[3:]))
+        return CONV(FAKE_QUANTIZE(a + b, *signed), *held[:3], *signed, *window)
+
+    x = torch.randn(1, 16, 7, 8, device=device).half()
+    constants = [one for _ in range(2) for one in weights((16, 16, 1, 1), device)]
+    names, plan, got = run(device, block, x, constants)
+    assert names == ["Pointwise", "Depthwise", "Gemm", "Gemm", "Gemm"]
+    assert in_the_arena(plan.steps[:-2]) == {torch.int8}
+    assert_near(got.float(), block(x.float(), *constants), 1e-2)
+
+
+@pytest.mark.parametrize("name", ["signed", "fp8"])
+def test_attention_and_a_norm_with_two_readers_round_as_they_store(device, name):
+    rounding = ROUNDINGS[name]
+
+    def block(x, *held):
+        normal = F.layer_norm(x, [32])
+        q = LINEAR(normal, *held, *rounding).view(2, 9, 2, 16).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(q, q, q).transpose(1, 2).reshape(x.shape)
+        return LINEAR(mixed, *held, *rounding) + normal
+
+    x, constants = torch.randn(2, 9, 32, device=device).half(), weights((32, 32), device, rounding.format)
+    _, plan, got = run(device, block, x, constants)
+    assert len(plan.steps) == 4
+    assert_near(got.float(), block(x.float(), *constants), 1e-2)
+
+
+def test_layers_with_other_scales_share_a_kernel():
+    def block(x, *held):
+        for scale in (0.01, 0.02, 0.03):
+            x = LINEAR(x, *held, *Rounding("int8", "static", scale, 128))
+        return x
+
+    graph = graph_of(block, torch.randn(8, 32).half(), constants=weights((32, 32), "cpu"))
+    interpreter = Interpreter()
+    tuning.build(fusion.fuse(graph), HOPPER, torch.device("cpu"), interpreter)
+    _, first, second, _ = interpreter.launches
+    assert first.args[5] is second.args[5] and callable(first.args[5].fn)  # their epilogues
 
 
 def test_rounding_joins_the_kernels_before_it_for_any_shape(device):

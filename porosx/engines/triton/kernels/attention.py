@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +12,7 @@ import triton
 import triton.language as tl
 
 from porosx.engines.triton.kernels.common import (
+    Blocks,
     FusedOp,
     Pointer,
     Size,
@@ -21,7 +23,14 @@ from porosx.engines.triton.kernels.common import (
     wait_for_inputs,
 )
 from porosx.engines.triton.kernels.epilogue import Epilogue
-from porosx.engines.triton.kernels.pointwise import MAX_ROW_LENGTH, Pointwise, copy, memory_order, reshape
+from porosx.engines.triton.kernels.pointwise import (
+    MAX_ROW_LENGTH,
+    Pointwise,
+    copy,
+    memory_order,
+    pointwise,
+    reshape,
+)
 from porosx.engines.triton.kernels.tma import can_map
 from porosx.engines.triton.recorder import Recorder, empty
 from porosx.engines.triton.symbolic import Int, always, largest, varies
@@ -37,8 +46,8 @@ _SKIP_FROM, _MAX_PADDING = 512, 8192
 
 @kernel
 def _attention(
-    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, starts: Pointer, out: Pointer,
-    heads: Size, mask_heads: Size,
+    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, starts: Pointer,
+    operands: Blocks, epilogue: tl.constexpr, heads: Size, mask_heads: Size,
     q_batch: Size, q_head: Size, q_row: Size, k_batch: Size, k_head: Size, k_row: Size,
     v_batch: Size, v_head: Size, v_row: Size, mask_batch: Size, mask_head: Size,
     mask_row: tl.constexpr, mask_column: tl.constexpr, mask_vec: tl.constexpr,
@@ -115,7 +124,8 @@ def _attention(
         acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None])
         row_sum, row_max = row_sum * rescale + tl.sum(probs, 1), new_max
     acc *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]  # A query that sees no key gets zeros.
-    tl.store(out + (((first + row) * heads + head) * size + d), acc.to(out.dtype.element_ty), valid)
+    column = head * size + d
+    epilogue("store", acc, None, operands, first + row, column, row < queries, d < size, heads * size, hopper)
 
 
 @dataclass(eq=False)
@@ -128,6 +138,8 @@ class Attention(FusedOp):
     """Under a constant mask, which keys each query may see in any head."""
     padded: tuple[Int, Int] | None = None
     """The batch and the length that the mask has, if the operands are packed."""
+    merged: tuple[int, ...] | None = None
+    """With an epilogue, the shape of the result: a row for each query, with the heads side by side."""
     _spans: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def __call__(
@@ -138,11 +150,16 @@ class Attention(FusedOp):
         value: torch.Tensor,
         mask: torch.Tensor | None,
         starts: torch.Tensor | None,
+        extras: Sequence[torch.Tensor] = (),
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         q, k, v = (_aligned(recorder, one) for one in (query, key, value))
         (batch, heads, queries, size), keys = q.shape, k.shape[2]
         result, grouping = empty(q.shape, q.dtype, [0, 2, 1, 3]), self.grouping
+        views, column_axes = [result.transpose(1, 2)], 2
+        if self.merged:
+            views, column_axes = self.operands(self.merged, None, extras, out), 1
+            result = views[0]
         steps = [step for one in (q, k, v) for step in one.stride()[:3]]
         if self.padded:
             (batch, keys), steps[::3] = self.padded, [0] * 3
@@ -161,11 +178,16 @@ class Attention(FusedOp):
 
         def run(tile: Tile | str) -> torch.Tensor:
             if isinstance(tile, str):
-                return self._by_library(recorder, tile, q, k, v)
+                found = self._by_library(recorder, tile, q, k, v)
+                if not self.merged:
+                    return found
+                rows_of = reshape(recorder, found.transpose(1, 2), self.merged)
+                return pointwise(recorder, self.epilogue, [rows_of, *views[1:]], result)
             rows, columns, warps, stages = tile
-            pointers = (q, k, v, mask, recorder.constant(self._spans_of(rows)), starts, result)
+            pointers = (q, k, v, mask, recorder.constant(self._spans_of(rows)), starts)
             arguments = (
                 *pointers,
+                *self.epilogue.bind(views, column_axes, recorder.tuning),
                 heads,
                 grouping[1],
                 *strides,
@@ -203,7 +225,7 @@ class Attention(FusedOp):
                 return [tiles[0 if size <= 64 else -1]]
             return [*dict.fromkeys(tiles), *([_CUDNN, _FLASH] if whole else [])]
 
-        masking = (mask is not None and mask.dtype, self.causal, self.reachable is None)
+        masking = (mask is not None and mask.dtype, self.causal, self.reachable is None, bool(self.merged))
         return recorder.choose(("attention", *q.shape, *k.shape, q.dtype, *masking), candidates, run)
 
     def _spans_of(self, rows: int) -> torch.Tensor | None:

@@ -38,6 +38,10 @@ class FusedOp:
     def __str__(self) -> str:
         return type(self).__name__  # A dataclass would print its weights.
 
+    def ending_in(self, epilogue: Epilogue) -> FusedOp:
+        self.epilogue = epilogue
+        return self
+
     def operands(
         self,
         shape: Sequence[int],

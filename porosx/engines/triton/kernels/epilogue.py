@@ -42,6 +42,8 @@ class Epilogue(NamedTuple):
     dtype: torch.dtype
     lines: tuple[str, ...] = ()
     result: str = "x0"
+    also: tuple[torch.dtype, str] | None = None
+    """A second result of a reduction's kernel, which goes to the last tensor."""
 
     def bind(
         self, tensors: Sequence[torch.Tensor], column_axes: int, tuning: bool = False
@@ -75,7 +77,7 @@ class Epilogue(NamedTuple):
         self, tensors: Sequence[torch.Tensor], offsets: Sequence[str], *, fused: bool, mask: str = "inside"
     ) -> tuple[Any, Any]:
         loads, lines = [], ["x0 = acc"] if fused else []
-        for index, offset in enumerate(offsets[1:], 1):
+        for index, offset in enumerate(offsets[1 : len(offsets) - bool(self.also)], 1):
             wanted = " & ".join(f"{axis}_ok" for axis in ("row", "column") if axis in offset)
             loads.append(
                 f"tl.load(operands[{index}] + ({offset}), {wanted}, 0.0)"
@@ -83,16 +85,24 @@ class Epilogue(NamedTuple):
                 else f"tl.load(operands[{index}])"
             )
             lines.append(f"x{len(lines)} = loaded[{index}].to(tl.float32)")
+        lines += self.lines
+        if self.also:
+            lines.append(
+                f"tl.store(operands[{len(offsets) - 1}] + ({_whole(offsets[-1])}), {self.also[1]}, inside)"
+            )
         fields = {
             "loads": ", ".join(loads),
-            "lines": "\n        ".join([*lines, *self.lines, f"value = {self.result}"]),
-            "offset": " + ".join(
-                [offsets[0], *(f"{axis} * 0" for axis in ("row", "column") if axis not in offsets[0])]
-            ),
+            "lines": "\n        ".join([*lines, f"value = {self.result}"]),
+            "offset": _whole(offsets[0]),
             "mask": mask,
         }
         sizes = "\n    ".join(size_loads(" ".join(fields.values()), f"operands[{len(tensors)}]"))
         return list(tensors), jit("epilogue", _TEMPLATE.format(sizes=sizes, **fields), activate=activate)
+
+
+def _whole(offset: str) -> str:
+    """An offset that has the shape of the tile, even where an axis has one element."""
+    return " + ".join([offset, *(f"{axis} * 0" for axis in ("row", "column") if axis not in offset)])
 
 
 def _offset(tensor: torch.Tensor, column_axes: int) -> str:

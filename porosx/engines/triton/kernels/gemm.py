@@ -67,10 +67,6 @@ class Gemm(FusedOp):
         self._folded: tuple[torch.Tensor, torch.Tensor] | None = None
         self._narrow_bias = self.bias.to(rows.dtype) if self.bias.any() else None
 
-    def ending_in(self, epilogue: Epilogue) -> Gemm:
-        self.epilogue = epilogue
-        return self
-
     def __call__(
         self,
         recorder: Recorder,

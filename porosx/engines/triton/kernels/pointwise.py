@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -42,9 +43,7 @@ class Pointwise(FusedOp):
     axis: int | None = None
     """Of the operands once they are broadcast, if the program reduces over one."""
 
-    def __call__(
-        self, recorder: Recorder, *operands: torch.Tensor, out: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def __call__(self, recorder: Recorder, *operands: torch.Tensor, out: torch.Tensor | None = None) -> Any:
         tensors, axis = torch.broadcast_tensors(*operands), self.axis
         leader = _leader(tensors)
         if out is None:  # Like the largest operand, so that channels stay last.
@@ -54,8 +53,9 @@ class Pointwise(FusedOp):
             return pointwise(recorder, self.epilogue, tensors, out)
         spread = (out if out.ndim == leader.ndim else out.unsqueeze(axis)).expand(leader.shape)
         order = [*(one for one in memory_order(leader) if one != axis), axis]
+        also = [empty(out.shape, self.epilogue.also[0], memory_order(out))] if self.epilogue.also else []
         bound = self.epilogue.bind_alone(
-            [one.permute(order) for one in (spread, *tensors)], 1, out.shape != leader.shape
+            [one.permute(order) for one in (spread, *tensors, *also)], 1, out.shape != leader.shape
         )
         length = leader.shape[axis]
         rows, padded = leader.numel() // length, triton.next_power_of_2(largest(length))
@@ -84,7 +84,7 @@ class Pointwise(FusedOp):
             else list(dict.fromkeys(tiles)),
             run,
         )
-        return out
+        return (out, *also) if also else out
 
 
 def pointwise(
