@@ -104,7 +104,8 @@ def _count(tensors: Iterable[fx.Node]) -> int:
 
 def _ends_another(node: fx.Node, root: fx.Node) -> bool:
     """Whether it narrows the sums of another 8-bit layer, which would otherwise be stored in float32."""
-    if not (isinstance(node.target, Quantize) or is_cast(node)):
+    widest = max(fake(one).itemsize for one in node.all_input_nodes[:1] or [node])
+    if not isinstance(node.target, Quantize) and fake(node).itemsize >= widest:
         return False
     while expression_of(node):
         if len(used := [one for one in node.all_input_nodes if not ir.is_constant(one)]) != 1:

@@ -15,7 +15,14 @@ from porosx.engines.triton.expressions import Dequantize, Quantize
 from porosx.engines.triton.kernels.depthwise import Depthwise
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.gemm import Gemm
-from porosx.engines.triton.patterns import add_fused, as_floats, fake, geometry_of, pooling_window
+from porosx.engines.triton.patterns import (
+    add_fused,
+    as_floats,
+    erase_unused,
+    fake,
+    geometry_of,
+    pooling_window,
+)
 from porosx.engines.triton.symbolic import varies
 from porosx.ir.quantization import CONV, FAKE_QUANTIZE, LINEAR, Rounding, rounding_of
 from porosx.passes.editing import aten, source
@@ -30,9 +37,8 @@ def lower_quantized(graph: fx.GraphModule) -> None:
         with graph.graph.inserting_before(node):
             (lowering.rounding if node.target is FAKE_QUANTIZE else lowering.layer)(node)
         graph.graph.erase_node(node)
-    for node in lowering.origins:
-        if not node.users:
-            graph.graph.erase_node(node)
+    for node in [*lowering.origins, *lowering.rounded_values]:
+        erase_unused(node)
 
 
 def _quantize(rounding: Rounding) -> Quantize:
@@ -51,6 +57,10 @@ class _Lowering:
         self._quantized: dict[tuple[fx.Node, Rounding], list[fx.Node]] = {}
         self.origins: dict[fx.Node, tuple[fx.Node, Rounding]] = {}
         """What each dequantised value is the rounding of."""
+
+    @property
+    def rounded_values(self) -> list[fx.Node]:
+        return [x for x, _ in self._quantized]
 
     def _call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return ir.add_call(self._graph, op, *args, **kwargs)
@@ -75,7 +85,8 @@ class _Lowering:
                 step = self._constant(
                     torch.tensor(rounding.scale, dtype=torch.float32, device=fake(x).device)
                 )
-            self._quantized[x, rounding] = [add_fused(self._graph.graph, op, [x, step], fake(x)), step]
+            read = source(x) if op.low == 0 and x.target is aten.relu.default else x  # It clamps anyway.
+            self._quantized[x, rounding] = [add_fused(self._graph.graph, op, [read, step], fake(x)), step]
         return self._quantized[x, rounding]
 
     def _rounded(self, x: fx.Node, rounding: Rounding) -> fx.Node:
@@ -132,11 +143,15 @@ class _Lowering:
         gemm = Gemm(Epilogue(torch.float32), exact, inner, window, weight_dtype=weight.dtype)
         with ir.fake_mode(self._graph):
             y = add_fused(self._graph.graph, gemm, [x], result.new_empty(result.shape, dtype=torch.float32))
-        y = self._call(aten.mul.Tensor, y, self._constant(scales.view(-1, *[1] * (weight.ndim - 2))))
+        factors = self._constant(scales.view(-1, *[1] * (weight.ndim - 2)))
         if steps:
-            y = self._call(aten.mul.Tensor, y, steps[0])
-            y = self._call(aten.add.Tensor, y, self._constant(bias)) if bias.any() else y
-        node.replace_all_uses_with(self._cast(y, result.dtype))
+            y = self._call(aten.mul.Tensor, self._call(aten.mul.Tensor, y, factors), steps[0])
+            y = self._cast(
+                self._call(aten.add.Tensor, y, self._constant(bias)) if bias.any() else y, result.dtype
+            )
+        else:  # With no cast, an epilogue goes on in float32.
+            y = add_fused(self._graph.graph, Dequantize(0), [y, factors], result)
+        node.replace_all_uses_with(y)
         return None
 
     def _in_floats(self, node: fx.Node, bias: torch.Tensor) -> None:
