@@ -95,6 +95,9 @@ class KernelCompiler:
     def _compile(self, launch: Launch) -> Kernel | str:
         target, name = self._target, launch.kernel.fn.__name__
         options = {"num_warps": launch.warps, "num_stages": launch.stages, "launch_pdl": target.is_hopper}
+        options["sanitize_overflow"] = (
+            False  # Its checks are dropped later, and take a third of the front end.
+        )
         source = ASTSource(launch.kernel, *_specialise(launch))
         try:
             compiled = triton.compile(source, GPUTarget("cuda", target.capability, _WARP), options)
