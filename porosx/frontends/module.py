@@ -216,7 +216,7 @@ class PorosModule(nn.Module):
             return None
         twin = copy.deepcopy(self)._compiled
         twin.reload()
-        return twin.source and twin.source.module
+        return twin.source.module if twin.source else None
 
     def __copy__(self) -> PorosModule:
         copied = PorosModule(self._compiled, self.report, self.options)

@@ -42,7 +42,7 @@ class RefittableNetwork(Network):
             self._refittable[weights], values = tensor, None
         else:
             weights = super().weights(tensor, dtype)
-            values = weights.size and xxhash.xxh3_64_hexdigest(as_bytes(self._weights[-1]).numpy())
+            values = weights.size and xxhash.xxh3_64_hexdigest(as_bytes(self._weights[-1]).numpy().data)
         self._descriptions[weights] = (weights.dtype.name, weights.size, values)
         return weights
 

@@ -14,7 +14,7 @@ import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -38,7 +38,7 @@ class Fingerprint(NamedTuple):
     """Equal for tensors of equal bits, given their shapes and strides."""
 
     digests: tuple[bytes, ...]
-    offsets: tuple[int, ...]
+    offsets: tuple[int | torch.SymInt, ...]
 
 
 def fingerprint(weights: Sequence[torch.Tensor]) -> Fingerprint:
@@ -92,7 +92,8 @@ def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]
 
 def _is_private(weights: Sequence[torch.Tensor]) -> bool:
     """Whether their one storage has no other holder, which might have a pointer to it already."""
-    tensors = {one._cdata: one for weight in weights for one in (weight, weight._base) if one is not None}
+    holders = (one for weight in weights for one in (weight, weight._base) if one is not None)
+    tensors: dict[int, Any] = {one._cdata: one for one in holders}
     # A view that autograd has saved refers to its base, and cannot have been exported.
     expected = sum(one._use_count() if one.requires_grad else 1 for one in tensors.values())
     return bool(storage_use_count(weights[0].untyped_storage()._cdata) <= expected + 1)
@@ -127,7 +128,7 @@ def _hash_on_device(storages: Sequence[torch.UntypedStorage]) -> dict[torch.Unty
             sums = (torch.cat(padded).view(torch.int32).view(-1, len(key)) * key).sum(1).cpu().numpy()
             for storage, piece in batch:
                 rows = -(-len(piece) // _ROW_BYTES)
-                hashes[storage].update(sums[:rows])
+                hashes[storage].update(sums[:rows].data)
                 sums = sums[rows:]
     return {storage: one.digest() for storage, one in hashes.items()}
 
