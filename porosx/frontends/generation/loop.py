@@ -56,6 +56,8 @@ class Loop:
         self._logits: list[Tensor] = []
         self._rows: list[Rows] = []
         self._uncommitted = 0
+        self._open = set(range(self._batch))
+        """The sequences that have not ended, as far as the host has seen."""
 
     def before_prefill(self) -> None:
         """Have the prompt's keys and values written where they will stay, if it is tokens alone."""
@@ -206,6 +208,7 @@ class Loop:
         if self._has_own_criteria:
             scores = None if sampler.scores is None else tuple(self._scores)
             sampler.done[:, 0] |= self.criteria(state.sequences[:, : self._length].clone(), scores)
+            self._open -= {row for row, (done,) in enumerate(sampler.done.tolist()) if done}
 
     def _undo(self) -> None:
         self._advance(-1)
@@ -215,16 +218,15 @@ class Loop:
 
     def _report(self) -> Callable[[], bool] | None:
         """A function that waits for the last tokens, streams them, and tells whether they were the end."""
-        if self.streamer is None and self._sampler.is_end is None and not self._has_own_criteria:
+        if self.streamer is None and not (self._sampler.ends or self._has_own_criteria):
             return None
-        fetched = self.slot.fetch(
-            self._sampler.done, *([self._state.tokens] if self.streamer is not None else [])
-        )
+        fetched = self.slot.fetch(self._state.sequences[:, self._length - 1])
 
         def ended() -> bool:
-            done, *tokens = fetched()
-            if tokens:
-                self.streamer.put(tokens[0][:, 0].clone())
-            return all(row[0] for row in done.tolist())
+            tokens = fetched()
+            self._open -= {row for row, token in enumerate(tokens.tolist()) if token in self._sampler.ends}
+            if self.streamer is not None:
+                self.streamer.put(tokens)
+            return not self._open
 
         return ended

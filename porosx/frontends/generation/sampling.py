@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable
@@ -11,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from porosx.errors import EngineError
 from porosx.frontends.generation.slots import Slot
 
 _OVERWRITING: dict[type, Callable[[Any, int], bool]] = {
@@ -46,20 +48,20 @@ class _Overwrite:
     """Successive processors as one table, which the host fills again when one of them starts or stops."""
 
     def __init__(self, processors: list[Any], values: Tensor, kept: Tensor) -> None:
-        self._processors, self._values, self._kept = processors, values, kept
+        self._processors, self.values, self._kept = processors, values, kept
         self._active: list[bool] | None = None
 
     def update(self, sequences: Tensor, length: int) -> None:
         active = [_OVERWRITING[type(one)](one, length) for one in self._processors]
         if active != self._active:
-            self._active, scores = active, torch.full_like(self._values, torch.nan)
+            self._active, scores = active, torch.full_like(self.values, torch.nan)
             for processor in itertools.compress(self._processors, active):
                 scores = processor(sequences[:1, :length], scores)
-            self._values.copy_(scores)
+            self.values.copy_(scores)
             torch.ne(scores, scores, out=self._kept)
 
     def __call__(self, sequences: Tensor, scores: Tensor) -> Tensor:
-        return torch.where(self._kept, scores, self._values)
+        return torch.where(self._kept, scores, self.values)
 
 
 @dataclasses.dataclass
@@ -115,13 +117,13 @@ class Sampler:
         scored = config.return_dict_in_generate and config.output_scores
         self.done = slot.tensor("done", (batch, 1), torch.bool).zero_()
         self.scores = optional(scored, "scores", like.shape, torch.float32)
-        self.is_end = optional(ends, "is_end", (vocabulary,), torch.bool)
+        self.ends = {token for one in ends for token in one.flatten().tolist()}
+        self._is_end = optional(ends and pads, "is_end", (vocabulary,), torch.bool)
         self._pad = optional(pads, "pad", (), torch.long)
         self._noise = optional(config.do_sample, "noise", like.shape, torch.float32)
         self._total = optional(config.do_sample, "total", (batch, 1), torch.float32)
-        if self.is_end is not None:
-            every = torch.arange(vocabulary, device=slot.device)
-            torch.isin(every, torch.cat([one.flatten().to(slot.device) for one in ends]), out=self.is_end)
+        if self._is_end is not None:
+            self._is_end.zero_()[[token for token in self.ends if 0 <= token < vocabulary]] = True
         if self._pad is not None:
             self._pad.copy_(config._pad_token_tensor.reshape(()))
         if self._total is not None:
@@ -135,30 +137,46 @@ class Sampler:
         if not (self.is_recorded and length):
             scores = self._processors(state.sequences[:, :length].clone(), state.logits.clone())
             self._draw()
-            return self._choose(state, scores)
+            return self._append(state, self._ranked(scores))
         for overwrite in self._overwrites:
             overwrite.update(state.sequences, length)
         self._draw()
 
-        def work() -> None:
-            scores = state.logits
-            for stage in self._stages:
-                scores = stage(state.sequences, scores)
-            self._choose(state, scores)
-
         slot = self._slot
-        return slot.run((self._key, state.sequences.shape), lambda: slot.record(work))
+        return slot.run((self._key, state.sequences.shape), lambda: slot.record(lambda: self._work(state)))
 
-    def _choose(self, state: State, scores: Tensor) -> None:
+    def _work(self, state: State) -> None:
+        scores, stages, last = state.logits, self._stages, None
+        if self._noise is None and self.scores is None and stages and isinstance(stages[-1], _Overwrite):
+            stages, last = stages[:-1], stages[-1]
+        for stage in stages:
+            scores = stage(state.sequences, scores)
+        scores = self._ranked(scores)
+        if self._slot.records:
+            with contextlib.suppress(ImportError, EngineError):  # A loaded module needs no Triton.
+                return self._append_in_kernels(state, scores.contiguous(), last and last.values)
+        return self._append(state, last(state.sequences, scores) if last else scores)
+
+    def _ranked(self, scores: Tensor) -> Tensor:
+        """What is largest at the token to choose."""
         if self.scores is not None:
             self.scores.copy_(scores)
         if self._noise is None or self._total is None:
-            torch.argmax(scores, -1, keepdim=True, out=state.tokens)
-        else:  # As `torch.multinomial`, which a graph cannot hold.
-            ratios = scores.softmax(-1).div_(self._noise)
-            torch.argmax(ratios, -1, keepdim=True, out=state.tokens)
-            self._total += ratios[:, :1]
-        ended = None if self.is_end is None else self.is_end[state.tokens]
+            return scores
+        ratios = scores.softmax(-1).div_(self._noise)  # As `torch.multinomial`, which a graph cannot hold.
+        self._total += ratios[:, :1]
+        return ratios
+
+    def _append_in_kernels(self, state: State, scores: Tensor, overwrite: Tensor | None) -> None:
+        from porosx.frontends.generation import argmax
+
+        best = state.tokens.new_empty((len(scores), -(-scores.shape[1] // argmax.PART)))
+        ends = (self.done, self._is_end, self._pad)
+        argmax.run(argmax.launches(state, scores, overwrite, best, ends), scores.device)
+
+    def _append(self, state: State, scores: Tensor) -> None:
+        torch.argmax(scores, -1, keepdim=True, out=state.tokens)
+        ended = None if self._is_end is None else self._is_end[state.tokens]
         if self._pad is not None:
             torch.where(self.done, self._pad, state.tokens, out=state.tokens)
         if ended is not None:

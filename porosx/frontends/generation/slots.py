@@ -25,6 +25,9 @@ MAX_GRAPHS = 16
 class Slot:
     """Without a GPU, work runs directly and is done when it returns."""
 
+    records = False
+    """Whether the host does the work in `record` only twice, however often it is replayed."""
+
     def __init__(self, device: torch.device, stats: Stats) -> None:
         self.device, self.stats = device, stats
         self._memory: dict[Hashable, Tensor] = {}
@@ -57,10 +60,9 @@ class Slot:
         work()
         return work
 
-    def fetch(self, *tensors: Tensor) -> Callable[[], list[Tensor]]:
-        """Start copying to the host. The function waits for the copies, and not for later work."""
-        copies = [tensor.clone() for tensor in tensors]
-        return lambda: copies
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Start copying to the host, beside later work, which must not write to it. The function waits."""
+        return tensor.clone
 
     def synchronize(self) -> None:
         pass
@@ -74,12 +76,12 @@ class GpuSlot(Slot):
 
     def __init__(self, device: torch.device, stats: Stats, use_cuda_graph: bool) -> None:
         super().__init__(device, stats)
-        self._use_cuda_graph = use_cuda_graph
+        self.records = use_cuda_graph
         self._workspace = Workspace(device, 0, stats)
         self._done = torch.cuda.Event()
 
     def record(self, work: Work, recordable: bool = True) -> Work:
-        if not (self._use_cuda_graph and recordable):
+        if not (self.records and recordable):
             return super().record(work)
         stream, caller, index = self._workspace.stream, torch.cuda.current_stream(), self.device.index
         with driver.gpu_setup, torch.cuda.stream(stream):
@@ -103,13 +105,15 @@ class GpuSlot(Slot):
 
         return replay
 
-    def fetch(self, *tensors: Tensor) -> Callable[[], list[Tensor]]:
-        copies, event = [tensor.to("cpu", non_blocking=True) for tensor in tensors], torch.cuda.Event()
-        event.record()
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        side = self._workspace.stream
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            copy, event = tensor.to("cpu", non_blocking=True), side.record_event()
 
-        def wait() -> list[Tensor]:
+        def wait() -> Tensor:
             event.synchronize()
-            return copies
+            return copy.clone()  # The pinned memory is then free again.
 
         return wait
 
