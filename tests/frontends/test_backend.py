@@ -192,10 +192,9 @@ def test_a_gpu_call_does_not_wait_and_a_graph_of_the_users_is_never_stale(built,
     step, call = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
     with pytest.warns(porosx.PorosWarning, match="is recording it"), torch.cuda.graph(call):
         recorded = fast(x)
-    model.conv.bias.grad = torch.ones_like(model.conv.bias)
     with torch.cuda.graph(step):
-        model.conv.bias.add_(model.conv.bias.grad)
-    with pytest.warns(porosx.PorosWarning, match="may be training"):
+        model.conv.bias.add_(1)
+    with pytest.warns(porosx.PorosWarning, match="could write to them"):
         fast(x)
         step.replay()
         call.replay()

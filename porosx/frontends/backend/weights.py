@@ -71,9 +71,8 @@ def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]
         for storage in unknown:
             vars(storage).pop(_DIGEST, None)
         private = [storage for storage in unknown if _is_private(holders[storage])]
-        has_gradients = any(one.is_leaf and one.grad is not None for one in weights)
-        in_training = private and has_gradients and _user_has_cuda_graphs()
-        marked = [] if in_training else [storage for storage in private if _mark(holders[storage][0])]
+        in_graph = private and _user_has_cuda_graphs()
+        marked = [] if in_graph else [storage for storage in private if _mark(holders[storage][0])]
         for device in {storage.device for storage in marked if storage.device.type == "cuda"}:
             with gpu_setup:
                 torch.cuda.synchronize(device)  # Another stream may still be writing.
@@ -82,8 +81,8 @@ def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]
             setattr(storage, _DIGEST, found[storage])
     if len(marked) < len(unknown):
         cause = (
-            "they have gradients, and a CUDA graph may be training them"
-            if in_training
+            "a torch.cuda.CUDAGraph exists, whose replays could write to them unseen"
+            if in_graph
             else "their memory is also held by a state_dict(), a DLPack array or another process"
         )
         warn(f"each call compares the weights with those that were compiled, and waits for that: {cause}")
@@ -112,6 +111,8 @@ def _user_has_cuda_graphs() -> bool:
     if not _users_graphs:
         kind = torch.cuda.CUDAGraph
         _users_graphs.update(one for one in gc.get_referrers(kind) if type(one) is kind)
+        if _users_graphs:
+            gc.collect()  # They may be garbage.
     return bool(_users_graphs)
 
 
