@@ -12,11 +12,11 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.tensorrt.precision import nearest_tf32
-from porosx.engines.triton.kernels.attention import MAX_HEAD
 from porosx.engines.triton.kernels.cache import Update
 from porosx.engines.triton.kernels.decode_attention import DecodeAttention, OpenSpans
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.gemv import MAX_DEPTH, MAX_WEIGHTS, Gemv
+from porosx.engines.triton.one_query import as_attention, by_hand, has_one_query
 from porosx.engines.triton.patterns import (
     LINEARS,
     add_fused,
@@ -35,14 +35,12 @@ from porosx.engines.triton.symbolic import always, varies
 from porosx.ir.quantization import LINEAR, rounding_of
 from porosx.passes.editing import PERMUTES, aten, permutation, source
 
-_MAX_GROUP = 128
-
 
 def decodes(graph: fx.GraphModule) -> bool:
     """Whether it appends to a cache, or attends with one query, and all its linear layers have few rows."""
     calls = list(ir.calls(graph))
     few = all(has_few_rows(node) for node in calls if node.target in LINEARS)
-    return few and (bool(updates(graph)) or any(map(_has_one_query, calls)))
+    return few and (bool(updates(graph)) or any(has_one_query(node) or by_hand(node) for node in calls))
 
 
 def fuse_decoding(graph: fx.GraphModule) -> None:
@@ -52,8 +50,10 @@ def fuse_decoding(graph: fx.GraphModule) -> None:
             continue
         if _is_thin_linear(node):
             fuser.linear(node)
-        elif _has_one_query(node):
+        elif has_one_query(node):
             fuser.attention(node)
+        elif found := by_hand(node):
+            fuser.attention(as_attention(graph, node, *found))
 
 
 def _is_thin_linear(node: fx.Node) -> bool:
@@ -65,18 +65,6 @@ def _is_thin_linear(node: fx.Node) -> bool:
         return False
     plain = rounding_of(node).scaling == "none" if node.target is LINEAR else is_float(weight)
     return plain and fake(weight).ndim == 2 and fake(weight).shape[1] <= MAX_DEPTH
-
-
-def _has_one_query(node: fx.Node) -> bool:
-    if node.target is not aten.scaled_dot_product_attention.default:
-        return False
-    given = ir.arguments(node)
-    operands = [given[name] for name in ("query", "key", "value")]
-    q, k, v = (fake(one).shape for one in operands)
-    if len(q) != 4 or k != v or (q[0], q[3:]) != (k[0], k[3:]) or varies(*q[1:], k[1]):
-        return False
-    fits = q[2] == 1 and q[3] <= MAX_HEAD and not q[1] % k[1] and q[1] // k[1] <= _MAX_GROUP
-    return fits and all(map(is_float, operands)) and not (given["dropout_p"] or given["is_causal"])
 
 
 class _Fuser:
@@ -153,7 +141,9 @@ class _Fuser:
         spans: Any = self._spans[key]
         scale = size**-0.5 if given["scale"] is None else given["scale"]
         settings = (spans.target.readers, all(map(_is_input, [*caches, *positions])), order, row)
-        op = DecodeAttention(Epilogue(fake(node).dtype), scale, heads, prologue, *settings)
+        op = DecodeAttention(
+            Epilogue(fake(node).dtype), scale, node.meta.get("cap"), heads, prologue, *settings
+        )
         spans.target.readers += 1
         with ir.fake_mode(self._module):
             spans.meta["val"] = fake(node).new_empty([spans.target.size], dtype=torch.int32)

@@ -96,7 +96,8 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
     fuser = _Fuser(graph)
     stages = [(fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1), (fuser.concats, -1)]
     if "sizes" in graph.meta:
-        skip_padding(graph, graph.meta["sizes"])
+        if not updates(graph):  # A cache takes the padding too.
+            skip_padding(graph, graph.meta["sizes"])
         stages.insert(1, (fuser.indexing, -1))
     lower_quantized(graph)
     for node in updates(graph):

@@ -22,7 +22,7 @@ from porosx.engines.triton.symbolic import Int, always, source_of
 from porosx.passes.editing import PERMUTES, RESHAPES, names, permutation, source
 
 _TYPES = {torch.int64: "tl.int64", torch.int32: "tl.int32", torch.bool: "tl.int1"}
-_MAX_OPS, _MAX_SOURCES = 48, 8
+_MAX_OPS, _MAX_SOURCES, _MAX_STACKED = 48, 8, 4
 Index = Sequence[str]
 
 
@@ -154,6 +154,21 @@ def _cat(out: Writer, node: fx.Node, index: Index, mask: str, parts: Sequence[fx
         value = out.operand(part, fake(node).dtype, _replaced(index, axis, moved), inside)
         found, start = out.let(f"tl.where({inside}, {value}, {found})") if found else value, start + size
     return found
+
+
+def _stack(out: Writer, node: fx.Node, index: Index, mask: str, parts: Sequence[fx.Node], axis: int) -> str:
+    found, others = "", list(index)
+    which = others.pop(axis)
+    for place, part in enumerate(parts):
+        value = out.operand(part, fake(node).dtype, others, mask)
+        found = out.let(f"tl.where({which} == {place}, {value}, {found})") if found else value
+    return found
+
+
+def _repeat(
+    out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, repeats: Int, axis: int, *_: Any
+) -> str:
+    return out.read(x, _replaced(index, axis, f"{index[axis]} // {source_of(repeats)}"), mask)
 
 
 def _nearest(out: Writer, node: fx.Node, index: Index, mask: str, x: fx.Node, size: Any, *scales: Any) -> str:
@@ -289,6 +304,8 @@ _RULES = {
     **dict.fromkeys(_CASTS, _broadcast),
     **_rules("roll", _roll),
     **_rules("cat", _cat),
+    **_rules("stack", _stack),
+    **_rules("repeat_interleave", _repeat),
     **_rules("flip", _flip),
     **_rules("pad constant_pad_nd", _pad),
     **_rules("upsample_nearest2d", _nearest),
@@ -322,6 +339,10 @@ def has_rule(node: fx.Node) -> bool:
         return dtype in (*FLOATS, torch.bool) or not is_float(source(node))
     if name == "aten::index":
         return all(at is None or fake(at).dtype != torch.bool for at in given["indices"])
+    if name == "aten::repeat_interleave":
+        return isinstance(given["repeats"], int) and given["dim"] is not None
+    if name == "aten::stack" and len(given["tensors"]) > _MAX_STACKED:
+        return False
     if name == "aten::roll":
         return bool(given["dims"])
     if name in ("aten::gather", "aten::index_select"):

@@ -40,17 +40,16 @@ def only_user(node: fx.Node) -> fx.Node | None:
 
 
 def fits_kernels(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and is_addressable(value)
+    if not isinstance(value := node.meta.get("val"), torch.Tensor):
+        return False
+    if node.meta.get("addressable", [None])[0] is not value:  # Symbolic sizes are slow to ask.
+        node.meta["addressable"] = value, is_addressable(value)
+    return node.meta["addressable"][1]
 
 
 def is_float(node: fx.Node) -> bool:
     """Whether a value is a tensor that all the kernels can read and write."""
-    return (
-        isinstance(value := node.meta.get("val"), torch.Tensor)
-        and value.dtype in FLOATS
-        and is_addressable(value)
-    )
+    return fits_kernels(node) and fake(node).dtype in FLOATS
 
 
 def is_dynamic(node: fx.Node) -> bool:

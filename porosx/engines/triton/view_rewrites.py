@@ -10,7 +10,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.patterns import fake, is_dynamic, is_float
-from porosx.engines.triton.symbolic import varies
+from porosx.engines.triton.symbolic import always, varies
 from porosx.passes.editing import aten, names, replace, source
 
 _SPLITS = names("split split_with_sizes chunk unbind")
@@ -62,7 +62,7 @@ def _join_slices(node: fx.Node) -> None:
     parts, axis = ir.arguments(node).values()
     joined: list[fx.Node] = []
     whole, count, reached = None, 0, 0
-    for part in parts:
+    for part in (one for one in parts if not _adds_nothing(one, node)):
         joined.append(part)
         x, start, end = _slice_of(part, axis) or (None, 0, 0)
         count = count + 1 if count and x is whole and start == reached else int(x is not None and start == 0)
@@ -70,6 +70,10 @@ def _join_slices(node: fx.Node) -> None:
         if x is not None and count and end == fake(x).shape[axis]:
             joined[-count:], count = [x], 0
     node.args, node.kwargs = (joined, axis), {}
+
+
+def _adds_nothing(part: fx.Node, whole: fx.Node) -> bool:
+    return fake(part).dtype == fake(whole).dtype and always(fake(part).numel() == 0)
 
 
 def _rotation_as_roll(graph: fx.GraphModule, node: fx.Node) -> None:

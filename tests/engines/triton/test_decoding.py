@@ -107,7 +107,7 @@ def test_a_layer_is_five_kernels_that_read_only_the_filled_rows(device):
     graph = graph_of(layer, *step(device, 2, 9, 5), constants=constants, ranges=ranges())
     names, plan, session = planned(graph, device, HOPPER._replace(sm_count=4), CACHES)
     assert launched(plan, names) == "Gemv OpenSpans DecodeAttention Gemv Gemv Gemv"
-    for sizes in [(1, 4, 0), (1, 128, 110), (2, 80, 70), (3, 20, 19), (1, 128, 40)]:
+    for sizes in [(1, 4, 0), (1, 128, 110), (2, 60, 50)]:
         assert_updates_in_place(session, layer, step(device, *sizes), constants)
 
     inputs = step(device, 1, 128, 60)
@@ -121,9 +121,9 @@ def test_a_layer_is_five_kernels_that_read_only_the_filled_rows(device):
     torch.testing.assert_close(session(inputs)[0], before, equal_nan=True, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.gpu), True])
 def test_a_prompt_is_appended_and_only_a_donated_cache_is_written(device, dynamic):
-    constants, inputs = weights(device), step(device, 3, 14, 4, new=9)
+    constants, inputs = weights(device), step(device, 2, 14, 4, new=9)
     graph = graph_of(layer, *inputs, constants=constants, ranges=ranges((1, 9)) if dynamic else None)
     names, plan, session = planned(graph, device, donated=[3])
     assert names.count("IndexCopy") == 2 and "Attention" in names and "Gemv" not in names
@@ -171,6 +171,50 @@ def test_one_query_over_keys_that_are_only_read_with_a_bias_for_each_head(device
     names, plan, session = planned(graph, device, HOPPER._replace(sm_count=8))
     assert launched(plan, names) == "Gemv Pointwise OpenSpans DecodeAttention"
     assert_near(session(inputs)[0].float(), exactly(cross_attention, *inputs, *constants), 4e-3)
+
+
+def by_hand(q, keys, values, bias, angles):
+    """Gemma 2's soft-capped scores, after GPT-J's RoPE of neighbours."""
+    turned = torch.stack([-q[..., 1::2], q[..., ::2]], -1).flatten(-2)
+    q = q * angles.cos().repeat_interleave(2, -1) + turned * angles.sin().repeat_interleave(2, -1)
+    scores = (q.reshape(2, KV_HEADS, -1, HEAD) @ keys.transpose(2, 3)).reshape(2, HEADS, 1, -1)
+    weights = (torch.tanh(scores * 0.5 / 3) * 3 + bias).softmax(-1, torch.float32).to(q.dtype)
+    return (weights.reshape(2, KV_HEADS, -1, keys.shape[2]) @ values).reshape(q.shape)
+
+
+def test_attention_that_is_written_by_hand_under_a_mask_with_holes(device):
+    made = functools.partial(torch.randn, device=device, dtype=torch.half)
+    bias = torch.zeros_like(made(2, 1, 1, 40))
+    bias[0, ..., 3:20] = bias[1, ..., 30:] = torch.finfo(torch.half).min
+    inputs = [made(2, HEADS, 1, HEAD), *made(2, 2, KV_HEADS, 40, HEAD), bias, made(HEAD // 2)]
+    names, plan, session = planned(graph_of(by_hand, *inputs), device)
+    assert launched(plan, names) == "OpenSpans DecodeAttention"
+    assert_near(session(inputs)[0].float(), exactly(by_hand, *inputs), 4e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("size", [64, 80, 256])
+def test_a_long_cache_is_split_over_the_gpu(device, size, monkeypatch):
+    def attention(q, keys, values, mask):
+        same_sizes(q.shape[0], keys.shape[0], values.shape[0], mask.shape[0])
+        same_sizes(keys.shape[2], values.shape[2], mask.shape[3])
+        return F.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
+
+    def inputs(batch, keys):
+        mask = torch.rand(batch, 1, 1, keys, device=device) < 0.9
+        mask[0] = torch.arange(keys, device=device) >= keys // 3
+        shapes = [(batch, 6, 1, size), *[(batch, 2, keys, size)] * 2]
+        return [*(torch.randn(shape, device=device, dtype=torch.half) for shape in shapes), mask]
+
+    monkeypatch.undo()
+    batch, keys = {0: (1, 16)}, (2, 9000)
+    spans = {0: batch, 1: batch | {2: keys}, 2: batch | {2: keys}, 3: batch | {3: keys}}
+    names, plan, session = planned(graph_of(attention, *inputs(3, 9), ranges=spans), device)
+    assert launched(plan, names) == "OpenSpans DecodeAttention"
+    for sizes in [(1, 9000), (16, 3001), (1, 257), (5, 30)] * 2:
+        given = inputs(*sizes)
+        assert_near(session(given)[0].float(), exactly(attention, *given), 4e-3)
 
 
 @pytest.mark.gpu

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from porosx.engines.triton.prologues import Prologue
 
 _MAX_SPLITS = 32
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @kernel
@@ -89,12 +90,21 @@ def _share(
 
 
 @triton.jit
+def _scaled(products: Block, scale: tl.constexpr, cap: tl.constexpr) -> Block:
+    """As powers of 2."""
+    if cap is None:
+        return products * (scale * _LOG2_E)
+    else:
+        return (1 - 2 / (tl.exp(products * (2 * scale)) + 1)) * (cap * _LOG2_E)
+
+
+@triton.jit
 def _masked(scores: Block, mask: Pointer, offset: Block, real: Block, uneven: Block) -> Block:
     if mask is not None:
         if mask.dtype.element_ty.is_floating():
             bias = tl.load(mask + offset, real & uneven, 0).to(tl.float32)
             # The least finite bias must stay finite when it is scaled.
-            scores += tl.where((bias < -1e38) & (bias > -float("inf")), -1e38, bias) * 1.4426950408889634
+            scores += tl.where((bias < -1e38) & (bias > -float("inf")), -1e38, bias) * _LOG2_E
         else:
             real = real & (tl.load(mask + offset, real & uneven, 1) != 0)
     return tl.where(real, scores, -float("inf"))
@@ -114,7 +124,7 @@ def _decode_attention(
     pairs: Size, splits: Size, keys: Size,
     k_batch: Size, k_head: Size, k_row: Size, v_batch: Size, v_head: Size, v_row: Size,
     mask_batch: Size, mask_head: Size, mask_column: Size, span_batch: Size, per_head: tl.constexpr,
-    kv_heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr, scale: tl.constexpr,
+    kv_heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr, scale: tl.constexpr, cap: tl.constexpr,
     tile_g: tl.constexpr, tile_h: tl.constexpr, tile_d: tl.constexpr, tile_s: tl.constexpr,
     tile_k: tl.constexpr, least: tl.constexpr, early: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -161,12 +171,12 @@ def _decode_attention(
                     )
                     tl.store(k + (place * k_row + d), new_k, (split == 0) & (place >= 0) & (d < size))
                     tl.store(v + (place * v_row + d), new_v, (split == 0) & (place >= 0) & (d < size))
-                    score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1)[:, None] * scale
+                    score = _scaled(tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1)[:, None], scale, cap)
                     own = (place >= start) & (place < end)
                     top = _masked(score, mask, mask_start + place * mask_column, own, uneven)
                     total = tl.where(top == -float("inf"), 0.0, 1.0)
                     acc = tl.where(top == -float("inf"), 0.0, new_v.to(tl.float32))
-            scores = tl.dot(q, as_factor(old_k, dtype).T) * scale
+            scores = _scaled(tl.dot(q, as_factor(old_k, dtype).T), scale, cap)
             scores = _masked(scores, mask, mask_start + key[None, :] * mask_column, real[None, :], uneven)
             new_top, base = _raised(top, tl.max(scores, 1)[:, None])
             probs, rescale = tl.exp2(scores - base), tl.exp2(top - base)
@@ -270,6 +280,8 @@ class DecodeAttention(FusedOp):
     """Its prologue gives the query and, if it `appends`, the new key and the new value."""
 
     scale: float
+    cap: float | None
+    """If given, scaled scores pass through `tanh` and are multiplied by it."""
     heads: int
     prologue: Prologue
     reader: int
@@ -319,7 +331,7 @@ class DecodeAttention(FusedOp):
             *prologue, *locate, given and tile.given,
             pairs, splits, keys, *k.stride()[:3], *v.stride()[:3], *mask_strides,
             0 if always(batches == 1) else 3 * heads, heads > 1,
-            kv_heads, group, size, self.scale * math.log2(math.e),
+            kv_heads, group, size, self.scale, self.cap,
             tile_g, max(16, tile_g), tile_d, max(1, min(16, 4096 // (tile_g * tile_d))),
             tile.keys, tile.least, tile.early, warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
