@@ -45,8 +45,8 @@ def fitted(plan: Plan, extents: Sequence[int]) -> Plan:
         for one in plan.steps
     ]
     outputs, inputs = all_moved(plan.outputs), all_moved(domain.inputs)
-    domain = domain._replace(formulas=formulas, inputs=inputs, blocks=())
-    return dataclasses.replace(plan, steps=steps, outputs=outputs, arena_bytes=total, range=domain)
+    fixed = domain._replace(formulas=formulas, inputs=inputs, blocks=())
+    return dataclasses.replace(plan, steps=steps, outputs=outputs, arena_bytes=total, range=fixed)
 
 
 class GrowingSession:

@@ -53,7 +53,7 @@ def sample(
 ) -> Any:
     """`start` makes a loop, and `has_cache` says that the caller holds the cache."""
     config, layers = generation_config, None
-    arguments = (input_ids, logits_processor, stopping_criteria, config)
+    arguments: tuple[Any, ...] = (input_ids, logits_processor, stopping_criteria, config)
     keep_cache = has_cache or config.return_dict_in_generate
     name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)
     is_usual = not (synced_gpus or any(getattr(config, one, None) for one in _OTHER_LOOPS))

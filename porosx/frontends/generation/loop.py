@@ -112,7 +112,8 @@ class Loop:
         config = self.config
         if not config.return_dict_in_generate:
             return sequences
-        kind = GenerateEncoderDecoderOutput if self.decoder.names.has_encoder else GenerateDecoderOnlyOutput
+        has_encoder = self.decoder.names.has_encoder
+        kind: Any = GenerateEncoderDecoderOutput if has_encoder else GenerateDecoderOnlyOutput
         cache = next(field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES)
         fields: dict[str, Any] = {
             "scores": tuple(self._scores) if config.output_scores else None,

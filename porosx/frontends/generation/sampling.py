@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -97,7 +97,7 @@ class Sampler:
         self.is_recorded = all(type(one) in _OVERWRITING or _is_recordable(one) for one in processors)
         self._stages: list[Callable[[Tensor, Tensor], Tensor]] = []
         self._overwrites: list[_Overwrite] = []
-        settings: list[Hashable] = []
+        settings: list[Any] = []
         groups = itertools.groupby(
             processors if self.is_recorded else (), lambda one: type(one) in _OVERWRITING
         )
