@@ -31,7 +31,7 @@ from porosx.engines.triton.patterns import (
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of, program_of
 from porosx.engines.triton.prologues import prologue_of
-from porosx.engines.triton.symbolic import always, varies
+from porosx.engines.triton.symbolic import Int, always, varies
 from porosx.ir.quantization import LINEAR, rounding_of
 from porosx.passes.editing import PERMUTES, aten, permutation, source
 
@@ -79,7 +79,8 @@ class _Fuser:
     def linear(self, node: fx.Node) -> None:
         """With the layers that share its input: Q, K and V side by side, or a gate with what it gates."""
         x, sizes = source(node), self._module.meta.get("sizes")
-        if sizes and varies(rows := math.prod(fake(x).shape[:-1])) and rows.node.expr.is_Symbol:
+        rows: Int = math.prod(fake(x).shape[:-1])
+        if sizes and varies(rows) and rows.node.expr.is_Symbol:
             sizes.rows = rows.node.expr
 
         def is_alike(other: fx.Node) -> bool:

@@ -304,7 +304,7 @@ class DecodeAttention(FusedOp):
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         indices, count = [["batch", "head", "0", "column"]], len(self.prologue.sources)
-        if order := self.appends:
+        if order := list(self.appends):
             k, v = k.permute(order), v.permute(order)
             new = [("batch", "kv_head", "0", "column")[order.index(axis)] for axis in range(4)]
             indices += [new, new]
