@@ -2,13 +2,15 @@
 
 import io
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import porosx
 from porosx import PorosOptions, PorosWarning
-from tests.support.language_models import cache_in, prompts, tiny, tiny_whisper
+from porosx.frontends.backend import backend
+from tests.support.language_models import cache_in, prompts, tiny, tiny_whisper, transformers
 
 pytestmark = pytest.mark.gpu
 NEW = 12
@@ -21,7 +23,7 @@ def on_gpu(call):
     return {name: tensor.cuda() for name, tensor in call.items()}
 
 
-def assert_alike(model, module, **call):
+def assert_alike(model, module, bound=0.02, **call):
     """TF32 may break a near tie either way, so eager is made to choose the compiled module's tokens."""
     call = {"max_new_tokens": NEW} | DETAILS | call
     got = module.generate(**call)
@@ -32,7 +34,7 @@ def assert_alike(model, module, **call):
     expected = model.generate(**call, logits_processor=[forcing])
     assert type(got) is type(expected) and torch.equal(got.sequences, expected.sequences)
     ours, theirs = torch.stack(got.logits), torch.stack(expected.logits)
-    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+    assert (ours - theirs).norm() < bound * theirs.norm()
     assert cache_in(got).get_seq_length() == cache_in(expected).get_seq_length()
     return got
 
@@ -93,3 +95,33 @@ def test_tensorrt_alone_leaves_generation_to_pytorch():
     with pytest.warns(PorosWarning, match="not accelerated.*tensorrt engine keeps no key-value cache"):
         module = porosx.compile(model, options=PorosOptions(device="GPU", engine="tensorrt"))
         assert torch.equal(module.generate(**call), model.generate(**call))
+
+
+def test_both_steps_share_one_copy_of_8_bit_weights():
+    model = tiny("llama", hidden_size=256, intermediate_size=512, head_dim=64, initializer_range=0.02).cuda()
+    module = porosx.compile(model.bfloat16(), options=PorosOptions(quantize="int8_weights"))
+    assert {layer.format for layer in module.report.quantization} == {"int8_weights"}
+    assert_alike(model, module, **on_gpu(prompts()), bound=0.05)
+    plans = (one.parts[0].executable.plan for (one,) in module._compiled.generation.values())
+    prefill, decode = ({one.data_ptr() for one in plan.constants if one.nbytes >= 2**16} for plan in plans)
+    assert prefill == decode and len(decode) == 10 and not module.stats.misses
+
+
+def test_transformers_compiled_loop_takes_the_backend_in_constant_memory():
+    torch._dynamo.reset()
+    model, used = tiny("llama", **WIDE).cuda(), []
+    config = transformers.CompileConfig(
+        backend=backend, mode=None, options={"require_full_compilation": True}
+    )
+
+    def watching(tokens, scores):
+        used.append(torch.cuda.memory_allocated())
+        return scores
+
+    def generate(**call):
+        static = {"cache_implementation": "static", "compile_config": config}
+        return model.generate(**call | static | {"output_scores": False}, logits_processor=[watching])
+
+    for _ in range(2):
+        assert_alike(model, SimpleNamespace(generate=generate), **on_gpu(prompts(1)), max_new_tokens=40)
+    assert used[-1] - used[-30] <= 30 * 1024  # Each token's logits are kept.
