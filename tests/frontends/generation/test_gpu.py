@@ -9,7 +9,7 @@ import torch
 
 import porosx
 from porosx import PorosOptions, PorosWarning
-from porosx.frontends.backend import backend
+from porosx.frontends.backend import backend, variants
 from tests.support.language_models import cache_in, prompts, tiny, tiny_whisper, transformers
 
 pytestmark = pytest.mark.gpu
@@ -107,11 +107,13 @@ def test_both_steps_share_one_copy_of_8_bit_weights():
     assert prefill == decode and len(decode) == 10 and not module.stats.misses
 
 
-def test_transformers_compiled_loop_takes_the_backend_in_constant_memory():
+def test_transformers_compiled_loop_takes_the_backend_in_constant_memory(monkeypatch):
     torch._dynamo.reset()
     model, used = tiny("llama", **WIDE).cuda(), []
-    config = transformers.CompileConfig(
-        backend=backend, mode=None, options={"require_full_compilation": True}
+    config = transformers.CompileConfig(backend=backend, mode=None)
+    built, compile_model = [], variants.compile_model
+    monkeypatch.setattr(
+        variants, "compile_model", lambda *given: built.append(compile_model(*given)) or built[-1]
     )
 
     def watching(tokens, scores):
@@ -125,3 +127,4 @@ def test_transformers_compiled_loop_takes_the_backend_in_constant_memory():
     for _ in range(2):
         assert_alike(model, SimpleNamespace(generate=generate), **on_gpu(prompts(1)), max_new_tokens=40)
     assert used[-1] - used[-30] <= 30 * 1024  # Each token's logits are kept.
+    assert [(one.report.engine, one.stats.engine_calls) for one in built] == [("triton", 2 * 39)]
