@@ -1,6 +1,7 @@
 """Accuracy and speed of quantised trained models on a CPU, beside PyTorch's and ONNX Runtime's quantisers.
 
 python -m benchmarks.quantization resnet18 minilm --peers
+python -m benchmarks.quantization --engine triton --format int8 fp8 int8_weights --no-speed
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import porosx
-from benchmarks import command
+from benchmarks import command, quantization_reference
 from benchmarks.accuracy import relative_error
 from benchmarks.quantization_cases import CASES, Case
 
@@ -113,7 +114,8 @@ def measure(case: Case, arguments: argparse.Namespace) -> list[dict[str, Any]]:
             options = porosx.PorosOptions(engine=engine, cache_dir=None, tolerance=tolerance, **data)
             name = f"porosx, {engine}, {format or 'fp32'}" + f", tolerance {tolerance}" * bool(tolerance)
             start = time.perf_counter()
-            models[name] = module = porosx.compile(case.model, [case.calibration[0]], options)
+            compile = quantization_reference.compile if engine == "triton" else porosx.compile
+            models[name] = module = compile(case.model, [case.calibration[0]], options)
             layers = collections.Counter(layer.format for layer in module.report.quantization)
             counts = "".join(f"{count} {one}, " for one, count in layers.items())
             notes[name] = f"{counts}compiled in {time.perf_counter() - start:.0f} s"
@@ -137,12 +139,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"shell patterns of {', '.join(CASES)}")
     parser.add_argument("--format", nargs="+", default=["int8"])
-    parser.add_argument("--engine", nargs="+", default=["onnxruntime"])
+    parser.add_argument("--engine", nargs="+", default=["onnxruntime"], help="triton runs as its reference")
     parser.add_argument("--tolerance", nargs="+", type=float, default=[], help="besides the default budget")
     parser.add_argument("--peers", action="store_true", help="add PyTorch's and ONNX Runtime's quantisers")
     parser.add_argument("--speed", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="folder for the results")
     arguments = parser.parse_args()
+    if arguments.speed and "triton" in arguments.engine:
+        parser.error("the Triton engine's reference says nothing of its speed; add --no-speed")
     output, results, tables = command.Output(arguments.out, "quantization"), {}, [command.machine("cpu")]
     for name in command.select(CASES, arguments.cases):
         case = CASES[name]()
