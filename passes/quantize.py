@@ -7,14 +7,14 @@ pooling, additions and concatenations, up to the next convolution.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
 
 from porosx import ir
-from porosx.ir.quantization import CONV, FAKE_QUANTIZE, LINEAR, Rounding
+from porosx.ir.quantization import CONV, FAKE_QUANTIZE, LINEAR, Kernels, Rounding
 from porosx.passes.editing import (
     RESHAPES,
     aten,
@@ -32,7 +32,7 @@ POOLS = names("max_pool1d max_pool2d max_pool3d")
 _JOINS = names("add cat concat concatenate")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
     """One layer in 8 bits."""
 
@@ -60,7 +60,7 @@ class Recipe:
         return result if self.output is None else FAKE_QUANTIZE(result, *self.output)
 
 
-def quantize(graph: fx.GraphModule, recipes: Mapping[str, Recipe]) -> None:
+def quantize(graph: fx.GraphModule, recipes: Mapping[str, Recipe], kernels: Kernels) -> None:
     """`recipes` go by the layers' keys."""
     layers = {layer.node: layer for layer in find_layers(graph)}
     chosen = {
@@ -69,26 +69,52 @@ def quantize(graph: fx.GraphModule, recipes: Mapping[str, Recipe]) -> None:
     memory, writer = Memory(graph), LayerWriter(graph)
     narrow: dict[fx.Node, Rounding] = {}
     due: dict[fx.Node, Rounding] = {}
+    copies: dict[fx.Node, fx.Node] = {}
+    """The values that come in floats, rounded once for all that read them in 8 bits."""
+    summed: set[fx.Node] = set()
+    """The convolutions whose kernel adds an 8-bit value to their sums, which so need no rounding."""
+
+    def takes_the_sum(node: fx.Node) -> bool:
+        user = next(iter(node.users), node)
+        if len(node.users) != 1 or user.target is not aten.add.Tensor or len(user.all_input_nodes) != 2:
+            return False
+        (other,) = set(user.all_input_nodes) - {node}
+        later = other in chosen and chosen[other].output  # One that is written already is another node.
+        return bool(other in narrow or other in copies or later)
+
+    def round_(node: fx.Node, rounding: Rounding) -> fx.Node:
+        with graph.graph.inserting_after(node):
+            rounded = ir.add_call(graph, FAKE_QUANTIZE, node, *rounding, like=node)
+        narrow[rounded] = rounding
+        return rounded
+
     for node in list(ir.calls(graph)):
         name = ir.op_name(node)
         if recipe := chosen.get(node):
+            x = layers[node].input
+            if recipe.output and x not in narrow and len(x.users) > 1 and memory.is_plain(x):
+                copies[x] = copies.get(x) or round_(x, recipe.input)
+                node.replace_input_with(x, copies[x])
             held = narrow.get(layers[node].input) if layers[node].is_convolution else None
-            node = writer.write(layers[node], recipe, held or recipe.input)
-            if recipe.output:
+            node = writer.write(layers[node], recipe, held or recipe.input, 1 if held else kernels.channels)
+            if recipe.output and kernels.fused and takes_the_sum(node):
+                summed.add(node)
+            elif recipe.output:
                 due[after_clamp(node)] = recipe.output
         elif name in POOLS and source(node) in narrow:
             due[node] = narrow[source(node)]
-        elif name in _JOINS and all(used in narrow for used in node.all_input_nodes):
+        elif name in _JOINS and all(
+            one in narrow or one in copies or one in summed for one in node.all_input_nodes
+        ):
             readers = [chosen.get(user) for user in after_clamp(node).users if user in layers]
             if readers and readers[0] and all(one and one.output for one in readers):
                 due[after_clamp(node)] = readers[0].input
+                for used in filter(copies.__contains__, node.all_input_nodes):
+                    node.replace_input_with(used, copies[used])
         if node in due and memory.is_plain(node):
-            users = list(node.users)
-            with graph.graph.inserting_after(node):
-                rounded = ir.add_call(graph, FAKE_QUANTIZE, node, *due[node], like=node)
+            users, rounded = list(node.users), round_(node, due[node])
             for user in users:
                 user.replace_input_with(node, rounded)
-            narrow[rounded] = due[node]
     for product in writer.smoothed.values():
         _fold_into_norm(graph, product)
 
@@ -101,9 +127,14 @@ class LayerWriter:
         self._constants: dict[Tensor, fx.Node] = {}
         self.smoothed: dict[tuple[fx.Node, Tensor], fx.Node] = {}
 
-    def write(self, layer: Quantizable, recipe: Recipe, rounding: Rounding) -> fx.Node:
+    def write(self, layer: Quantizable, recipe: Recipe, rounding: Rounding, channels: int = 1) -> fx.Node:
+        """See `Kernels.channels`."""
         graph, old, x = self._graph, layer.node.all_input_nodes, layer.input
         with graph.graph.inserting_before(layer.node):
+            if (spare := -recipe.weight.shape[1] % channels) and _overlaps(layer):
+                padding = [0, 0] * (recipe.weight.ndim - 2) + [0, spare]
+                x = ir.add_call(graph, aten.constant_pad_nd.default, x, padding, like=layer.node)
+                recipe = dataclasses.replace(recipe, weight=torch.constant_pad_nd(recipe.weight, padding))
             if recipe.smoothing is not None:
                 # Memory that is written may hold other values by the time of the next reader.
                 key = (x if self._memory.is_plain(x) else layer.node, recipe.smoothing)
@@ -123,6 +154,13 @@ class LayerWriter:
         if tensor is not None and tensor not in self._constants:
             self._constants[tensor] = ir.add_constant(self._graph, tensor)
         return None if tensor is None else self._constants[tensor]
+
+
+def _overlaps(layer: Quantizable) -> bool:
+    """Whether it is a convolution of one group, whose windows share values."""
+    if not layer.is_convolution or layer.window[-1] > 1:
+        return False
+    return any(size > step for size, step in zip(layer.weight.shape[2:], layer.window[0], strict=True))
 
 
 def _fold_into_norm(graph: fx.GraphModule, product: fx.Node) -> None:

@@ -118,9 +118,8 @@ class OnnxVariants:
             given = self._options.calibration
             calls = self.examples.calls if given is None else calls_of(self, given, "calibration")
             kernels = cast(Kernels, make_engine(setting.engine, self._options, examples.CPU).kernels("int8"))
-            return OnnxSource(
-                self.name, quantized(model, setting.quantize, calls, kernels.fast.weight_top < 127)
-            )
+            narrow = kernels.paired or kernels.weight_top < 127
+            return OnnxSource(self.name, quantized(model, setting.quantize, calls, narrow))
         return OnnxSource(self.name, onnx_ir.to_proto(model))
 
 

@@ -41,15 +41,23 @@ class Kernels(NamedTuple):
     group: int = 0
     """If set, a kernel for weights alone rounds its input as it runs, in groups of so many channels."""
     signed: bool = False
-    """Whether a convolution's input must fit int8 with no zero point, as its padding is read as 0."""
+    """Whether what a padded convolution reads must fit int8 with no zero point, as padding is read as 0."""
     fused: bool = False
-    """Whether the op before a linear layer rounds its input, at no cost."""
-    fast_top: int = 0
-    """If set, a layer whose integer weights stay within this has a faster kernel."""
+    """Whether kernels take on their neighbours at no cost: a layer's rounding, or the sum after one."""
+    paired: bool = False
+    """Whether the fast kernel is exact only while `pair_sums` of the weights stay within `PAIR_TOP`."""
+    channels: int = 1
+    """The fast kernel for overlapping windows takes only a multiple of so many input channels."""
 
-    @property
-    def fast(self) -> "Kernels":
-        return self._replace(weight_top=self.fast_top or self.weight_top)
+
+PAIR_TOP = 128
+"""Times 255, it still fits 16 bits."""
+
+
+def pair_sums(weight: Tensor) -> Tensor:
+    """Of each two neighbours among an output channel's weights, with the input channels last."""
+    rows = weight.movedim(1, -1).flatten(1)
+    return torch.constant_pad_nd(rows, [0, rows.shape[1] % 2]).unflatten(1, [-1, 2]).sum(2)
 
 
 def fake_quantize(

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import porosx
+from porosx.engines.onnx import onnxruntime
 from porosx.lowering.quantization import calibration, search
 from tests.quantization.tools import Residual, batches, error, formats, fused_ops, mlp, quantized
 from tests.support.small import compiled, in_torch
@@ -29,6 +30,7 @@ def test_int8(engine, tmp_path):
     if engine == "onnxruntime":
         ops = fused_ops(module, tmp_path)
         assert (ops.count("QLinearConv"), ops.count("QGemm")) == (2, 1)
+        assert ("Pad" in ops) != onnxruntime._saturates()  # The image gets a fourth channel.
     module.report.save(tmp_path / "report.html")
     assert "<td>stem.0</td><td>int8</td><td>calibrated input" in (tmp_path / "report.html").read_text()
 

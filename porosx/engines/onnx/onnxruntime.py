@@ -19,7 +19,7 @@ from porosx.engines.onnx import export, plans
 from porosx.engines.onnx.dtypes import ONNX_TYPES
 from porosx.engines.onnx.engine import OnnxEngine, dense_input, shape_difference
 from porosx.engines.onnx.fused_attention import fuse_attention
-from porosx.engines.onnx.saturation import SAFE_WEIGHT, saturates
+from porosx.engines.onnx.saturation import pairs_fit, saturates
 from porosx.errors import EngineError, OutOfProfileError, summary
 from porosx.ir.aliasing import as_bytes
 from porosx.ir.quantization import Kernels
@@ -58,7 +58,11 @@ def _saturates() -> bool:
 
 
 def open_session(
-    plan: bytes, threads: int, optimise: bool, weights: dict[str, torch.Tensor] | None = None
+    plan: bytes,
+    threads: int,
+    optimise: bool,
+    weights: dict[str, torch.Tensor] | None = None,
+    may_saturate: bool = True,
 ) -> Any:
     """A silent session, which `weights` must outlive. Raises `EngineError`."""
     ort = library()
@@ -69,7 +73,8 @@ def open_session(
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     # Its sum and layer norm in one kernel take several times as long as the two.
     settings.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
-    if b"Quantize" in plan and _saturates():  # Weights past `SAFE_WEIGHT` become unsigned: slower, and exact.
+    if may_saturate and b"Quantize" in plan and _saturates():
+        # Weights of more than 7 bits become unsigned: slower, and exact.
         settings.add_session_config_entry("session.x64quantprecision", "1")
         optimise = optimise or bool(_INTEGER_OPS.search(plan))  # It takes a rewrite to make them so.
     if not optimise:
@@ -95,7 +100,10 @@ class OnnxRuntimeExecutable(Executable):
         self, plan: bytes, weights: Sequence[torch.Tensor] = (), *, optimise: bool = True, fused: bool = False
     ) -> None:
         plan, named = fuse_attention(plan) if fused else plan, plans.by_name(weights)
-        self._session = PerProcess(lambda: open_session(plan, torch.get_num_threads(), optimise, named))
+        may_saturate = b"Quantize" in plan and not pairs_fit(weights)
+        self._session = PerProcess(
+            lambda: open_session(plan, torch.get_num_threads(), optimise, named, may_saturate)
+        )
         inputs, outputs = self._session.get().get_inputs(), self._session.get().get_outputs()
         if sum(weight.nbytes for weight in named.values()) > _WORTH_RELEASING:
             release_memory()  # It has transposed each weight, packed that, and freed it.
@@ -164,7 +172,7 @@ class OnnxRuntimeEngine(OnnxEngine):
         """Its kernel that leaves the input in floats is several times slower than float32 weights are."""
         if weights_only:
             return Kernels(convolutions=False, group=_GROUP)
-        return Kernels(chained=True, fast_top=SAFE_WEIGHT if _saturates() else 0)
+        return Kernels(chained=True, paired=True) if _saturates() else Kernels(chained=True, channels=4)
 
     def _try_alone(self, node: fx.Node) -> str | None:
         try:

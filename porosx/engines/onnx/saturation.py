@@ -6,13 +6,22 @@ A runtime may also be told to leave VNNI alone, so this asks the runtime and not
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
+
+from porosx.ir.quantization import PAIR_TOP, pair_sums
 
 SAFE_WEIGHT = 64
 """No sum saturates with weights up to this."""
 _WIDTH, _CHANNELS = 64, 16
+
+
+def pairs_fit(weights: Sequence[torch.Tensor]) -> bool:
+    """Whether a segment's constants are known, and ONNX Runtime's sums cannot saturate with any of them."""
+    layers = (one for one in weights if one.dtype == torch.int8 and one.ndim > 1 and one.numel())
+    return bool(weights) and all(int(pair_sums(one.short()).abs().max()) <= PAIR_TOP for one in layers)
 
 
 def saturates(run: Callable[[bytes, np.ndarray], np.ndarray]) -> bool:

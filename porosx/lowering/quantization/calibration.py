@@ -28,6 +28,7 @@ Step = Callable[[fx.Node, Any, Any], Any]
 HELD_CALLS, HELD_BYTES = 32, 1 << 28
 """The most that is held out, results included."""
 _FIRST_STRIDE = 4
+_SOME_CALLS = 4
 
 
 class Graphs:
@@ -66,7 +67,8 @@ class Calibration:
             self._ends.setdefault(_residual_sum(layer.node) or after_clamp(layer.node), []).append(layer)
         self.inputs: dict[str, Inputs] = {}
         self.results: dict[str, Ranges] = {}
-        self.first: Call | None = None
+        self.some: list[Call] = []
+        """The first few of the calls that gave statistics."""
         self.held: list[Call] = []
         self.count = 0
         """Of the calls that gave statistics."""
@@ -96,7 +98,9 @@ class Calibration:
         if self._layers:
             self._note(call, b"seen")
             self._run(call, self._observe)
-            self.first, self.count = self.first or call, self.count + 1
+            self.count, size = self.count + 1, sum(tensor.nbytes for tensor in call.flatten()[0])
+            if len(self.some) < _SOME_CALLS and len(self.some) * size < HELD_BYTES // _SOME_CALLS:
+                self.some.append(call)
 
     def _run(self, call: Call, step: Step | None = None) -> list[torch.Tensor]:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,30 +27,40 @@ _LARGEST = 1e15
 """The sums of squares of larger values would overflow."""
 _ROWS_FOR_A_RANGE = 256
 """Fewer say too little of how far a linear layer's input can go."""
-_COST_OF_NEXT_OPTION = 0.25
-"""Against that of leaving 8 bits altogether."""
+_COST_OF_A_CHANGE = 0.15
+"""Of a usual layer's time. Its neighbours must convert for it, and brief timings cannot tell less."""
 
 
 @dataclass(eq=False)
 class Candidate:
     """A layer, with all its uses."""
 
-    layer: Quantizable
-    """Its last use."""
+    uses: list[Quantizable] = field(default_factory=list)
     options: list[Option] = field(default_factory=list)
     """The fastest first. Each is more exact than the one before."""
     obstacle: str | None = None
     """Why it has none."""
+    seconds: list[float] = field(default_factory=list)
+    """What it takes alone with each option, and last in the wider type."""
+
+    @property
+    def layer(self) -> Quantizable:
+        return self.uses[-1]
+
+    @property
+    def flops(self) -> float:
+        return flops(self.layer.node)
 
 
 def candidates_of(graphs: Graphs, kernels: Kernels) -> dict[str, Candidate]:
     """By key, in execution order, and with no options yet."""
     found: dict[str, Candidate] = {}
     for layer in graphs.layers.values():
-        obstacle = layer.obstacle or (layer.key in found and found[layer.key].obstacle) or None
+        one = found.setdefault(layer.key, Candidate())
+        one.uses.append(layer)
+        one.obstacle = layer.obstacle or one.obstacle
         if layer.is_convolution and not kernels.convolutions:
-            obstacle = obstacle or "a convolution gains nothing from 8-bit weights alone"
-        found[layer.key] = Candidate(layer, obstacle=obstacle)
+            one.obstacle = one.obstacle or "a convolution gains nothing from 8-bit weights alone"
     return found
 
 
@@ -68,7 +79,7 @@ def add_options(
         elif given is None or (layer.is_convolution and result is None):
             one.obstacle = "no call of the calibration data reaches it"
         elif result is not None:
-            one.options = recipes.for_convolution(layer, given, result, format, kernels)
+            one.options = [recipes.for_convolution(one.uses, given, result, format, kernels)]
         else:  # A layer that has read more values than this one has other statistics.
             readers.setdefault((layer.input, given.calls), []).append(one)
     for group in readers.values():
@@ -79,36 +90,42 @@ def add_options(
             one.options = options
 
 
-def harms(candidates: dict[str, Candidate], graphs: Graphs, budget: Budget, call: Call) -> dict[str, float]:
-    """What each layer's first option alone does to the model's results."""
-    keys, expected = list(candidates), graphs.run(call)
-    work = sum(flops(one.layer.node) for one in candidates.values())
-    size = math.ceil(len(keys) / max(_RANKING_FLOPS / max(work, 1), _LEAST_RUNS))
-    found: dict[str, float] = {}
-    for start in range(0, len(keys), size):
-        own = dict.fromkeys(keys[start : start + size], 1e-30)
+def harms(
+    candidates: dict[str, Candidate], graphs: Graphs, budget: Budget, calls: Sequence[Call]
+) -> dict[str, float]:
+    """What each layer's first option alone does to the model's results, on as many calls as are cheap."""
+    keys, runs = list(candidates), _RANKING_FLOPS / max(sum(one.flops for one in candidates.values()), 1)
+    size, found = math.ceil(len(keys) / max(runs, _LEAST_RUNS)), dict.fromkeys(keys, 0.0)
+    for call in calls[: max(int(runs / len(keys) / 4), 1)]:
+        expected = graphs.run(call)
+        for start in range(0, len(keys), size):
+            own = dict.fromkeys(keys[start : start + size], 1e-30)
 
-        def step(node: fx.Node, args: Any, kwargs: Any, own: dict[str, float] = own) -> Any:
-            result, layer = node.target(*args, **kwargs), graphs.layers.get(node)  # type: ignore[operator]
-            if layer is None or layer.key not in own:
-                return result
-            rounded = candidates[layer.key].options[0].recipe.run(layer, layer.input_among(args, kwargs))
-            rounded = rounded.to(result.dtype)
-            # A range that starts at 0 is that of the ReLU to come.
-            own[layer.key] += min(relative_error(*map(torch.relu, (rounded, result))), 1e3) ** 2
-            return rounded
+            def step(node: fx.Node, args: Any, kwargs: Any, own: dict[str, float] = own) -> Any:
+                result, layer = node.target(*args, **kwargs), graphs.layers.get(node)  # type: ignore[operator]
+                if layer is None or layer.key not in own:
+                    return result
+                rounded = candidates[layer.key].options[0].recipe.run(layer, layer.input_among(args, kwargs))
+                rounded = rounded.to(result.dtype)
+                # A range that starts at 0 is that of the ReLU to come.
+                own[layer.key] += min(relative_error(*map(torch.relu, (rounded, result))), 1e3) ** 2
+                return rounded
 
-        harm = budget.harm(graphs.run(call, step), expected)
-        found |= {key: harm * error / sum(own.values()) for key, error in own.items()}
+            harm = budget.harm(graphs.run(call, step), expected)
+            for key, error in own.items():
+                found[key] += harm * error / sum(own.values())
     return found
 
 
 def retreats(candidates: dict[str, Candidate], harm: dict[str, float]) -> list[tuple[str, int]]:
-    """Each layer's key with each later level, the greatest gain first. The last level is the wider type."""
-    gains = {}
+    """Each layer's key with each later level, by the harm that it undoes for the time that it costs.
+
+    The last level is the wider type.
+    """
+    gains, least = {}, _COST_OF_A_CHANGE * statistics.fmean(one.seconds[-1] for one in candidates.values())
     for key, one in candidates.items():
-        left = [harm[key] * option.error / max(one.options[0].error, 1e-30) for option in one.options]
+        left = [*(harm[key] * option.error / max(one.options[0].error, 1e-30) for option in one.options), 0]
         for level in range(1, len(left)):
-            gains[key, level] = (left[level - 1] - left[level]) / _COST_OF_NEXT_OPTION
-        gains[key, len(left)] = left[-1]
+            cost = least + max(one.seconds[level] - one.seconds[level - 1], 0)
+            gains[key, level] = (left[level - 1] - left[level]) / cost
     return sorted(gains, key=lambda step: -gains[step])

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from porosx import ir
 from porosx.ir.quantization import Kernels, Rounding
 from porosx.lowering.quantization.statistics import Inputs, Ranges, spanning
 from porosx.lowering.quantization.weights import rounded
-from porosx.passes.quantizable import Quantizable
-from porosx.passes.quantize import Recipe
+from porosx.passes.editing import CONVOLUTIONS
+from porosx.passes.quantizable import CLAMPS, Quantizable
+from porosx.passes.quantize import POOLS, Recipe
 
 _STRENGTHS = (0.25, 0.5, 0.75)
 """How much of the spread between input channels smoothing moves into the weights."""
 _WORTH_SMOOTHING = 0.8
 """It may cost a pass over the input, so it must bring the squared error down to this share."""
 _SAMPLED_CHANNELS = 256
-_WITH_ANOTHER_BIT = 0.7
-"""About the share of a convolution's squared error that is left when its weights go from 7 bits to 8."""
 
 
 class Option(NamedTuple):
@@ -32,17 +32,14 @@ class Option(NamedTuple):
     error: float = 1.0
     """The squared error of the layer's own result. It only compares the options of one layer."""
 
-    @property
-    def is_narrow(self) -> bool:
-        return self.recipe.weight.dtype == torch.int8 and int(self.recipe.weight.abs().max()) <= 64
-
     def __str__(self) -> str:
         scaling, group = self.recipe.input.scaling, self.recipe.input.group
         if group:
             return f"its kernel rounds each {group} input channels as it runs"
         words = {"none": "weights alone", "static": "calibrated input", "token": "input scaled by token"}
-        smoothed = self.recipe.smoothing is not None
-        return words[scaling] + ", 7-bit weights" * self.is_narrow + ", smoothed" * smoothed
+        smoothed, weight = self.recipe.smoothing is not None, self.recipe.weight
+        narrow = weight.dtype == torch.int8 and int(weight.abs().max()) <= 64
+        return words[scaling] + ", 7-bit weights" * narrow + ", smoothed" * smoothed
 
 
 def for_weights(layer: Quantizable, given: Inputs | None, kernels: Kernels) -> Option:
@@ -51,19 +48,27 @@ def for_weights(layer: Quantizable, given: Inputs | None, kernels: Kernels) -> O
 
 
 def for_convolution(
-    layer: Quantizable, given: Inputs, result: Ranges, format: str, kernels: Kernels
-) -> list[Option]:
-    rounding = given.best_rounding(format, kernels.signed)
-    output = result.best_rounding(format, kernels.signed) if kernels.chained else None
-    recipes = (rounded(layer.weight, layer.bias, rounding, one, given) for one in _fastest_first(kernels))
-    return [
-        Option(dataclasses.replace(recipe, output=output), _WITH_ANOTHER_BIT**level)
-        for level, recipe in enumerate(recipes)
-    ]
+    uses: Sequence[Quantizable], given: Inputs, result: Ranges, format: str, kernels: Kernels
+) -> Option:
+    def rounding(ranges: Ranges, values: Iterable[fx.Node]) -> Rounding:
+        return ranges.best_rounding(format, kernels.signed and any(map(_gets_padded, values)))
+
+    layer = uses[-1]
+    recipe = rounded(layer.weight, layer.bias, rounding(given, (one.input for one in uses)), kernels, given)
+    output = rounding(result, (one.node for one in uses)) if kernels.chained else None
+    return Option(dataclasses.replace(recipe, output=output))
 
 
-def _fastest_first(kernels: Kernels) -> list[Kernels]:
-    return list(dict.fromkeys([kernels.fast, kernels]))
+def _gets_padded(value: fx.Node) -> bool:
+    """Whether a convolution with padding reads it, or what keeps its rounding."""
+    for user in value.users:
+        if (name := ir.op_name(user)) in CONVOLUTIONS:
+            padding = ir.arguments(user)["padding"]
+            if padding != "valid" and (padding if isinstance(padding, int) else any(padding)):
+                return True
+        elif (name in CLAMPS or name in POOLS) and _gets_padded(user):
+            return True
+    return False
 
 
 def for_linears(
@@ -81,7 +86,7 @@ def for_linears(
         ends = room * float((given.low * by).min()), room * float((given.high * by).max())
         return spanning(format, *ends) if scaling == "static" else Rounding(format, scaling)
 
-    def error(scaling: str, kernels: Kernels, factor: Tensor | None) -> float:
+    def error(scaling: str, factor: Tensor | None) -> float:
         result = rounded(some, None, rounding(scaling, factor), kernels, None, factor).run(
             layers[0], given.sample
         )
@@ -90,14 +95,13 @@ def for_linears(
 
     factors = [None, *(_smoothing(given.peaks, columns, strength) for strength in _STRENGTHS)]
     found: list[list[Option]] = [[] for _ in layers]
-    ways = [(scalings[0], kernels.fast), *((scaling, kernels) for scaling in scalings)]
-    for scaling, used in dict.fromkeys(ways):
-        errors = [error(scaling, used, factor) for factor in factors]
+    for scaling in scalings:
+        errors = [error(scaling, factor) for factor in factors]
         best = errors.index(min(errors)) if min(errors) < _WORTH_SMOOTHING * errors[0] else 0
         if not found[0] or errors[best] < found[0][-1].error:
             for options, layer, weight in zip(found, layers, weights, strict=True):
                 recipe = rounded(
-                    weight, layer.bias, rounding(scaling, factors[best]), used, given, factors[best]
+                    weight, layer.bias, rounding(scaling, factors[best]), kernels, given, factors[best]
                 )
                 options.append(Option(recipe, errors[best]))
     return found

@@ -33,6 +33,7 @@ LEAST_SHARED_GAIN = 1.01
 """Of the whole model, of which the layers in question may be a small part."""
 MOST_LOSS = 1.1
 """8-bit weights are for decoding, so the last example may take so much longer with them."""
+_TOGETHER = "faster together with its neighbours"
 
 
 @dataclass
@@ -70,6 +71,8 @@ class Search:
         self.format = str(self.options.quantize)
         self.candidates = candidates_of(self.graphs, self.kernels)
         self.choice = Choice()
+        self._last: tuple[dict[str, int], Any] | None = None
+        """The latest module that was built for a trial, which the next may ask for again."""
         self._example = next(
             call
             for group in reversed(self.groups)
@@ -135,19 +138,24 @@ class Search:
         return key_for(self.engine, [*graphs, repr((settings, given)), self.calibration.digest.hexdigest()])
 
     def _keep_faster(self) -> None:
+        if self.kernels.fused:
+            self._keep_convolutions()
         self.stage("timing the layers")
         timer, choice = LayerTimer(self.engine, one_row=self.format == "int8_weights"), self.choice
-        self._gains: dict[str, list[float]] = {}
         chained = {}
-        for one in self._open():
-            key, found = one.layer.key, [timer.speedup(one.layer, option) for option in one.options]
-            gains = self._gains[key] = [0.0 if isinstance(gain, str) else gain for gain in found]
-            if gains[0] >= LEAST_GAIN:
+        for one in (one for one in self._open() if one.layer.key not in choice.levels):
+            key, found = one.layer.key, [timer.seconds(one.layer, option.recipe) for option in one.options]
+            if isinstance(first := found[0], str):
+                choice.reasons[key] = first
+                continue
+            later = (each[1] / each[0] for each in found[1:] if not isinstance(each, str))
+            shares = [first[1] / first[0], *(share for share in later if share * LEAST_GAIN <= 1)]
+            one.seconds = [first[0] * share for share in (*shares, 1)]
+            if shares[0] * LEAST_GAIN <= 1:
                 choice.levels[key] = 0
             else:
-                slow = f"no faster in 8 bits: {gains[0]:.2f} times the speed"
-                choice.reasons[key] = found[0] if isinstance(found[0], str) else slow
-                if gains[0] and (one.options[0].recipe.output or self.kernels.fused):
+                choice.reasons[key] = f"no faster in 8 bits: {1 / shares[0]:.2f} times the speed"
+                if one.options[0].recipe.output or self.kernels.fused:
                     chained[key] = 0
         # Alone, a layer pays for entering and leaving 8 bits, which among its neighbours it may not.
         if chained and len(chained) + len(choice.levels) > 1:
@@ -155,7 +163,22 @@ class Search:
             both = [self._module(levels, False) for levels in (choice.levels, choice.levels | chained)]
             if not any(isinstance(one, str) for one in both) and self._speedup(*both) >= LEAST_SHARED_GAIN:
                 choice.levels |= chained
-                choice.reasons |= dict.fromkeys(chained, "faster together with its neighbours")
+                choice.reasons |= dict.fromkeys(chained, _TOGETHER)
+
+    def _keep_convolutions(self) -> None:
+        """All at once, where they are most of the work. Alone, each would pay for what its kernel fuses."""
+        found = {one.layer.key: one for one in self._open() if one.layer.is_convolution}
+        work = sum(one.flops for one in found.values())
+        if len(found) < 2 or 2 * work <= sum(one.flops for one in self._open()):
+            return
+        self.stage("timing the convolutions together")
+        if isinstance(module := self._module(levels := dict.fromkeys(found, 0), False), str):
+            return
+        wide, narrow = self._race(self.plain, module)
+        if wide >= narrow * LEAST_GAIN:
+            self.choice = Choice(levels, dict.fromkeys(found, _TOGETHER))
+            for one in found.values():
+                one.seconds = [seconds * one.flops / work for seconds in (narrow, wide)]
 
     def _meet_budget(self) -> str | None:
         """Bisect for the fewest retreats that will do. Each trial runs the real engines. Or say why not."""
@@ -164,13 +187,11 @@ class Search:
             return None
         self.stage("ranking the layers by harm")
         usable = {
-            key: dataclasses.replace(
-                one, options=one.options[: 1 + sum(g >= LEAST_GAIN for g in self._gains[key][1:])]
-            )
+            key: dataclasses.replace(one, options=one.options[: len(one.seconds) - 1])
             for key, one in self.candidates.items()
             if key in start
         }
-        harm = harms(usable, self.graphs, self.budget, self.calibration.first or self._example)
+        harm = harms(usable, self.graphs, self.budget, self.calibration.some or [self._example])
         steps = retreats(usable, harm)
 
         def after(count: int) -> dict[str, int]:
@@ -200,7 +221,10 @@ class Search:
     def _try(self, levels: dict[str, int]) -> Check:
         self.stage(f"trying {len(levels)} layers in 8 bits")
         module = self._module(levels, False)
-        return Check("mismatch", detail=module) if isinstance(module, str) else self.budget.check(module)
+        if isinstance(module, str):
+            return Check("mismatch", detail=module)
+        module.stats.reset_calls()  # It may have been timed, and the budget counts the metric's calls.
+        return self.budget.check(module)
 
     def _finish(self) -> Outcome | str:
         module = self._module(self.choice.levels, True)
@@ -218,25 +242,33 @@ class Search:
     def _module(self, levels: dict[str, int], final: bool) -> Any:
         if not levels:
             return self.plain
+        if not final and self._last and self._last[0] == levels:
+            return self._last[1]
+        self._last = None
         recipes = {key: self.candidates[key].options[level].recipe for key, level in levels.items()}
 
         def quantized(trace: Any) -> Any:
-            quantize(graph := copy_graph(trace.graph), recipes)
+            quantize(graph := copy_graph(trace.graph), recipes, self.kernels)
             return dataclasses.replace(trace, graph=graph)
 
         capture = self.graphs.capture
         regions = [
             dataclasses.replace(one, traces=list(map(quantized, one.traces))) for one in capture.regions
         ]
-        return self.build(dataclasses.replace(capture, regions=regions), final)
+        module = self.build(dataclasses.replace(capture, regions=regions), final)
+        self._last = None if final else (dict(levels), module)
+        return module
 
     def _speedup(self, before: Any, after: Any) -> float:
+        slow, quick = self._race(before, after)
+        return slow / quick
+
+    def _race(self, before: Any, after: Any) -> list[float]:
         def call(module: Any) -> Any:
             return self._example.clone().run(module)
 
         work = [functools.partial(call, module) for module in (before, after)]
-        slow, quick = race(work, self.engine.device, 0.4, self.graphs.keeping_state)
-        return slow / quick
+        return race(work, self.engine.device, 0.4, self.graphs.keeping_state)
 
 
 def _shapes(call: Call) -> list[torch.Size]:

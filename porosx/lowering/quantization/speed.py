@@ -17,7 +17,6 @@ from porosx.engines import Engine
 from porosx.ir.fake_tensors import fake_of
 from porosx.ir.quantization import CONV, FAKE_QUANTIZE, LINEAR
 from porosx.lowering.build import GraphSegment, build_segment
-from porosx.lowering.quantization.recipes import Option
 from porosx.passes.editing import aten
 from porosx.passes.quantizable import Quantizable
 from porosx.passes.quantize import Recipe
@@ -53,21 +52,20 @@ class LayerTimer:
     def __init__(self, engine: Engine, one_row: bool) -> None:
         """With `one_row`, a linear layer is timed as decoding runs it."""
         self._engine, self._one_row = engine, one_row
-        self._known: dict[Hashable, float | str] = {}
+        self._known: dict[Hashable, Sequence[float] | str] = {}
 
-    def speedup(self, layer: Quantizable, option: Option) -> float | str:
-        """Or why the engine cannot run the recipe."""
+    def seconds(self, layer: Quantizable, recipe: Recipe) -> Sequence[float] | str:
+        """As it is and with the recipe; or why the engine cannot run that."""
         shapes = ir.shape_range(layer.input)
         if shapes is None or 0 in shapes.opt:
             return "its input is empty, or has a size with no bound"
         shape = (1, shapes.opt[-1]) if self._one_row else shapes.opt
-        recipe = option.recipe
-        key = (shape, recipe.weight.shape, repr(layer.window), recipe.input.scaling, option.is_narrow)
+        key = (shape, recipe.weight.shape, repr(layer.window), recipe.input.scaling)
         if key not in self._known:
             self._known[key] = self._measure(layer, recipe, shape)
         return self._known[key]
 
-    def _measure(self, layer: Quantizable, recipe: Recipe, shape: Sequence[int]) -> float | str:
+    def _measure(self, layer: Quantizable, recipe: Recipe, shape: Sequence[int]) -> Sequence[float] | str:
         engine, rounding = self._engine, recipe.input
         noise = torch.randn(
             shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
@@ -94,10 +92,7 @@ class LayerTimer:
         if error > max(KERNEL_BOUND, 2 * torch.finfo(engine.options.compute_dtype or x.dtype).eps):
             return f"{engine.name}'s 8-bit kernel differs from its reference by {error:.2g}"
         work, device = [functools.partial(one, [x]) for one in sessions], engine.device
-        before, after = (
-            measure(work, device, replayed=True) if device.type == "cuda" else race(work, device, 0.05)
-        )
-        return before / after
+        return measure(work, device, replayed=True) if device.type == "cuda" else race(work, device, 0.05)
 
 
 def _chain(x: torch.Tensor, steps: Sequence[Sequence[Any]]) -> fx.GraphModule:

@@ -9,22 +9,24 @@ from torch.nn import functional
 from porosx.ir.quantization import Rounding
 from porosx.passes.quantizable import Quantizable
 
-BLOCK = 128
-"""Inputs are correlated in blocks of so many."""
+_LINEAR_BLOCK, _CONVOLUTION_BLOCK = 128, 576
+"""Inputs are correlated in blocks of so many. Those of a window have more in common."""
 _KEPT_ROWS, _ROWS_A_CALL = 256, 512
-_DROPPED_BITS = 18
-"""A bin of the histogram is a float32 without so many bits: 3% wide, at any magnitude."""
-_BINS, _COUNTED = 1 << (32 - _DROPPED_BITS), 1 << 18
+_TAIL = 64
+"""So many of each channel's largest magnitudes are kept."""
 _CLIPS = 48
+_LEAST_SAMPLES = 16
+UNSTEADY = 0.4
+"""Below this `steadiness` a channel fires for few inputs, and the next may make any other fire as high."""
 
 
 class Ranges:
-    """Of each channel, and for a convolution a histogram of all."""
+    """Of each channel, and for a convolution its largest values."""
 
     def __init__(self, is_convolution: bool) -> None:
-        self.is_convolution, self.calls = is_convolution, 0
-        self.low = self.high = torch.zeros(0)
-        self._bins = torch.zeros(_BINS, dtype=torch.float64, device="cpu") if is_convolution else None
+        self.is_convolution, self.calls, self._samples = is_convolution, 0, 0
+        self.low = self.high = self._tails = torch.zeros(0)
+        self._sum_of_peaks = self._nonzero = torch.zeros((), device="cpu")
 
     def add(self, tensor: Tensor) -> None:
         x = (
@@ -34,36 +36,45 @@ class Ranges:
         )
         low, high = x.amin([0, 2]), x.amax([0, 2])
         self.low, self.high = (low.minimum(self.low), high.maximum(self.high)) if self.calls else (low, high)
+        if self.is_convolution:
+            tails = _largest(x.abs()).transpose(0, 1)
+            self._sum_of_peaks = self._sum_of_peaks + tails.amax(2).sum(1)
+            self._nonzero, self._samples = self._nonzero + x.count_nonzero(), self._samples + len(x)
+            self._tails = _largest(torch.cat([tails.flatten(1), *[self._tails] * bool(self.calls)], 1))
         self.calls += 1
-        if self._bins is not None:
-            step = x.numel() // _COUNTED * 2 + 1  # Odd, so that it does not keep to a few columns.
-            codes = x.flatten()[::step].contiguous().view(torch.int32) >> _DROPPED_BITS
-            self._bins += step * torch.bincount(codes & (_BINS - 1), minlength=_BINS).cpu()
 
     @property
     def peaks(self) -> Tensor:
         return self.high.abs().maximum(self.low.abs())  # Never -0.0, which a quotient would turn into -inf.
 
+    @property
+    def steadiness(self) -> float:
+        """The share of a usual channel's peak that a usual sample reaches. Few samples cannot tell."""
+        shares = self._sum_of_peaks / self.peaks.clamp(min=1e-30)
+        return float(shares.median()) / self._samples if self._samples >= _LEAST_SAMPLES else 0.0
+
     def rescale(self, factor: Tensor) -> None:
-        """As if each channel had been multiplied by a positive factor."""
-        self.low, self.high, self._bins = self.low * factor, self.high * factor, None
+        """As if each channel of a convolution had been multiplied by a positive factor."""
+        self.low, self.high = self.low * factor, self.high * factor
+        self._tails, self._sum_of_peaks = self._tails * factor.unsqueeze(1), self._sum_of_peaks * factor
 
     def best_rounding(self, format: str, signed: bool) -> Rounding:
         """The range with the least squared error, which may leave out rare large values."""
         low, high = float(self.low.min()), float(self.high.max())
-        if self._bins is None or format != "int8":
+        if format != "int8" or self.steadiness < UNSTEADY:
             return spanning(format, low, high, signed)
-        used = self._bins.nonzero().flatten()
-        counts, middles = self._bins[used], (used << _DROPPED_BITS) + (1 << _DROPPED_BITS - 1)
-        values = middles.to(torch.int32).view(torch.float32).double().clamp(low, high)
+        tails = self._tails.double()
+        limits = max(-low, high) * 0.97 ** torch.arange(_CLIPS, dtype=tails.dtype, device=tails.device)
+        limits = limits.clamp(min=tails.amin(1).max())  # What lies below has not been kept.
+        clipped = (tails[tails > limits[-1]] - limits.unsqueeze(1)).relu().square().sum(1).tolist()
+        found = (spanning(format, max(low, -one), min(high, one), signed) for one in limits.tolist())
+        count = float(self._nonzero)
+        errors = {one: lost + count * one.scale**2 / 12 for one, lost in zip(found, clipped, strict=True)}
+        return min(errors, key=errors.__getitem__)
 
-        def error(rounding: Rounding) -> float:
-            least, most = (rounding.scale * (end - rounding.zero_point) for end in (0, rounding.top))
-            clipped = (values - values.clamp(least, most)).square()
-            return float((clipped + values.square().clamp(max=rounding.scale**2 / 12)) @ counts)
 
-        limits = (max(-low, high) * 0.95**step for step in range(_CLIPS))
-        return min((spanning(format, max(low, -one), min(high, one), signed) for one in limits), key=error)
+def _largest(x: Tensor) -> Tensor:
+    return x.topk(min(x.shape[-1], _TAIL), sorted=False).values
 
 
 class Inputs(Ranges):
@@ -76,7 +87,7 @@ class Inputs(Ranges):
         self._generator = torch.Generator().manual_seed(0)
         self.count = 0
         self.sums = self.products = self.sample = torch.zeros(0)
-        """`[blocks, BLOCK]` and `[blocks, BLOCK, BLOCK]` over `count` rows; some rows of a linear layer."""
+        """`[blocks, size]` and `[blocks, size, size]` over `count` rows; some rows of a linear layer."""
         self._ranks = torch.zeros(0, device="cpu")
 
     def add(self, tensor: Tensor) -> None:
@@ -91,7 +102,7 @@ class Inputs(Ranges):
             ranks = torch.cat([self._ranks, ranks])
             self._ranks, kept = ranks.topk(min(len(ranks), _KEPT_ROWS), largest=False)
             self.sample = both[kept]
-        blocks = in_blocks(rows.transpose(0, 1))
+        blocks = self.in_blocks(rows.transpose(0, 1))
         sums, products = blocks.sum(2), blocks @ blocks.mT
         self.sums, self.products = (
             (sums + self.sums, products + self.products) if self.count else (sums, products)
@@ -106,8 +117,13 @@ class Inputs(Ranges):
         """`sums` and `products`, had each channel been multiplied by a factor."""
         if factor is None:
             return self.sums, self.products
-        by = in_blocks(factor.repeat_interleave(self._kernel.numel()).reshape(self.groups, 1, -1))
+        by = self.in_blocks(factor.repeat_interleave(self._kernel.numel()).reshape(self.groups, 1, -1))
         return self.sums * by[..., 0], self.products * by * by.mT
+
+    def in_blocks(self, rows: Tensor) -> Tensor:
+        """From `[groups, rows, width]` to `[blocks, size, rows]`. Zeros fill up each group's last block."""
+        size = min(rows.shape[2], _CONVOLUTION_BLOCK if self.is_convolution else _LINEAR_BLOCK)
+        return functional.pad(rows.mT, [0, 0, 0, -rows.shape[2] % size]).reshape(-1, size, rows.shape[1])
 
     def _windows(self, x: Tensor) -> Tensor:
         """A view, as `[batch, *positions, channels, *kernel]`."""
@@ -116,12 +132,6 @@ class Inputs(Ranges):
         for axis, (size, step, gap) in enumerate(zip(self._kernel, stride, dilation, strict=True)):
             x = x.unfold(2 + axis, gap * (size - 1) + 1, step)[..., ::gap]
         return x.movedim(1, len(self._kernel) + 1)
-
-
-def in_blocks(rows: Tensor) -> Tensor:
-    """From `[groups, rows, width]` to `[blocks, BLOCK, rows]`. Zeros fill up each group's last block."""
-    size = min(rows.shape[2], BLOCK)
-    return functional.pad(rows.mT, [0, 0, 0, -rows.shape[2] % size]).reshape(-1, size, rows.shape[1])
 
 
 def spanning(format: str, low: float, high: float, signed: bool = False) -> Rounding:
