@@ -167,6 +167,35 @@ def test_launch_plans_give_pythons_results(prefix, call, tmp_path, shapes):
     assert "in PyTorch" not in run(sys.executable, "-c", IN_ONE_PROCESS, *files).stderr
 
 
+class DecodeStep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(64, 192), nn.Linear(64, 64)
+
+    def forward(self, x, row, keys, values):
+        torch._check(keys.shape[2] == values.shape[2])
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 1, 32)).unbind(1)
+        seen = torch.arange(keys.shape[2], device=x.device) <= row[:, None]
+        y = nn.functional.scaled_dot_product_attention(
+            q, keys.index_copy_(2, row, k), values.index_copy_(2, row, v), seen
+        )
+        return x + self.out(y.flatten(1))
+
+
+@pytest.mark.gpu
+def test_a_step_of_decoding_gives_pythons_results(call, tmp_path):
+    def step(batch, rows):
+        x, *caches = (torch.randn(shape).half() for shape in [(batch, 64), *[(batch, 2, rows, 32)] * 2])
+        return tuple(one.cuda() for one in (x, torch.tensor([rows - 3]), *caches))
+
+    model, examples = DecodeStep().half().cuda().eval(), [step(1, 4), step(9, 900), step(3, 70)]
+    compiled = saved(tmp_path / "model.porosx", model, examples, engine="triton", is_dynamic=True)
+    for inputs in (step(1, 800), step(5, 20)):
+        result, counts, errors = call(tmp_path / "model.porosx", *(one.cpu() for one in inputs))
+        assert (counts, errors) == ((1, 0), "")
+        torch.testing.assert_close(result, compiled(*inputs), rtol=0, atol=0)
+
+
 def test_runs_and_times_a_file_alone(prefix, two_engines):
     output = run(prefix / "bin/porosx-run", two_engines[0]).stdout
     assert "Float[2, 3, 8, 8]" in output and "Float[2, 5]" in output and "over 100 calls" in output

@@ -44,6 +44,7 @@ def compile_for(capability):
     from porosx.engines.triton import fusion, tuning
     from porosx.engines.triton.compiler import KernelCompiler
     from porosx.engines.triton.plan import Target
+    from tests.engines.triton.test_decoding import cross_attention
     from tests.engines.triton.test_dynamic import encoder, ids, mask
     from tests.engines.triton.test_padding import CONSTANTS, mean_pooled
     from tests.engines.triton.test_quantized import weights
@@ -64,6 +65,9 @@ def compile_for(capability):
         constants = list(map(made, [(9, 16), (64, 16), (48, 16)]))
         graphs.append(graph_of(encoder, ids(2, 9), mask(2, 9), constants=constants, ranges=ranges))
     if capability == 90:
+        shapes = [(1, 24), (1, 4, 70, 8), (1, 4, 70, 8), (1, 4, 1, 70), (24,), (32, 24), (32,)]
+        inputs, constants = ([made(shape) for shape in some] for some in (shapes[:4], shapes[4:]))
+        graphs.append(graph_of(cross_attention, *inputs, constants=constants))
         constants = list(map(made, CONSTANTS))
         graphs.append(graph_of(mean_pooled, made((2, 9, 16)), mask(2, 9), constants=constants, ranges=ranges))
     for format in {80: ["int8"], 89: ["fp8"], 90: ["int8", "fp8"]}.get(capability, []):
