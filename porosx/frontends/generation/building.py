@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from porosx.calls.inputs.domain_check import DomainCheck, Trust
 from porosx.calls.signature import Call, Examples, Range, Signature
 from porosx.calls.structure import flatten
 from porosx.errors import CaptureError, summary
@@ -87,9 +88,11 @@ def _depends_on_length(model: Any, names: Keywords) -> bool:
 
     near = earlier_tokens(functools.partial(_call, model))
     try:
-        return relative_error(earlier_tokens(ending_far_away), near) > _SAME_KERNELS
+        with DomainCheck().checking(Trust.ALL):  # On a GPU an index outside a table would end the process.
+            far = earlier_tokens(ending_far_away)
     except IndexError:  # Its positions are rows of a table.
         return False
+    return relative_error(far, near) > _SAME_KERNELS
 
 
 def _call(model: Any, given: dict[str, Any]) -> Any:

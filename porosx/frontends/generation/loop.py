@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from porosx.calls.structure import flatten, unflatten
+from porosx.errors import warn
 from porosx.frontends.generation import caches
 from porosx.frontends.generation.caches import Miss, Rows
 from porosx.frontends.generation.decoder import Decoder, Request
@@ -97,6 +98,7 @@ class Loop:
             self._lay_out(max(self._filled, self._length) + 1)
             state.sequences = self._sequences(state.sequences[:, : self._length].clone())
             finished = self._fill(None)
+        self._check_indices()
         self._sampler.check()
         if self.streamer is not None:
             self.streamer.end()
@@ -107,6 +109,20 @@ class Loop:
             self._commit()
             for layer in self.layers:
                 caches.take_back(layer)
+
+    def _check_indices(self) -> None:
+        """A GPU's engine cannot raise, so an index outside a table gives NaN, which the cache then keeps."""
+        if not self._state.logits[:, 0].isnan().any():
+            return
+        decoder, tokens = self.decoder, self._state.sequences[:, : self._length - 1]
+        vocabulary = decoder.text_config.vocab_size
+        if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary)]):
+            raise IndexError(f"the token {int(outside[0])} is outside the model's vocabulary of {vocabulary}")
+        if self._filled > (decoder.longest or self._filled):
+            raise IndexError(f"the model has {decoder.longest} positions, and gives NaN at {self._filled}")
+        if not self.config.do_sample:
+            cause = "overflow, or a token outside an encoder's vocabulary"
+            warn(f"generate() has chosen tokens from logits that are NaN, which may come from {cause}")
 
     def _result(self, sequences: Tensor) -> Any:
         config = self.config

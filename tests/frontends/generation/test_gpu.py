@@ -90,6 +90,19 @@ def test_sampling_growth_threads_saving_and_misses():
         assert_alike(model, module, **call, output_hidden_states=True)
 
 
+def test_an_index_outside_a_table_raises_and_leaves_the_gpu_usable():
+    model = tiny("gpt2").cuda()
+    module = porosx.compile(model, options=PorosOptions(verify=False))
+    for tokens, count, cause in (
+        ([5, 64], 1, "token 64"),
+        ([-1, 5], 3, "token -1"),
+        ([5, 6], 24, "24 positions"),
+    ):
+        with pytest.raises(IndexError, match=cause):
+            module.generate(torch.tensor([tokens]).cuda(), max_new_tokens=count)
+    assert_alike(model, module, input_ids=torch.tensor([[5, 6]]).cuda(), max_new_tokens=23)
+
+
 def test_tensorrt_alone_leaves_generation_to_pytorch():
     model, call = tiny("gpt2"), prompts() | {"max_new_tokens": NEW}
     with pytest.warns(PorosWarning, match="not accelerated.*tensorrt engine keeps no key-value cache"):

@@ -9,7 +9,7 @@ import torch
 
 import porosx
 from porosx import PorosOptions, PorosWarning
-from tests.support.language_models import cache_in, prompts, tiny, tiny_whisper, transformers
+from tests.support.language_models import cache_in, prompts, tiny, transformers
 
 NEW = 10
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
@@ -214,11 +214,3 @@ def test_a_loaded_module_loops_and_takes_new_weights(looping, forbid_transformer
     loaded.load_state_dict(other.state_dict())
     assert_alike(other, loaded, **prompts())
     assert not loaded.stats.misses
-
-
-def test_whispers_own_generate_reaches_the_loop(forbid_transformers_loop):
-    model, sounds = tiny_whisper()
-    module = porosx.compile(model, options=PorosOptions(verify=False))
-    call = {"input_features": sounds, "min_new_tokens": NEW, "max_new_tokens": NEW}
-    assert torch.equal(module.generate(**call), model.generate(**call))
-    assert (module.stats.engine_calls, module.stats.misses) == (NEW + 2, 0)

@@ -24,7 +24,7 @@ def reloaded(module, **keywords):
 @pytest.mark.parametrize("again", [reloaded, copy.deepcopy])
 def test_it_generates_again_with_no_compiling(compiled_once, kind, again, monkeypatch):
     model, module = compiled_once(kind)
-    monkeypatch.setattr(compiler, "compile", None)
+    monkeypatch.setattr(compiler, "compile_part", None)
     other = again(module)
     assert torch.equal(other.generate(**CALL), model.generate(**CALL))
     assert other.stats.engine_calls >= 6 and not other.stats.misses
