@@ -157,7 +157,7 @@ def _drops_lowest_rows(node: fx.Node) -> bool:
         sizes = [*([1] * (fake.ndim - 3)), *fake.shape[-3:-2], 8, fake.shape[-1]]
         return torch.ones([static(size) or 8 for size in sizes], dtype=torch.float32, device=fake.device)
 
-    if not fakes[0].is_cuda:
+    if not fakes[0].is_cuda or node.meta.get("hand_written"):
         return False
     mask = torch.full((8, 8), _LOWEST, dtype=torch.float32, device=fakes[0].device)
     try:

@@ -1,118 +1,225 @@
-"""Hand-written attention with constant biases → `scaled_dot_product_attention` with one mask.
+"""Hand-written attention → `scaled_dot_product_attention` with one mask.
 
-Valid for static shapes, where only those biases, scales and reshapes of the leading axes lie between the
-two products, and nothing else reads the scores.
+Valid where only scales, biases, one `masked_fill`, casts and reshapes of the leading axes lie between the
+two products, and nothing else reads the scores. A row whose biases are all -inf gives zeros, not NaN.
 """
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from porosx import ir
-from porosx.passes.editing import aten, is_lowered_in_fp16, replace, source
+from porosx.passes.editing import aten, is_lowered_in_fp16, names, replace, same_sizes, source, static
 from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
+from porosx.passes.products import Product, product_of
+from porosx.passes.simplify_attention import evaluate
 
-_PRODUCTS = (aten.matmul.default, aten.bmm.default)
+_SOFTMAXES = names("softmax _softmax _safe_softmax")
+_CASTS = names("to _to_copy type_as")
+_HIDDEN = -1e4
+"""A score that is filled with this or less weighs nothing beside an ordinary one."""
+Add = Callable[..., fx.Node]
+
+
+class _Term(NamedTuple):
+    """A bias, or with `fill` the mask of a `masked_fill`."""
+
+    operand: fx.Node
+    scale: float
+    shape: torch.Size
+    fill: float | None = None
 
 
 @dataclass
 class _Scores:
-    product: fx.Node
-    scale: float = 1.0
-    biases: list[torch.Tensor] = field(default_factory=list)
-    """Each as [period, queries, keys]: it repeats along the flattened leading axes."""
+    product: Product
+    scale: float
+    terms: list[_Term] = field(default_factory=list)
 
 
 def fuse_attention(graph: fx.GraphModule, context: PassContext) -> None:
     memory = Memory(graph)
     for node in ir.calls(graph):
-        if node.target not in _PRODUCTS or not memory.is_free(node):
+        if not (values := product_of(node)) or not memory.is_free(node) or values.added is not None:
             continue
-        softmax = source(node)
-        if softmax.target is not aten.softmax.int or not _is_private(softmax, memory):
+        softmax = values.left
+        while _is_private(softmax, memory) and _only_regroups(softmax):
+            softmax = source(softmax)
+        if ir.op_name(softmax) not in _SOFTMAXES or not _is_private(softmax, memory) or values.left_order:
             continue
-        _, axis, dtype = ir.arguments(softmax).values()
-        rank = softmax.meta["val"].ndim
-        if rank < 3 or axis % rank != rank - 1 or dtype is not None or len(node.all_input_nodes) != 2:
+        rank = ir.value(softmax).ndim
+        if ir.arguments(softmax)["dim"] % rank != rank - 1 or not is_lowered_in_fp16(node, context):
             continue
         scores = _trace(source(softmax), memory)
-        if (
-            scores
-            and scores.biases
-            and _is_batched(scores.product)
-            and _is_batched(node)
-            and is_lowered_in_fp16(node, context)
-        ):
+        if scores and ir.value(scores.product.left).dtype == ir.value(node).dtype:
+            add = functools.partial(ir.add_call, graph, like=softmax)
             with graph.graph.inserting_before(node):
-                replace(node, _fused_attention(graph, scores, softmax, node))
+                if fused := _fused(graph, add, scores, values, memory):
+                    replace(node, fused)
 
 
 def _is_private(node: fx.Node, memory: Memory) -> bool:
-    return len(node.users) == 1 and memory.is_free(node) and ir.is_static(node.meta["val"])
+    return len(node.users) == 1 and node.op == "call_function" and memory.is_free(node)
 
 
-def _is_batched(product: fx.Node) -> bool:
-    """Whether a product is of two static stacks of matrices, with no broadcasting."""
-    first, second = ir.value(product.args)
+def _only_regroups(node: fx.Node) -> bool:
+    """Whether it is a cast between floats, or a static reshape of the leading axes."""
+    if ir.op_name(node) not in _CASTS and node.target is not aten.reshape.default:
+        return False
+    before, after = ir.value(source(node)), ir.value(node)
+    if node.target is aten.reshape.default:
+        return ir.is_static(before) and before.shape[-2:] == after.shape[-2:]
+    return before.is_floating_point() and after.is_floating_point() and before.device == after.device
+
+
+def _factor(node: fx.Node) -> float | None:
+    """The positive number that an op multiplies its tensor by."""
+    name = ir.op_name(node)
+    if name not in ("aten::mul", "aten::div") or len(node.args) != 2 or node.kwargs:
+        return None
+    x, number = node.args
+    if isinstance(number, fx.Node) and ir.is_constant(number) and not ir.value(number).ndim:
+        number = float(ir.attribute(number))
+    if not isinstance(number, int | float) or not 0 < number < math.inf or not isinstance(x, fx.Node):
+        return None
     return (
-        ir.is_static(first)
-        and ir.is_static(second)
-        and first.ndim == second.ndim > 2
-        and first.shape[:-2] == second.shape[:-2]
+        (number if name == "aten::mul" else 1 / number) if ir.value(x).dtype == ir.value(node).dtype else None
     )
 
 
 def _trace(node: fx.Node, memory: Memory) -> _Scores | None:
-    scores = _Scores(node)
-    while _is_private(node, memory) and node.target not in _PRODUCTS and node.all_input_nodes:
-        name, before, after = ir.op_name(node), source(node).meta["val"], node.meta["val"]
-        if (
-            not isinstance(before, torch.Tensor)
-            or before.dtype != after.dtype
-            or len(node.args) != 2
-            or node.kwargs
-        ):
+    scale, terms = 1.0, list[_Term]()
+    while _is_private(node, memory) and node.all_input_nodes:
+        shape = ir.value(node).shape
+        if product := product_of(node):
+            if product.added is not None:
+                terms.append(_Term(product.added, scale, shape))
+            return None if product.result_order else _Scores(product, scale * product.scale, terms)
+        before, operand = source(node), node.args[1:2] and node.args[1]
+        if not isinstance(ir.value(before), torch.Tensor):
             return None
-        operand: Any = node.args[1]
-        if before.shape[-2:] != after.shape[-2:] or before.numel() != after.numel():
+        if factor := _factor(node):
+            scale *= factor
+        elif _only_regroups(node):
+            pass
+        elif not isinstance(operand, fx.Node) or not same_sizes(ir.value(before).shape, shape) or node.kwargs:
             return None
-        if name in ("aten::mul", "aten::div") and isinstance(operand, int | float) and operand > 0:
-            scores.scale *= operand if name == "aten::mul" else 1 / operand
-        elif name == "aten::add" and ir.is_constant(operand):
-            scores.biases.append(_periodic(ir.attribute(operand), after) * scores.scale)
-        elif name != "aten::reshape":
+        elif node.target is aten.add.Tensor and ir.tensors(operand):
+            terms.append(_Term(operand, scale, shape))
+        elif node.target is aten.masked_fill.Scalar and isinstance(fill := node.args[2], int | float):
+            terms.append(_Term(operand, scale, shape, fill * scale))
+        else:
             return None
-        node = scores.product = source(node)
-    return scores if node.target in _PRODUCTS and _is_private(node, memory) else None
+        node = before
+    return None
 
 
-def _periodic(bias: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+def _fused(
+    graph: fx.GraphModule, add: Add, scores: _Scores, values: Product, memory: Memory
+) -> fx.Node | None:
+    product, terms = scores.product, scores.terms
+    shape, dtype = ir.value(product.node).shape, ir.value(values.node).dtype
+    periodic = terms and ir.is_static(ir.value(product.node))
+    if periodic and all(term.fill is None and ir.is_constant(term.operand) for term in terms):
+        biases = [_periodic(ir.attribute(term.operand), term.shape) * term.scale for term in terms]
+        heads = math.lcm(*map(len, biases))
+        total = torch.stack([bias.repeat(heads // len(bias), 1, 1) for bias in biases]).sum(0)
+        shape = torch.Size([int(math.prod(shape[:-2])) // heads, heads, *shape[-2:]])
+        terms = [
+            _Term(ir.add_constant(graph, total[None].to(ir.value(values.node).device, dtype)), 1.0, shape)
+        ]
+    elif (static(product.depth) or 1) % 8 or not _can_merge(terms, dtype):
+        return None
+    scale, found = scores.scale, []
+    query, key, value = (*product.operands(add), values.operands(add)[1])
+    for operand in (query, key):
+        while not product.is_permuted and _is_private(operand, memory):
+            if factor := _factor(operand):
+                scale *= factor
+            elif operand.target is not aten.reshape.default or not _only_regroups(operand):
+                break
+            operand = source(operand)
+        found.append(operand)
+    query, key = found[0], add(aten.transpose.int, found[1], -2, -1)
+    leading = (terms[0].shape if terms else ir.value(query).shape)[:-2] or torch.Size([1])
+    grouped = [_by_head(add, one, leading) for one in (query, key, value)]
+    if (len(leading) > 2 and terms) or not all(grouped):
+        return None
+    query, key, value = grouped  # type: ignore[assignment]
+    query, mask = _masked(add, query, terms)
+    fused = add(aten.scaled_dot_product_attention.default, query, key, value, mask, scale=scale)
+    fused.meta["hand_written"] = True
+    return values.result_from(add, fused)
+
+
+def _periodic(bias: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """As [period, queries, keys]: it repeats along the flattened leading axes."""
     while bias.ndim > 2 and bias.shape[0] == 1:
         bias = bias[0]
-    shape = [int(size) for size in scores.shape[-max(bias.ndim, 2) :]]
-    return bias.to(scores.device, scores.dtype).expand(shape).reshape(-1, *shape[-2:])
+    sizes = [int(size) for size in shape[-max(bias.ndim, 2) :]]
+    return bias.expand(sizes).reshape(-1, *sizes[-2:])
 
 
-def _fused_attention(graph: fx.GraphModule, scores: _Scores, softmax: fx.Node, result: fx.Node) -> fx.Node:
-    shape = [int(size) for size in result.meta["val"].shape]
-    heads = math.lcm(*map(len, scores.biases))
-    batch = math.prod(shape[:-2]) // heads
+def _can_merge(terms: list[_Term], dtype: torch.dtype) -> bool:
+    fills = [term for term in terms if term.fill is not None]
+    if len(fills) > 1 or not all(same_sizes(term.shape, terms[0].shape) for term in terms):
+        return False
+    if any(term.fill is None and ir.value(term.operand).dtype != dtype for term in terms):
+        return False
+    # In a row with no open key, a finite fill leaves the biases that follow it.
+    return all(
+        one.fill == -math.inf or (one.fill <= _HIDDEN and (len(terms) == 1 or _opens_each_row(one.operand)))  # type: ignore[operator]
+        for one in fills
+    )
 
-    def by_head(node: fx.Node) -> fx.Node:
-        matrix = map(int, node.meta["val"].shape[-2:])
-        return ir.add_call(graph, aten.reshape.default, node, [batch, heads, *matrix], like=scores.product)
 
-    query, key = ir.arguments(scores.product).values()
-    key = ir.add_call(graph, aten.transpose.int, key, -2, -1, like=scores.product)
-    total = torch.stack([bias.repeat(heads // len(bias), 1, 1) for bias in scores.biases]).sum(0)
-    mask = ir.add_constant(graph, total[None])
-    operands = map(by_head, (query, key, result.all_input_nodes[1]))
-    op = aten.scaled_dot_product_attention.default
-    fused = ir.add_call(graph, op, *operands, mask, scale=scores.scale, like=softmax)
-    return ir.add_call(graph, aten.reshape.default, fused, shape, like=result)
+def _opens_each_row(closed: fx.Node) -> bool:
+    value = evaluate(closed)
+    return value is not None and not value.all(-1).any()
+
+
+def _by_head(add: Add, node: fx.Node, leading: torch.Size) -> fx.Node | None:
+    """As [batch, heads, rows, columns]."""
+    value = ir.value(node)
+    if same_sizes(value.shape[:-2], leading) and len(leading) < 3:
+        return _with_heads(add, node, len(leading))
+    if not ir.is_static(value):
+        return None
+    *batch, heads = map(int, [*leading, 1] if len(leading) == 1 else leading)
+    return add(aten.reshape.default, node, [math.prod(batch), heads, *map(int, value.shape[-2:])])
+
+
+def _with_heads(add: Add, node: fx.Node, leading: int) -> fx.Node:
+    """A tensor that broadcasts with scores of so many leading axes, for scores of two."""
+    if leading == 1 and ir.value(node).ndim == 3:
+        return add(aten.unsqueeze.default, node, 1)
+    while ir.value(node).ndim < 4:
+        node = add(aten.unsqueeze.default, node, 0)
+    return node
+
+
+def _masked(add: Add, query: fx.Node, terms: list[_Term]) -> tuple[fx.Node, Any]:
+    """The query and the mask. As in eager, a row that is filled whole weighs all keys alike, or is NaN."""
+    bias = seen = None
+    for term in terms:
+        operand = _with_heads(add, term.operand, len(term.shape) - 2)
+        if term.fill is None:
+            operand = operand if term.scale == 1 else add(aten.mul.Tensor, operand, term.scale)
+            bias = operand if bias is None else add(aten.add.Tensor, bias, operand)
+            continue
+        seen = add(aten.logical_not.default, operand)
+        if not _opens_each_row(term.operand):
+            shut = add(aten.all.dim, operand, -1, True)
+            query = add(aten.masked_fill.Scalar, query, shut, math.nan if term.fill == -math.inf else 0.0)
+            seen = add(aten.logical_or.default, seen, shut)
+    if bias is None or seen is None:
+        return query, bias or seen
+    return query, add(aten.where.ScalarOther, seen, bias, -math.inf)

@@ -23,6 +23,7 @@ from porosx.passes.merge_branches import merge_branches
 from porosx.passes.outer_products import outer_products
 from porosx.passes.pad_channels import pad_channels
 from porosx.passes.patches_as_product import patches_as_product
+from porosx.passes.recompose import recompose
 from porosx.passes.remove_dead_code import remove_dead_code
 from porosx.passes.remove_duplicates import remove_duplicates
 from porosx.passes.remove_mutation import remove_mutation
@@ -49,6 +50,7 @@ CACHE_PASSES: list[Pass] = [update_in_place, group_queries]
 BUILT_IN: list[Pass] = [
     remove_mutation,
     complex_as_real,
+    recompose,
     remove_dead_code,
     remove_no_ops,
     fold_constants,

@@ -50,7 +50,7 @@ def _drop_mask(node: fx.Node, seen: torch.Tensor | None, queries: int, keys: int
 
 def open_keys(mask: fx.Node | None, *, only_masks: bool = False) -> torch.Tensor | None:
     """Where a mask that depends on no input lets a query see a key. `only_masks` refuses one with a bias."""
-    value = None if mask is None else _evaluate(mask)
+    value = None if mask is None else evaluate(mask)
     if value is None or value.dtype == torch.bool:
         return value
     # Beside a key with no bias, the least number of its type weighs exactly nothing.
@@ -60,7 +60,7 @@ def open_keys(mask: fx.Node | None, *, only_masks: bool = False) -> torch.Tensor
     return None if only_masks and not (hidden | (value == 0)).all() else ~hidden
 
 
-def _evaluate(last: fx.Node) -> torch.Tensor | None:
+def evaluate(last: fx.Node) -> torch.Tensor | None:
     """The value of a node that constant folding has left, since it is large."""
     needed, pending = {last}, [last]
     while pending:

@@ -36,7 +36,7 @@ from porosx.errors import CaptureError, summary
 from porosx.ir.aliasing import storage
 from porosx.ir.captured import Capture, ShellOp
 from porosx.options import PorosOptions
-from porosx.process import force_eager
+from porosx.process import force_eager, with_tensors
 from porosx.utils.compat import TorchDispatchMode, disable_current_modes
 
 _SIGNATURES_FOR_ONE_CHILD = 8
@@ -197,7 +197,7 @@ class _OpWatcher(TorchDispatchMode):
         )
         path, line = self._locator.here()
         self.ops.setdefault((name, path, line), ShellOp(name, self.reason(path), path, line, self.before))
-        return op(*args, **(kwargs or {}))
+        return op(*with_tensors(op, args), **(kwargs or {}))
 
 
 def _run_watching(

@@ -17,7 +17,7 @@ from porosx import ir
 from porosx.calls.signature import Call, Examples
 from porosx.ir.captured import Capture, Region
 from porosx.lowering.lowerer import Lowered
-from porosx.process import force_eager, quiet
+from porosx.process import force_eager, quiet, with_tensors
 from porosx.report.flops import flops_of_call
 from porosx.report.records import Op
 from porosx.utils.compat import TorchDispatchMode, disable_current_modes
@@ -96,7 +96,7 @@ class _Usage(TorchDispatchMode):
         return region.original(*args, **kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        result = op(*with_tensors(op, args), **(kwargs or {}))
         if isinstance(op, ir.OpOverload) and (count := flops_of_call(op, args, kwargs or {}, result)):
             self.flops[ir.out_of_place(op._schema.name)].append(count)
         return result

@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from porosx.process.overrides import OperatorOverride, is_composite, is_faking, named_arguments, overridden
+from porosx.process.overrides import (
+    OperatorOverride,
+    is_composite,
+    is_faking,
+    named_arguments,
+    overridden,
+    with_tensors,
+)
 from porosx.utils.compat import OpOverload, disable_current_modes, tree_leaves
 
 _SEED = 0
@@ -108,7 +115,7 @@ class _PrivateDraws(OperatorOverride):
     has_drawn = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = with_tensors(op, args), kwargs or {}
         if not may_draw(op) or is_faking():
             return op(*args, **kwargs)
         given = named_arguments(op, args, kwargs)

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 
 from porosx.process.forking import reentrant_lock, undoing
-from porosx.utils.compat import TorchDispatchMode, tree_leaves
+from porosx.utils.compat import TorchDispatchMode, allows_numbers, tree_leaves
 
 _lock = reentrant_lock()
 _proxies: dict[tuple[types.ModuleType, str], _ThreadProxy] = {}
@@ -139,6 +139,25 @@ class OperatorOverride(TorchDispatchMode):
         below = functools.reduce(lambda a, b: a | b, keys) & torch._C._dispatch_keyset_full_after(python)
         with self:
             return op.redispatch(below, *args, **kwargs)
+
+
+def with_tensors(op: Any, args: Any) -> Any:
+    """A mode gets the numbers of a TorchScript graph's constants unwrapped, which most ops then refuse."""
+    if args and isinstance(args[0], int | float) and _wants_tensors(op):
+        kinds = {bool: torch.bool, int: torch.int64, float: torch.float64}
+        pairs = zip(args, op._schema.arguments, strict=False)
+        return [
+            torch.scalar_tensor(one, dtype=kinds[type(one)], device="cpu")
+            if type(one) in kinds and isinstance(parameter.type, torch.TensorType)
+            else one
+            for one, parameter in pairs
+        ]
+    return args
+
+
+@functools.cache
+def _wants_tensors(op: Any) -> bool:
+    return hasattr(op, "_schema") and not allows_numbers(op.overloadpacket.__name__)
 
 
 def _modes() -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from porosx.process.overrides import OperatorOverride, is_composite, is_faking, named_arguments
+from porosx.process.overrides import OperatorOverride, is_composite, is_faking, named_arguments, with_tensors
 from porosx.process.silence import quiet
 from porosx.utils.compat import OpOverload, tree_leaves, tree_map_only
 
@@ -42,7 +42,7 @@ class WithoutTF32(OperatorOverride):
         )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = with_tensors(op, args), kwargs or {}
         kind = _kind(op)
         if kind is None or is_faking() or not any(map(self._is_float32, tree_leaves(args))):
             return op(*args, **kwargs)

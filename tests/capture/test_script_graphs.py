@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import porosx
 from porosx import ir
 from porosx.calls.signature import Range, ShapeRange
 from porosx.capture.torchscript.building import module_of
@@ -305,3 +306,11 @@ def test_slices_and_global_pooling_hold_over_the_whole_range():
 
     captured = function(clamped, torch.randn(1, 2, 1), torch.randn(1, 2, 9))
     captured.check(*(torch.randn(1, 2, n) for n in range(1, 10)))
+
+
+def test_a_trace_whose_sizes_are_computed_from_tensor_constants():
+    """TorchScript compares those constants as it inlines, and a dispatch mode gets them as numbers."""
+    model, x = torch.nn.TransformerEncoderLayer(16, 4, 32, batch_first=True).eval(), torch.randn(2, 5, 16)
+    module = porosx.compile(torch.jit.trace(model, x, check_trace=False), [x])
+    assert module.report.coverage == 1 and module.report.check.verdict == "verified"
+    torch.testing.assert_close(module(x), model(x).detach(), rtol=1e-4, atol=1e-4)

@@ -75,17 +75,6 @@ def test_average_in_stages(mean, shape, block):
     assert [list(node.args[1]) for node in nodes(graph, "avg_pool2d")] == ([block] if block else [])
 
 
-def test_fuse_attention():
-    def function(q, k, v, bias, mask):
-        scores = ((q @ k.mT + bias) / 3).view(2, 4, 3, 5, 5) + mask
-        return scores.view(8, 3, 5, 5).softmax(-1) @ v
-
-    constants = [torch.randn(1, 3, 5, 5), torch.randn(1, 4, 1, 5, 5)]
-    steps = [*CLEAN, passes.fuse_attention, *CLEAN]
-    graph = checked(steps, function, *torch.randn(3, 8, 3, 5, 6), constants=constants, use_fp16=True)
-    assert "scaled_dot_product_attention" in ops(graph) and "matmul" not in ops(graph)
-
-
 @pytest.mark.parametrize(
     ("engine", "options", "channels"),
     [

@@ -14,7 +14,7 @@ from torch import nn
 
 from porosx.calls.inputs import domains
 from porosx.calls.signature import Call
-from porosx.process import force_eager
+from porosx.process import force_eager, with_tensors
 from porosx.utils.compat import TorchDispatchMode
 
 _CONTROL_FLOW = ("cond", "while_loop")
@@ -100,7 +100,7 @@ class _Mode(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = with_tensors(func, args), kwargs or {}
         if domains.op_name(func) in _CONTROL_FLOW:
             return func(*(self._inside(arg) if callable(arg) else arg for arg in args), **kwargs)
         if _arrives_whole(func, args):
