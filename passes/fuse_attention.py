@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,9 @@ class _Term(NamedTuple):
 class _Scores:
     product: Product
     scale: float
-    terms: list[_Term] = field(default_factory=list)
+    terms: list[_Term]
+    rows: fx.Node | None
+    """A factor for each query, or for each head."""
 
 
 def fuse_attention(graph: fx.GraphModule, context: PassContext) -> None:
@@ -95,14 +97,21 @@ def _factor(node: fx.Node) -> float | None:
     )
 
 
+def _scales_rows(factors: fx.Node, scores: fx.Node) -> bool:
+    product, value = product_of(scores), ir.value(factors)
+    if product is None or product.added is not None or not isinstance(value, torch.Tensor):
+        return False
+    return value.dtype == ir.value(scores).dtype and same_sizes(value.shape[-1:], [1] * bool(value.ndim))
+
+
 def _trace(node: fx.Node, memory: Memory) -> _Scores | None:
-    scale, terms = 1.0, list[_Term]()
+    scale, terms, rows = 1.0, list[_Term](), None
     while _is_private(node, memory) and node.all_input_nodes:
         shape = ir.value(node).shape
         if product := product_of(node):
             if product.added is not None:
                 terms.append(_Term(product.added, scale, shape))
-            return None if product.result_order else _Scores(product, scale * product.scale, terms)
+            return None if product.result_order else _Scores(product, scale * product.scale, terms, rows)
         before, operand = source(node), node.args[1:2] and node.args[1]
         if not isinstance(ir.value(before), torch.Tensor):
             return None
@@ -112,6 +121,8 @@ def _trace(node: fx.Node, memory: Memory) -> _Scores | None:
             pass
         elif not isinstance(operand, fx.Node) or not same_sizes(ir.value(before).shape, shape) or node.kwargs:
             return None
+        elif node.target is aten.mul.Tensor and _scales_rows(operand, before):
+            rows = operand
         elif node.target is aten.add.Tensor and ir.tensors(operand):
             terms.append(_Term(operand, scale, shape))
         elif node.target is aten.masked_fill.Scalar and isinstance(fill := node.args[2], int | float):
@@ -140,6 +151,8 @@ def _fused(
         return None
     scale, found = scores.scale, []
     query, key, value = (*product.operands(add), values.operands(add)[1])
+    if scores.rows is not None:
+        query = add(aten.mul.Tensor, query, scores.rows)
     for operand in (query, key):
         while not product.is_permuted and _is_private(operand, memory):
             if factor := _factor(operand):

@@ -1,6 +1,6 @@
-"""A constant mask of `scaled_dot_product_attention` → none, or `is_causal`; repeated heads → `enable_gqa`.
+"""A constant mask of `scaled_dot_product_attention` → none, `is_causal`, or folded; repeated heads → GQA.
 
-Valid where the mask hides nothing, or exactly the later keys. Kernels then skip what they would have masked.
+A mask goes where it hides nothing, or exactly the later keys. Kernels then skip what they would have masked.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ from porosx.ir import aliasing
 from porosx.passes.editing import aten, names, same_sizes, set_arguments, source
 from porosx.passes.manager import PassContext
 
-_MAX_ELEMENTS, _MAX_OPS = 1 << 28, 64
+_MAX_ELEMENTS, _MAX_FOLDED, _MAX_OPS = 1 << 28, 1 << 22, 64
 _RESHAPES = names("reshape view _unsafe_view flatten")
 
 
 def simplify_attention(graph: fx.GraphModule, context: PassContext) -> None:
     masks: dict[fx.Node, torch.Tensor | None] = {}
+    folded: dict[fx.Node, fx.Node] = {}
     for node in graph.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         given = ir.arguments(node)
         query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
@@ -31,6 +32,9 @@ def simplify_attention(graph: fx.GraphModule, context: PassContext) -> None:
             if mask not in masks:
                 masks[mask] = open_keys(mask, only_masks=True)
             _drop_mask(node, masks[mask], ir.value(query).shape[-2], ir.value(key).shape[-2])
+            if (mask := ir.arguments(node)["attn_mask"]) and not ir.is_constant(mask):
+                folded[mask] = folded.get(mask) or _folded(graph, mask)
+                set_arguments(node, attn_mask=folded[mask])
         shared = [before_repeating(one) for one in (key, value)]
         if all(shared) and len({ir.value(one).shape[1] for one in shared}) == 1:
             set_arguments(node, key=shared[0], value=shared[1], enable_gqa=True)
@@ -46,6 +50,19 @@ def _drop_mask(node: fx.Node, seen: torch.Tensor | None, queries: int, keys: int
         and (seen == torch.ones(keys, keys, dtype=torch.bool, device=seen.device).tril()).all()
     ):
         set_arguments(node, attn_mask=None, is_causal=True)
+
+
+def _folded(graph: fx.GraphModule, mask: fx.Node) -> fx.Node:
+    """As a constant, if it depends on no input and is small without its repeats along the leading axes."""
+    if (value := evaluate(mask)) is None:
+        return mask
+    for axis in range(value.ndim - 1):
+        first = value.narrow(axis, 0, min(1, value.shape[axis]))
+        value = first if torch.equal(value, first.expand_as(value)) else value
+    if value.numel() > _MAX_FOLDED:
+        return mask
+    with graph.graph.inserting_before(mask):
+        return ir.add_constant(graph, value.clone(memory_format=torch.contiguous_format))
 
 
 def open_keys(mask: fx.Node | None, *, only_masks: bool = False) -> torch.Tensor | None:

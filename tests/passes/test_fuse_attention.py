@@ -46,6 +46,9 @@ SPELLINGS = {
     "fill and bias": lambda q, k, v, closed: (
         (scores(q, k) + q[..., :5]).masked_fill(closed, -math.inf).softmax(-1) @ v
     ),
+    "a scale for each head": lambda q, k, v, closed: (
+        (q @ k.mT * v[:, :, :1, :1] + closed * -9.0).softmax(-1) @ v
+    ),
     "in float64": lambda q, k, v, closed: scores(q, k).softmax(-1, torch.float64).to(v.dtype) @ v,
     "einsum": lambda q, k, v, closed: torch.einsum(
         "b h i j, b j h d -> b i h d",

@@ -38,6 +38,14 @@ def test_only_a_mask_that_is_causal_or_open_is_dropped(mask, dropped, causal):
     assert (given["attn_mask"] is None, given["is_causal"]) == (dropped, causal)
 
 
+def test_a_bias_that_is_repeated_over_the_batch_is_folded_without_its_repeats():
+    def attend(x, bias):
+        return F.scaled_dot_product_attention(x, x, x, bias.expand(2, 3, 6, 6) * 2)
+
+    mask = simplified(attend, torch.randn(2, 3, 6, 8), constants=[torch.randn(3, 6, 6)])["attn_mask"]
+    assert ir.is_constant(mask) and ir.attribute(mask).shape == (1, 3, 6, 6)
+
+
 @pytest.mark.parametrize(("axis", "shared"), [(2, True), (1, False)])
 def test_repeated_heads_are_shared_only_in_the_order_that_gqa_means(axis, shared):
     def attend(q, k):

@@ -13,12 +13,21 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.kernels.pointwise import MAX_ROW_LENGTH
-from porosx.engines.triton.patterns import HALVES, activation, fake, is_cast, is_float
+from porosx.engines.triton.patterns import (
+    COMPARISONS,
+    HALVES,
+    activation,
+    fake,
+    fits_kernels,
+    is_cast,
+    is_float,
+)
 from porosx.engines.triton.symbolic import largest
-from porosx.passes.editing import source
+from porosx.passes.editing import aten, source
 
 _MAX_STRIDED_LENGTH = 1024
 """Of a reduction over another axis than the last, which holds several rows at once."""
+_COMPARISONS = {f"aten::{name}": sign for name, sign in COMPARISONS.items()}
 _NO_FRACTION = 3 * 2**22
 """A float32 near it is a whole number, so adding it rounds, with ties to even."""
 
@@ -71,6 +80,43 @@ def _clamp(x: fx.Node, low: Any = None, high: Any = None) -> Any:
 def _power(x: Any, exponent: Any) -> Expression | None:
     square = _mul(x, x)
     return {2: square, 3: _mul(square, x), 0.5: _sqrt(x), -0.5: _rsqrt(x), -1: _div(1, x)}.get(exponent)
+
+
+def _expm1(x: Any) -> Expression:
+    series = _op("{0} * (1 + {0} * (0.5 + {0} * (1 / 6 + {0} / 24)))")(x)
+    return _op("tl.where(tl.abs({}) < 0.1, {}, {} - 1)")(x, series, _exp(x))
+
+
+def _elu(x: Any, alpha: float, scale: float = 1, input_scale: float = 1) -> Any:
+    negative = _mul(_expm1(_scaled(x, input_scale)), alpha)
+    return _scaled(_op("tl.where({0} > 0, {0}, {1})")(x, negative), scale)
+
+
+def _softplus(x: Any, beta: float, threshold: float) -> Expression:
+    scaled = _scaled(x, beta)
+    log1p = _op("tl.where({0} < 0.01, {0} * (1 - {0} * (0.5 - {0} / 3)), tl.log(1 + {0}))")(_exp(scaled))
+    return _op("tl.where({} > {}, {}, {})")(scaled, threshold, x, _scaled(log1p, 1 / beta))
+
+
+def _mish(x: Any) -> Expression:
+    grown = _op("{0} * ({0} + 2)")(_exp(_minimum(x, 20)))
+    return _mul(x, _div(grown, _add(grown, 2)))
+
+
+def _rounded(x: Any, dtype: torch.dtype) -> Expression:
+    rounding = f".to({str(dtype).replace('torch', 'tl')}).to(tl.float32)" if dtype in HALVES else ""
+    return Expression("{}" + rounding, (x,))
+
+
+def _comparison(node: fx.Node) -> Expression | None:
+    """As 0 or 1, for the ops that read it. No kernel ends in one."""
+    sign, operands = _COMPARISONS.get(ir.op_name(node)), node.all_input_nodes
+    if sign is None or not all(map(is_float, operands)) or len(node.args) != 2:
+        return None
+    dtypes = {fake(one).dtype for one in operands}
+    if len(dtypes) > 1 or not all(isinstance(one, fx.Node | int | float) for one in node.args):
+        return None
+    return _op(f"({{}} {sign} {{}}).to(tl.float32)")(*(_rounded(one, *dtypes) for one in node.args))
 
 
 def _sum(x: Any, axis: int) -> Expression:
@@ -134,7 +180,7 @@ def _rms_norm(x: fx.Node, shape: Any, weight: Any, eps: float | None) -> Express
 _RULES: dict[str, Callable[..., Any]] = {
     **_UNARY,
     **{"mul": _mul, "maximum": _maximum, "minimum": _minimum, "leaky_relu": _leaky},
-    "_prelu_kernel": _leaky,
+    **{"_prelu_kernel": _leaky, "elu": _elu, "softplus": _softplus, "mish": _mish},
     "add": lambda a, b, alpha: _add(a, _scaled(b, alpha)),
     "sub": lambda a, b, alpha: _sub(a, _scaled(b, alpha)),
     "rsub": lambda a, b, alpha: _sub(b, _scaled(a, alpha)),
@@ -202,15 +248,19 @@ def expression_of(node: fx.Node) -> Expression | None:
     if isinstance(node.target, Quantize | Dequantize):
         return node.target(*node.args)
     if not isinstance(node.target, ir.OpOverload) or not is_float(node):
-        return None
+        return (
+            _comparison(node)
+            if _is_mask(node) and fits_kernels(node) and node.op == "call_function"
+            else None
+        )
     if not all(is_float(used) or _is_mask(used) for used in node.all_input_nodes):
         return None
     if any(isinstance(one, ir.SYMBOLIC) for one in ir.arguments(node).values()):
         return None
     if is_cast(node):
-        dtype = fake(node).dtype
-        rounding = f".to({str(dtype).replace('torch', 'tl')}).to(tl.float32)" if dtype in HALVES else ""
-        return Expression("{}" + rounding, (source(node),))
+        return _rounded(source(node), fake(node).dtype)
+    if node.target in (aten._to_copy.default, aten.to.dtype) and _is_mask(source(node)):
+        return Expression("{}", (source(node),))
     if name := activation(node):
         exact = _IN_FLOAT32.get(name) if fake(node).dtype == torch.float32 else None
         return (exact or functools.partial(_activate, name))(source(node))

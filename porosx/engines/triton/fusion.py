@@ -48,6 +48,7 @@ from porosx.engines.triton.patterns import (
     is_layout_op,
     only_user,
     pooling_window,
+    repeats_elements,
     updates,
     without_casts,
 )
@@ -94,11 +95,15 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
     else:
         merge_parallel_linears(graph)
     fuser = _Fuser(graph)
-    stages = [(fuser.layers, 1), (fuser.pointwise, -1), (fuser.layout_ops, 1), (fuser.concats, -1)]
-    if "sizes" in graph.meta:
-        if not updates(graph):  # A cache takes the padding too.
-            skip_padding(graph, graph.meta["sizes"])
-        stages.insert(1, (fuser.indexing, -1))
+    stages = [
+        (fuser.layers, 1),
+        (fuser.indexing, -1),
+        (fuser.pointwise, -1),
+        (fuser.layout_ops, 1),
+        (fuser.concats, -1),
+    ]
+    if "sizes" in graph.meta and not updates(graph):  # A cache takes the padding too.
+        skip_padding(graph, graph.meta["sizes"])
     lower_quantized(graph)
     for node in updates(graph):
         fuser.update(node)
@@ -303,6 +308,11 @@ class _Fuser:
     def indexing(self, node: fx.Node) -> None:
         """What the pointwise and layout kernels leave, where it could not be folded as a constant."""
         if not (is_layout_op(node) or expression_of(node)) and (nodes := indexing.group_ending_at(node)):
+            fixed = (
+                "sizes" not in self._module.meta
+            )  # Then ATen's kernel costs little, and checks the indices.
+            if fixed and (indexing.may_be_out_of_range(nodes) or ir.op_name(node) in RESIZES):
+                return
             element, sources = indexing.element_of(nodes)
             settings = (tuple(fake(node).shape), element, ir.op_name(node) in RESIZES)
             if is_float(node):
@@ -340,11 +350,14 @@ class _Fuser:
         chain = [node]
         while (user := only_user(chain[-1])) and is_layout_op(user):
             chain.append(user)
-        ops = [(one.target, one.args[1:], one.kwargs) for one in chain if not is_cast(one)]
+        ops = [
+            (one.target, one.args[1:], one.kwargs, repeats_elements(one)) for one in chain if not is_cast(one)
+        ]
 
         def transform(tensor: torch.Tensor) -> torch.Tensor:
-            for op, args, kwargs in ops:
-                tensor = op(tensor, *args, **kwargs)  # type: ignore[operator]
+            for op, args, kwargs, wants_floats in ops:
+                given = tensor.double() if wants_floats and not tensor.is_floating_point() else tensor
+                tensor = op(given, *args, **kwargs).to(tensor.dtype)  # type: ignore[operator]
             return tensor
 
         last = (epilogue_of(chain[-1]) or chain)[-1]

@@ -1,7 +1,6 @@
 """Views, gathers, factories and integer ops as source for one element, by substituting indices.
 
-A graph of fixed shapes has few of these left once constants are folded. With dynamic ones they make its
-masks and positions, and each would be a launch from the host.
+They make a graph's masks and positions. With dynamic shapes each would be a launch from the host.
 """
 
 from __future__ import annotations
@@ -17,7 +16,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines.triton.kernels.index_map import Element, unravelled
-from porosx.engines.triton.patterns import FLOATS, HALVES, fake, fits_kernels, is_float
+from porosx.engines.triton.patterns import COMPARISONS, FLOATS, HALVES, fake, fits_kernels, is_float
 from porosx.engines.triton.symbolic import Int, always, source_of
 from porosx.passes.editing import PERMUTES, RESHAPES, names, permutation, source
 
@@ -277,11 +276,10 @@ def _rules(text: str, rule: Callable[..., str]) -> dict[str, Callable[..., str]]
     return dict.fromkeys(names(text), rule)
 
 
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "neg": "-{}"}
 _NUMERIC = names("add sub mul neg min minimum max maximum abs")
 _EXACT = {
-    **{f"aten::{name}": _exact(f"{{}} {sign} {{}}", compares=True) for name, sign in _COMPARISONS.items()},
+    **{f"aten::{name}": _exact(f"{{}} {sign} {{}}", compares=True) for name, sign in COMPARISONS.items()},
     **{f"aten::{name}": _exact(template) for name, template in _ARITHMETIC.items()},
     **_rules("min minimum", _exact("tl.minimum({}, {})")),
     **_rules("max maximum", _exact("tl.maximum({}, {})")),
@@ -380,6 +378,16 @@ def group_ending_at(last: fx.Node) -> list[fx.Node]:
         nodes.append(node)
         sources = sources.union(node.all_input_nodes) - {node}
     return sorted(nodes)
+
+
+def may_be_out_of_range(nodes: Sequence[fx.Node]) -> bool:
+    """Whether one of them looks up indices that depend on the input."""
+
+    def is_fixed(node: fx.Node) -> bool:
+        return ir.is_constant(node) or (ir.op_name(node) in VIEWS and is_fixed(source(node)))
+
+    lookups = (one for one in nodes if ir.op_name(one) in names("embedding gather index_select index"))
+    return not all(is_fixed(at) for one in lookups for at in one.all_input_nodes[1:] or [one])
 
 
 def element_of(nodes: Sequence[fx.Node]) -> tuple[Callable[[Sequence[torch.Tensor]], Element], list[fx.Node]]:

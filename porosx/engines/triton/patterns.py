@@ -26,7 +26,10 @@ _ACTIVATIONS = names("relu relu6 hardsigmoid hardswish sigmoid tanh silu gelu")
 _LAYOUT_OPS = names("""reshape flatten unflatten squeeze unsqueeze permute transpose t movedim slice select
     narrow expand roll flip pixel_shuffle pixel_unshuffle constant_pad_nd pad""")
 
-
+_FIXED_LAYOUT_OPS = names("""pad reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+    replication_pad2d replication_pad3d upsample_nearest3d repeat tile repeat_interleave""")
+"""Only a table of offsets can follow these, so their sizes must be fixed."""
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 RESIZES = names("upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d")
 _MAX_RESIZED = 4096
 
@@ -70,14 +73,16 @@ def without_casts(node: fx.Node, *, exact: bool = False) -> fx.Node:
 
 def is_layout_op(node: fx.Node) -> bool:
     """Whether each element of the result is zero, or one of the only input's."""
-    if ir.op_name(node) not in _LAYOUT_OPS:
+    if ir.op_name(node) not in _LAYOUT_OPS and ir.op_name(node) not in _FIXED_LAYOUT_OPS:
         return is_cast(node)
     if len(node.all_input_nodes) != 1 or not (is_float(node) and is_float(source(node))):
         return False
-    if "pixel" in ir.op_name(node) and is_dynamic(node):
-        return False
-    given = ir.arguments(node)
-    return not given.get("value") and given.get("mode", "constant") == "constant"
+    fixed = "pixel" in ir.op_name(node) or repeats_elements(node)
+    return not ir.arguments(node).get("value") and not (fixed and is_dynamic(node))
+
+
+def repeats_elements(node: fx.Node) -> bool:
+    return ir.op_name(node) in _FIXED_LAYOUT_OPS and ir.arguments(node).get("mode") != "constant"
 
 
 def has_few_rows(node: fx.Node) -> bool:

@@ -13,7 +13,7 @@ from porosx import ir
 from porosx.engines.triton.expressions import Expression, Quantize, expression_of, reduced_axis
 from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.gemm import Gemm
-from porosx.engines.triton.patterns import fake, is_cast, without_casts
+from porosx.engines.triton.patterns import fake, is_cast, is_float, without_casts
 from porosx.engines.triton.symbolic import source_of
 from porosx.passes.editing import names, source
 
@@ -74,7 +74,7 @@ def epilogue_of(root: fx.Node) -> list[fx.Node]:
         if expression is None or reduced_axis(expression) is not None or fake(node).shape != fake(root).shape:
             break
         # Where nothing else is pending, all that follows `root` flows through this node.
-        if not pending and not _is_idle_cast(node):
+        if not pending and not _is_idle_cast(node) and is_float(node):
             nodes = group_ending_at(node, root).nodes
             if not seen <= set(nodes) or _count(_operands(nodes)) > _MAX_EXTRAS + 1:
                 break

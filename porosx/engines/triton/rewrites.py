@@ -23,6 +23,7 @@ from porosx.engines.triton.patterns import (
     only_user,
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of
+from porosx.engines.triton.spellings import respell
 from porosx.engines.triton.view_rewrites import rewrite_views
 from porosx.ir.quantization import LINEAR, rounding_of
 from porosx.passes.editing import PERMUTES, aten, permutation, repeat_on, replace, source
@@ -32,6 +33,7 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 
 
 def rewrite(graph: fx.GraphModule) -> None:
+    respell(graph)
     rewrite_views(graph)
     for node in list(ir.calls(graph)):
         name = ir.op_name(node)

@@ -11,9 +11,11 @@ from torch import fx
 from porosx import ir
 from porosx.engines.triton.patterns import fake, is_dynamic, is_float
 from porosx.engines.triton.symbolic import always, varies
-from porosx.passes.editing import aten, names, replace, source
+from porosx.passes.editing import aten, names, replace, same_sizes, source
 
 _SPLITS = names("split split_with_sizes chunk unbind")
+_EXPANSIONS, _ARITHMETIC = names("expand expand_as"), names("add sub mul div")
+_CONJUNCTIONS = names("__and__ bitwise_and logical_and")
 
 
 def rewrite_views(graph: fx.GraphModule) -> None:
@@ -24,6 +26,10 @@ def rewrite_views(graph: fx.GraphModule) -> None:
             replace(node, source(node))
         elif node.target is aten.type_as.default:
             node.target, node.args, node.kwargs = aten.to.dtype, (source(node), fake(node).dtype), {}
+        elif ir.op_name(node) in _EXPANSIONS and _is_only_broadcast(node):
+            replace(node, source(node))
+        elif ir.op_name(node) in _CONJUNCTIONS and (other := _beside_truth(node)):
+            node.target, node.args, node.kwargs = aten.expand.default, (other, list(fake(node).shape)), {}
         elif node.target is aten.expand_as.default and is_dynamic(node):
             node.target, node.args = aten.expand.default, (source(node), list(fake(node).shape))
         elif ir.op_name(node) in _SPLITS and all(map(ir.is_getitem, node.users)):
@@ -31,6 +37,28 @@ def rewrite_views(graph: fx.GraphModule) -> None:
         elif node.target is aten.cat.default and is_float(node):
             _join_slices(node)
             _rotation_as_roll(graph, node)
+
+
+def _is_only_broadcast(node: fx.Node) -> bool:
+    """Whether each reader is arithmetic whose other operand has the expanded shape already."""
+
+    def has_shape(one: fx.Node) -> bool:
+        whole = ir.op_name(one) not in _EXPANSIONS and isinstance(fake(one), torch.Tensor)
+        return whole and same_sizes(fake(one).shape, fake(node).shape)
+
+    users = (
+        ir.op_name(one) in _ARITHMETIC and any(map(has_shape, one.all_input_nodes)) for one in node.users
+    )
+    return fake(source(node)).ndim > 0 and all(users)
+
+
+def _beside_truth(node: fx.Node) -> fx.Node | None:
+    """The mask in `mask & constant`, if the constant is true everywhere."""
+    if len(node.all_input_nodes) == 2 and all(fake(one).dtype == torch.bool for one in node.all_input_nodes):
+        for constant, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
+            if ir.is_constant(constant) and ir.attribute(constant).all():
+                return other
+    return None
 
 
 def _split_as_slices(graph: fx.GraphModule, node: fx.Node) -> None:
