@@ -72,6 +72,8 @@ CASES = {name: Case(name) for name in TRAINED | SHAPES} | {
 DEFAULTS = {"cpu": list(TRAINED), "cuda": [name for name in CASES if name not in TRAINED]}
 _QUANTISED = ("llama-3.2-1b",)
 """The cases in which the GPU's run has 8-bit weights too."""
+_INT8_BUDGET = 0.15
+"""Random weights lose about 7% in 8 bits, which is past the default budget."""
 _PAUSE_SECONDS = 0.15
 """The last runner's threads keep the cores busy for a while."""
 _EAGER_TOKENS, _TIMED_SECONDS = 12, 0.6
@@ -113,7 +115,7 @@ def with_static_cache(model: Any, **settings: Any) -> Generate:
 
 RUNNERS: dict[str, Callable[[Any], Generate]] = {
     "porosx": with_porosx,
-    "porosx, int8_weights": functools.partial(with_porosx, quantize="int8_weights"),
+    "porosx, int8_weights": functools.partial(with_porosx, quantize="int8_weights", tolerance=_INT8_BUDGET),
     "eager": lambda model: model.generate,
     "static": with_static_cache,
     "backend": functools.partial(with_static_cache, backend="porosx", mode=None),

@@ -45,6 +45,13 @@ _RECURRENT: dict[Any, ir.OpOverload] = {
 }
 _SAMPLERS = (torch.grid_sampler, aten.grid_sampler, aten.grid_sampler.default)
 _LAYERS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.batch_norm, F.layer_norm, F.group_norm, F.gelu}
+_ARITHMETIC = {
+    *(Tensor.add, Tensor.sub, Tensor.mul, Tensor.div, Tensor.neg, Tensor.pow, Tensor.mean, Tensor.to),
+    *(Tensor.float, Tensor.contiguous, Tensor.view, Tensor.reshape, Tensor.transpose, Tensor.permute),
+    *(Tensor.unsqueeze, Tensor.expand, Tensor.__getitem__, torch.rsqrt, torch.cat, torch.addmm, F.silu),
+    F.scaled_dot_product_attention,
+}
+"""The rest of a transformer's layer. Only on symbolic sizes is tracing these slower than the cache."""
 _READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 _FLAG_TESTS = {Tensor.__getitem__, Tensor.__eq__, Tensor.eq}
 _CONVERSIONS = {"numpy", "__array__", "__dlpack__", "__format__", "__complex__"}
@@ -179,8 +186,9 @@ class RecordingMode(TorchFunctionMode):
             if func.__name__ != "__get__":
                 raise CaptureError("it assigns to a tensor's .data")
             return args[0].detach()
-        if func in _LAYERS:
-            return self._tracer.cache.call(func, args, kwargs, lambda: func(*args, **kwargs), views=False)
+        cache = self._tracer.cache
+        if (is_plain := cache.symbolic and func in _ARITHMETIC) or func in _LAYERS:
+            return cache.call(func, args, kwargs, lambda: func(*args, **kwargs), views=is_plain)
         return func(*args, **kwargs)
 
     def _inline(self, op: HigherOrderOperator, args: Any, kwargs: Mapping[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The trace cache: replays a call already traced on tensors of the same static shapes."""
+"""The trace cache: replays a call already traced on tensors of the same shapes."""
 
 from __future__ import annotations
 
@@ -11,10 +11,17 @@ from torch.fx.experimental import proxy_tensor
 
 from porosx import ir
 from porosx.ir.aliasing import storage
-from porosx.ir.fake_tensors import TensorMetadata
-from porosx.utils.compat import DisableTorchFunction, FakeTensor, FakeTensorMode, is_any_autocast_enabled
+from porosx.ir.fake_tensors import TensorMetadata, undispatched
+from porosx.passes.editing import new_symbols
+from porosx.utils.compat import (
+    DisableTorchFunction,
+    FakeTensor,
+    FakeTensorMode,
+    is_any_autocast_enabled,
+    lazy_clone,
+)
 
-_PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_PLAIN = (type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 class _Uncacheable(Exception):
@@ -32,14 +39,19 @@ class _CachedCall(NamedTuple):
     """The tensor whose memory the result shares."""
     returned: bool
     """Whether the result is that tensor itself."""
+    first: torch.Tensor | None
+    """With symbolic sizes, a meta tensor like a result that has memory of its own."""
 
 
 class TraceCache:
     """The calls of one trace that left one node and gave one tensor. Most of a model's calls repeat one."""
 
-    def __init__(self, recorder: Any, mode: FakeTensorMode) -> None:
-        self._recorder, self._mode = recorder, mode
+    def __init__(self, recorder: Any, mode: FakeTensorMode, symbolic: bool = False) -> None:
+        """With `symbolic`, sizes that are the same formula count as the same."""
+        self._recorder, self._mode, self.symbolic = recorder, mode, symbolic
         self._calls: dict[Hashable, _CachedCall] = {}
+        self._metas: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        """A meta tensor in each storage that a symbolic replay has given out."""
 
     def call(
         self,
@@ -61,23 +73,29 @@ class TraceCache:
             key = key, tuple(map(memory.index, memory)), tuple(map(operands.index, operands))
             if key in self._calls:
                 return self._replay(self._calls[key], tensors, operands)
-        metas, last = [TensorMetadata.of(tensor) for tensor in tensors], self._last()
+        metas, last = _formulas(list(map(self._metadata, tensors))), self._last()
         result = run()
-        node = self._last()
-        if node.prev is not last or not _is_pure_trace(node, operands) or not self._is_ordinary(result):
+        node = before = self._last()
+        while before is not last and (before is node or (self.symbolic and _is_about_sizes(before))):
+            before = before.prev
+        if node is last or before is not last or not self._is_ordinary(result):
+            return result
+        if not _is_pure_trace(node, operands, self.symbolic) or (self.symbolic and new_symbols(node)):
             return result
         if self._recorder.tensor_tracker[result].proxy.node is not node:
             return result
         with DisableTorchFunction():
-            intact = metas == list(map(TensorMetadata.of, tensors)) and memory == list(map(storage, tensors))
+            now = _formulas(list(map(self._metadata, tensors)))
+            intact = metas == now and memory == list(map(storage, tensors))
             viewed = memory.index(storage(result)) if storage(result) in memory else None
         same = [index for index, tensor in enumerate(tensors) if tensor is result]
-        meta = TensorMetadata.of(result)
-        if intact and meta and (views if viewed is not None else not meta.offset):
+        meta = self._metadata(result)
+        if intact and meta and (views if viewed is not None else _formulas(meta.offset) == 0):
             assert isinstance(node.target, ir.OpOverload)
-            self._calls[key] = _CachedCall(
-                node.target, (node.args, node.kwargs), operands, meta, same[0] if same else viewed, bool(same)
-            )
+            with undispatched(), proxy_tensor.disable_proxy_modes_tracing():
+                first = meta.meta(None) if self.symbolic and viewed is None else None
+            source = (same[0] if same else viewed, bool(same), first)
+            self._calls[key] = _CachedCall(node.target, (node.args, node.kwargs), operands, meta, *source)
         return result
 
     def track(self, fake: torch.Tensor, node: fx.Node) -> None:
@@ -91,17 +109,38 @@ class TraceCache:
 
     def _replay(self, cached: _CachedCall, tensors: list[FakeTensor], operands: list[fx.Node]) -> FakeTensor:
         swap = dict(zip(cached.operands, operands, strict=True))
-        args, kwargs = fx.node.map_arg(cached.arguments, swap.__getitem__)
+        args, kwargs = fx.node.map_arg(cached.arguments, lambda used: swap.get(used, used))
         name = cached.op.overloadpacket.__name__
         graph = self._recorder.graph
         node = graph.create_node("call_function", cached.op, args, kwargs, graph._target_to_str(name))
         viewed = None if cached.viewed is None else tensors[cached.viewed]
+        if self.symbolic:
+            return self._replay_symbolic(cached, viewed, node)
         if viewed is not None and cached.returned:
             result = viewed
         else:
             result = cached.meta.fake(self._mode, None if viewed is None else viewed.untyped_storage())
         self.track(result, node)
         return result
+
+    def _replay_symbolic(self, cached: _CachedCall, viewed: FakeTensor | None, node: fx.Node) -> FakeTensor:
+        """Other ways to make a tensor work its bytes out again, which takes as long as tracing does."""
+        with undispatched(), proxy_tensor.disable_proxy_modes_tracing():
+            if viewed is None:
+                meta = lazy_clone(cached.first)
+            elif (base := self._metas.get((storage(viewed), cached.meta.dtype))) is None:
+                meta = cached.meta.meta(viewed.untyped_storage())
+            else:
+                meta = base.as_strided(*cached.meta[:3])
+            self._metas[storage(meta), meta.dtype] = meta
+            result, node.meta["val"] = (FakeTensor(self._mode, meta, cached.meta.device) for _ in range(2))
+        result = viewed if viewed is not None and cached.returned else result
+        proxy = proxy_tensor._ProxyTensor(fx.Proxy(node, self._recorder), None)
+        proxy_tensor.set_proxy_slot(result, self._recorder, proxy)
+        return result
+
+    def _metadata(self, tensor: torch.Tensor) -> TensorMetadata | None:
+        return TensorMetadata.of(tensor, symbolic=self.symbolic)
 
     def _last(self) -> fx.Node:
         return next(iter(reversed(self._recorder.graph.nodes)), self._recorder.graph._root)
@@ -125,9 +164,13 @@ class TraceCache:
                 return value.hex()  # which tells the zeros apart
             if isinstance(value, list | tuple):
                 return type(value), *map(describe, value)
-            if self._is_ordinary(value) and (meta := TensorMetadata.of(value)):
+            if self.symbolic and type(value) is slice:
+                return slice, *map(describe, (value.start, value.stop, value.step))
+            if self.symbolic and type(value) is torch.SymInt:
+                return torch.SymInt, value.node.expr
+            if self._is_ordinary(value) and (meta := self._metadata(value)):
                 tensors.append(value)
-                return meta
+                return _formulas(meta) if self.symbolic else meta
             raise _Uncacheable
 
         if is_any_autocast_enabled():
@@ -139,7 +182,20 @@ class TraceCache:
         return (function, described, torch.get_default_dtype()) if tensors else None
 
 
-def _is_pure_trace(node: fx.Node, operands: list[fx.Node]) -> bool:
-    """Whether a node is one of PyTorch's own ops, on nothing but the call's tensors."""
+def _formulas(value: Any) -> Any:
+    """With each symbolic size as its formula, which compares without a guard."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_formulas, value))
+    return value.node.expr if type(value) is torch.SymInt else value
+
+
+def _is_about_sizes(node: fx.Node) -> bool:
+    return ir.is_scalar(node) or node.target is torch.ops.aten._assert_tensor_metadata.default
+
+
+def _is_pure_trace(node: fx.Node, operands: list[fx.Node], sizes: bool) -> bool:
+    """Whether a node is one of PyTorch's own ops, on nothing but the call's tensors, and maybe `sizes`."""
     is_aten = isinstance(node.target, ir.OpOverload) and node.target.namespace == "aten"
-    return is_aten and all(used in operands for used in node.all_input_nodes)
+    return is_aten and all(
+        used in operands or (sizes and ir.is_scalar(used)) for used in node.all_input_nodes
+    )

@@ -20,7 +20,7 @@ from porosx.errors import CaptureError
 from porosx.ir.aliasing import storage
 from porosx.ir.captured import Trace
 from porosx.ir.fake_evaluator import FakeEvaluator
-from porosx.ir.fake_tensors import fake_of
+from porosx.ir.fake_tensors import fake_of, remembered
 from porosx.ir.shape_functions import shape_function
 from porosx.ir.symbols import Point, SymbolicSizes, evaluate
 from porosx.process import isolated_trace, quiet
@@ -87,7 +87,7 @@ class Tracer(FakeEvaluator):
     ) -> fx.GraphModule:
         def recorded(*tensors: torch.Tensor) -> tuple[Any, ...]:
             self._recorder = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-            self.cache = TraceCache(self._recorder, self.mode)
+            self.cache = TraceCache(self._recorder, self.mode, isinstance(self.sizes, _ObliviousSizes))
             return tuple(map(self._lift, function(*tensors)))
 
         with isolated_trace():
@@ -252,7 +252,8 @@ def _is_right_at(graph: fx.GraphModule, point: Point) -> bool:
     def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
         if not isinstance(node.target, ir.OpOverload):
             return node.target(*args, **kwargs)  # type: ignore[operator]
-        result = fakes.call(node.target, args, kwargs)
+        run = functools.partial(fakes.call, node.target, args, kwargs)
+        result = remembered(fakes.mode, node.target, args, kwargs, run)
         found = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         for promised, tensor in zip(ir.tensors(node), found, strict=True):
             for size, actual in zip(map(concrete, promised.shape), tensor.shape, strict=True):

@@ -46,16 +46,18 @@ class TensorMetadata(NamedTuple):
     device: torch.device
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> TensorMetadata | None:
-        """None for a tensor, real or fake, that is symbolic, sparse or in any other way special."""
+    def of(tensor: torch.Tensor, *, symbolic: bool = False) -> TensorMetadata | None:
+        """None for a tensor, real or fake, that is sparse or otherwise special, or `symbolic` unasked."""
         if type(tensor) not in (FakeTensor, torch.Tensor):
             return None
         with DisableTorchFunction():
-            if tensor.layout != torch.strided or tensor._has_symbolic_sizes_strides or tensor.requires_grad:
+            if tensor.layout != torch.strided or tensor.requires_grad:
+                return None
+            if tensor._has_symbolic_sizes_strides and not symbolic:
                 return None
             if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
                 return None
-            offset = int(tensor.storage_offset())
+            offset: Any = tensor.storage_offset() if symbolic else int(tensor.storage_offset())
             device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
             return TensorMetadata(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, device)
 

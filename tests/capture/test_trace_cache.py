@@ -1,11 +1,13 @@
 """The trace cache and the fast paths for static shapes give the graph that tracing would have recorded."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
 
 from porosx import ir
-from porosx.calls.signature import Call, Examples, Signature
+from porosx.calls.signature import Call, Examples, Range, Signature
 from porosx.capture import Source, captures
 from porosx.capture.trace_cache import TraceCache
 from porosx.capture.tracing import Tracer
@@ -62,6 +64,47 @@ def test_the_graph_is_the_same_without_them(form, monkeypatch):
     assert repeated
     monkeypatch.setattr(TraceCache, "_key", lambda *args: None)
     monkeypatch.setattr(shape_functions, "_is_plain_batch_norm", lambda *args: False)
+    assert quick == graph()
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(6, 6)
+
+    def forward(self, x):
+        y = self.linear(x).view(x.shape[0], 2, 3).transpose(0, 1)
+        y[..., 1:].mul_(2)
+        z = torch.cat([-y[..., 1:], y[..., :1]], -1).transpose(0, 1).reshape(x.shape[0], -1).contiguous()
+        return z.unsqueeze_(0).squeeze_(0) * 2 + x.to(torch.float32) + x[x[:, 0] > 0].sum()
+
+
+def test_the_graph_is_the_same_on_symbolic_sizes(monkeypatch):
+    source = Source.open(nn.Sequential(Attending(), Attending(), Attending()).eval())
+    calls = [Call((torch.randn(5, 6),), {})]
+    fixed = Signature.of(calls, ["x"])
+    tensors = (dataclasses.replace(fixed.tensors[0], shape=("rows", 6)),)
+    examples = Examples(
+        Signature(fixed.structure, tensors, {"rows": Range(1, 5, 9)}), calls, size_oblivious=True
+    )
+
+    def graph():
+        found = next(captures(source, [examples], PorosOptions())).regions[0].traces[0].graph
+        x = torch.linspace(-1, 1, 42).view(7, 6).sin()
+        torch.testing.assert_close(ir.execute(found, [x])[0], source.module(x))
+        return [
+            (ir.op_name(node), str((one.shape, one.stride(), one.storage_offset())), place)
+            for memory in [{}]
+            for node in found.graph.nodes
+            for one in ir.tensors(node)
+            for place in [memory.setdefault(aliasing.storage(one), len(memory))]
+        ]
+
+    repeated, repeat = [], TraceCache._replay_symbolic
+    monkeypatch.setattr(TraceCache, "_replay_symbolic", lambda *args: repeated.append(1) or repeat(*args))
+    quick = graph()
+    assert len(repeated) > 20
+    monkeypatch.setattr(TraceCache, "_key", lambda *args: None)
     assert quick == graph()
 
 

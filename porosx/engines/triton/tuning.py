@@ -25,6 +25,16 @@ _rankings: dict[tuple[torch.device, Target], dict[Hashable, list[Hashable]]] = {
 """Parts of one model, and models of one family, have many layers in common."""
 
 
+class _AsOffered(dict[Any, list[Hashable]]):
+    """Rankings with no timing. A problem lists its candidates."""
+
+    def __contains__(self, problem: object) -> bool:
+        return True
+
+    def __missing__(self, problem: Any) -> list[Hashable]:
+        return self.setdefault(problem, list(problem[1:]))
+
+
 def build(
     graph: fx.GraphModule,
     target: Target,
@@ -37,8 +47,8 @@ def build(
     Only what differs from the `old` plan is tuned and compiled.
     """
     rankings, earlier = _rankings.setdefault((device, target), {}), old.choices if old else {}
-    if untimed := graph.meta.get("untimed"):
-        rankings = {}
+    if graph.meta.get("untimed"):
+        rankings = _AsOffered()
     compiler = compiler or KernelCompiler(target, old.kernels if old else ())
     sizes = graph.meta.get("sizes")
     terms, ratios = (dict(sizes.terms), sizes.ratios.clone()) if sizes else ({}, torch.empty(0))
@@ -50,7 +60,7 @@ def build(
         schedule = planner.record(graph, recorder)
         if recorder.untuned:  # A choice may change a layout, and with it a later problem.
             offered = {problem: list(candidates) for problem, candidates in recorder.untuned.items()}
-            rankings |= offered if untimed or device.type != "cuda" else _rank(recorder, compiler)
+            rankings |= offered if device.type != "cuda" else _rank(recorder, compiler)
             continue
         compiled = compiler.compile(one for one in recorder.work if isinstance(one, Launch))
         failed = {one.choice: reason for one, reason in compiled.items() if isinstance(reason, str)}
