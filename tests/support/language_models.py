@@ -1,10 +1,13 @@
 """Tiny transformers models, with weights large enough for every token and position to matter."""
 
+import os
+
 import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
 
+EXHAUSTIVE = os.environ.get("POROSX_ARCHITECTURES") == "all"
 VOCABULARY = 64
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _PLAIN = {

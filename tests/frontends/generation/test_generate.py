@@ -1,7 +1,6 @@
 """`compiled.generate(...)` gives transformers' results, from engines."""
 
 import copy
-import os
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +11,11 @@ import torch
 
 import porosx
 from porosx import PorosOptions, PorosWarning
-from tests.support.language_models import CONFIGS, cache_in, prompts, tiny, transformers
+from tests.support.language_models import CONFIGS, EXHAUSTIVE, cache_in, prompts, tiny, transformers
 
 NEW = 8
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
-ARCHITECTURES = (
-    CONFIGS if os.environ.get("POROSX_ARCHITECTURES") == "all" else ["llama", "gemma2", "opt", "t5"]
-)
+ARCHITECTURES = CONFIGS if EXHAUSTIVE else ["llama", "gemma2", "opt", "t5"]
 
 
 def both(model, module, **arguments):

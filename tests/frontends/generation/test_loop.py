@@ -9,7 +9,7 @@ import torch
 
 import porosx
 from porosx import PorosOptions, PorosWarning
-from tests.support.language_models import cache_in, prompts, tiny, transformers
+from tests.support.language_models import EXHAUSTIVE, cache_in, prompts, tiny, transformers
 
 NEW = 10
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
@@ -188,6 +188,7 @@ def test_a_model_that_prepares_later_steps_otherwise_keeps_transformers_loop(loo
     assert (module.stats.engine_calls, module.stats.misses) == (NEW, 0)
 
 
+@pytest.mark.skipif(not EXHAUSTIVE, reason="compiles five steps; set POROSX_ARCHITECTURES=all")
 def test_a_call_past_the_limits_compiles_once_more(forbid_transformers_loop):
     model = tiny("mistral", max_position_embeddings=128)
     module = porosx.compile(model, options=PorosOptions(verify=False))
