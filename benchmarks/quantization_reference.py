@@ -7,6 +7,7 @@ through the definitions in `porosx.ir.quantization` that its kernels are tested 
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any
 from unittest import mock
 
@@ -63,5 +64,7 @@ def compile(model: Any, inputs: Any, options: porosx.PorosOptions) -> porosx.Por
         mock.patch.object(compiler, "choose_engine", lambda *given, building: _Reference(*given)),
         mock.patch.object(speed, "race", faster),
         mock.patch.object(search, "race", faster),
+        warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", ".* is slower than eager")
         return porosx.compile(model, inputs, options)

@@ -233,3 +233,23 @@ def test_a_scalar_takes_the_rank_of_a_column_for_onnx_runtime():
     values = [one.attribute[0].t for one in nodes if one.op_type == "Constant"]
     assert sorted(onnx.numpy_helper.to_array(one).item() for one in values if len(one.dims) == 4) == [2, 3]
     assert_runs(session_of(engine, graph), function, IMAGE)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("taps", "window"),
+    [(1, {}), (3, {"stride": 2, "padding": (2, 1, 0)}), (2, {"dilation": (3, 1, 2), "padding": "same"})],
+)
+def test_onnx_runtime_convolves_clips_frame_by_frame(taps, window):
+    engine, weight, bias = OnnxRuntimeEngine(PorosOptions(), CPU), randn(8, 2, taps, 3, 3) / 4, randn(8)
+
+    def function(x, weight=weight, bias=bias):
+        return F.conv3d(x, weight, bias, **window)
+
+    ranges = {0: {0: (1, 4), 2: (1, 9), 3: (3, 9)}}
+    graph = graph_of(function, randn(2, 2, 5, 6, 7), constants=[weight, bias], ranges=ranges)
+    convolutions = [n for n in onnx.load_from_string(engine.build(graph)).graph.node if n.op_type == "Conv"]
+    assert [len(onnx.helper.get_node_attr_value(n, "strides")) for n in convolutions] == [2] * taps
+    session = session_of(engine, graph)
+    for shape in ((1, 2, 1, 3, 7), (3, 2, 6, 8, 7)):
+        assert_runs(session, function, randn(*shape))

@@ -39,7 +39,8 @@ def _batched(x: Value, axes: int, apply: Callable[[Value], Value]) -> Value:
 
 
 @translation(aten.conv1d, aten.conv2d, aten.conv3d)
-def conv(x: Value, weight: Value, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Value:
+def conv(x: Value, weight: Value, bias: Any, *settings: Any, form: Callable[..., Value] = op.Conv) -> Value:
+    stride, padding, dilation, groups = settings
     axes = len(sizes(weight)) - 2
     dilation = _each(dilation, axes)
     if padding == "same":
@@ -50,7 +51,7 @@ def conv(x: Value, weight: Value, bias: Any, stride: Any, padding: Any, dilation
     else:
         pads = _each(0 if padding == "valid" else padding, axes) * 2
     window = {"strides": _each(stride, axes), "pads": pads, "dilations": dilation, "group": groups}
-    return _batched(x, axes, lambda x: op.Conv(x, weight, bias, **window))
+    return _batched(x, axes, lambda x: form(x, weight, bias, **window))
 
 
 @translation(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
@@ -70,11 +71,11 @@ def conv_transpose(
 
 
 @translation(aten.convolution, aten._convolution)
-def convolution(x: Value, weight: Value, bias: Any, *settings: Any) -> Value:
+def convolution(x: Value, weight: Value, bias: Any, *settings: Any, **form: Any) -> Value:
     stride, padding, dilation, transposed, extra, groups = settings[:6]
     if transposed:
         return conv_transpose(x, weight, bias, stride, padding, extra, groups, dilation)
-    return conv(x, weight, bias, stride, padding, dilation, groups)
+    return conv(x, weight, bias, stride, padding, dilation, groups, **form)
 
 
 @translation(aten.batch_norm)
