@@ -33,7 +33,7 @@ class _Interpreted(Executable):
 
 class _Reference(Engine):
     name, suffix, devices = "reference", ".graph", ("cpu",)
-    speed_passes = TritonEngine.speed_passes
+    speed_passes, updates_in_place = TritonEngine.speed_passes, TritonEngine.updates_in_place
 
     def unavailable(self) -> None:
         return None

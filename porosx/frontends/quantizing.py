@@ -193,10 +193,12 @@ def _conclude(outcome: Outcome, plain: Report, search: Search) -> None:
         check = dataclasses.replace(check, verdict="inconclusive", detail=detail)
     report.check, report.passes = check, plain.passes
     calibrated = f", calibrated on {strings.count(calibration.count, 'call')}" if calibration.count else ""
-    report.notes.append(
-        f"quantised within {search.budget}{calibrated}; briefly timed, it runs at {outcome.speedup:.2f} "
-        "times the speed of the same model compiled without"
-    )
+    note = f"quantised within {search.budget}{calibrated}"
+    if (speedup := outcome.speedup) is not None:
+        note += (
+            f"; briefly timed, it runs at {speedup:.2f} times the speed of the same model compiled without"
+        )
+    report.notes.append(note)
 
 
 def _record(

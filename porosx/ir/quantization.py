@@ -48,6 +48,8 @@ class Kernels(NamedTuple):
     """Whether the fast kernel is exact only while `pair_sums` of the weights stay within `PAIR_TOP`."""
     channels: int = 1
     """The fast kernel for overlapping windows takes only a multiple of so many input channels."""
+    memory_bound: bool = False
+    """Whether a layer gains by reading fewer bytes, which one that is timed alone finds in the cache."""
 
 
 PAIR_TOP = 128

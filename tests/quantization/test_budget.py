@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import porosx
+from benchmarks import quantization_reference
+from porosx.lowering.quantization import search
 from tests.quantization.tools import batches, error, formats, mlp, quantized
 from tests.support import onnx_models
 from tests.support.small import compiled
@@ -54,6 +56,25 @@ def test_else_the_result_is_not_quantised_with_one_warning(slow, options, cause,
     assert (formats(module), module.report.precision) == (["fp32"] * 2, "fp32")
     assert error(module(data[1]), model(data[1])) < 1e-5
     assert module.stats.engine_calls == 1
+
+
+class Cached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.cache = mlp(), nn.Buffer(torch.zeros(8, 16))
+        self.eval()
+
+    def forward(self, x):
+        return self.cache.index_copy_(0, torch.arange(4), self.layers(x)) * 2
+
+
+def test_on_a_gpu_a_step_with_a_cache_takes_8_bit_weights_untimed(monkeypatch):
+    for owner, name in ((search.LayerTimer, "seconds"), (search.Search, "_race")):
+        monkeypatch.setattr(owner, name, lambda *given: pytest.fail("it was timed"))
+    model, x = Cached(), torch.randn(4, 32)
+    module = quantization_reference.compile(model, [x], porosx.PorosOptions(quantize="int8_weights"))
+    assert formats(module) == ["int8_weights"] * 2
+    assert 1e-4 < error(module(x), model(x)) < 0.02
 
 
 def test_data_whose_squares_overflow():

@@ -68,7 +68,7 @@ class TritonEngine(Engine):
         ):
             return f"FP8 needs a GPU from Ada on, and this one is sm_{found}"
         both = format != "int8_weights"
-        return Kernels(convolutions=both, chained=both, signed=True, fused=both)
+        return Kernels(convolutions=both, chained=both, signed=True, fused=both, memory_bound=not both)
 
     def _why_not_quantized(self, node: fx.Node) -> str | None:
         rounding, ranges = (

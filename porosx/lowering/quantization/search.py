@@ -14,6 +14,7 @@ import torch
 from porosx.calls.signature import Call, Examples
 from porosx.engines import Engine
 from porosx.ir.captured import Capture
+from porosx.ir.donation import write_backs
 from porosx.ir.quantization import Kernels
 from porosx.lowering.cache import EngineCache, key_for, key_of
 from porosx.lowering.quantization.budget import Budget
@@ -49,8 +50,8 @@ class Choice:
 class Outcome(NamedTuple):
     module: Any
     check: Check
-    speedup: float
-    """Against the unquantised module."""
+    speedup: float | None
+    """Against the unquantised module, if it was timed."""
 
 
 @dataclass
@@ -138,6 +139,11 @@ class Search:
         return key_for(self.engine, [*graphs, repr((settings, given)), self.calibration.digest.hexdigest()])
 
     def _keep_faster(self) -> None:
+        if self.kernels.memory_bound:
+            for one in self._open():
+                self.choice.levels[one.layer.key], one.seconds = 0, [one.flops / 2, one.flops]
+                self.choice.reasons[one.layer.key] = "there are fewer bytes to read"
+            return
         if self.kernels.fused:
             self._keep_convolutions()
         self.stage("timing the layers")
@@ -232,6 +238,9 @@ class Search:
             return module
         if (check := self.budget.check(module)).verdict == "mismatch":
             return f"its engines miss the budget: {check.detail}"
+        # Steps that share a cache share their weights too, so all must choose alike.
+        if self.kernels.memory_bound and any(map(write_backs, self.graphs.graphs)):
+            return Outcome(module, check, None)
         self.stage("timing")
         speedup = self._speedup(self.plain, module)
         least = 1 / MOST_LOSS if self.format == "int8_weights" else 1.0
