@@ -48,11 +48,12 @@ def compare(compiled: Any, call: Any, program: Path, worker: pool.Worker) -> dic
             printed = next((line for line in process.stdout if line.startswith("segments")), "it failed")
             with worker.alone():
                 returned, finished = zip(*(_one_call(compiled, call) for _ in range(_CALLS)), strict=True)
+                queued = timing.measure(compiled, [call], 0.02).host_microseconds / 1e3
                 printed += process.communicate("\n")[0]
         print(printed)
         assert " 0 fell back" in printed and " 0 ran in" not in printed, printed
         return {
-            "python": [statistics.median(finished), statistics.median(returned)],
+            "python": [statistics.median(finished), statistics.median(returned), queued],
             "cpp": list(map(float, re.findall(r"median (\S+)", printed))),
             "difference": float((torch.load(got, weights_only=False) - compiled(*call)).abs().max()),
         }
@@ -78,10 +79,13 @@ def main(argv: list[str] | None = None) -> int:
         if failure := job.result.get("failure"):
             rows.append([job.name, failure])
             continue
-        (ours, host), (theirs, their_host) = job.result["cpp"], job.result["python"]
-        figures = (ours, theirs / ours, 1e3 * host, 1e3 * their_host, job.result["difference"])
-        rows.append([job.name, *(f"{figure:.3g}" for figure in figures)])
-    header = ["Case", "C++, ms", "Against Python", "Host, µs", "Python's host, µs", "Largest difference"]
+        (ours, theirs), *hosts = zip(job.result["cpp"], job.result["python"], strict=True)
+        cells = [f"{1e3 * own:.1f} ({1e3 * python:.1f})" for own, python in hosts]
+        rows.append(
+            [job.name, f"{ours:.3f}", f"{theirs / ours:.2f}×", *cells, f"{job.result['difference']:g}"]
+        )
+    titles = [f"Host µs {when} (Python's)" for when in ("on an idle GPU", "back to back")]
+    header = ["Case", "C++, ms", "Against Python", *titles, "Largest difference"]
     text = f"{command.machine('cuda')}\n\n{command.table(header, rows)}"
     output.write({job.name: job.result for job in jobs}, text)
     print(text)

@@ -18,7 +18,7 @@ namespace {
 using Arguments = std::vector<c10::IValue>;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kWarmUpCalls = 3;
+constexpr int kWarmUpCalls = 3, kBurst = 10;
 constexpr const char* kUsage = R"(usage: porosx-run FILE [options]
 
 Checks a file that porosx.save wrote, runs it, and prints its outputs' shapes and its latency.
@@ -114,7 +114,7 @@ void wait_for(c10::Device device) {
 }
 
 struct Times {
-  std::vector<double> returned, finished;  // Milliseconds for each call.
+  std::vector<double> returned, finished, queued;  // Milliseconds a call.
 };
 
 // On a GPU each thread has a stream of its own.
@@ -134,6 +134,12 @@ Times time_calls(torch::jit::Module model, const Arguments& shared, c10::Device 
     if (call >= 0) times.returned.push_back(elapsed());
     wait_for(device);
     if (call >= 0) times.finished.push_back(elapsed());
+  }
+  for (int call = 0; !device.is_cpu() && call < calls; call += kBurst) {
+    const auto start = Clock::now();
+    for (int at = 0; at < kBurst; ++at) model.forward(arguments);
+    times.queued.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count() / kBurst);
+    wait_for(device);
   }
   return times;
 }
@@ -160,11 +166,12 @@ void run(const Options& options) {
   for (int thread = 0; thread < options.threads; ++thread) {
     workers.push_back(std::async(std::launch::async, time_calls, model, arguments, device, options.calls));
   }
-  std::vector<double> times, host;
+  std::vector<double> times, host, queued;
   for (auto& worker : workers) {
     const auto own = worker.get();
     std::ranges::copy(own.finished, std::back_inserter(times));
     std::ranges::copy(own.returned, std::back_inserter(host));
+    std::ranges::copy(own.queued, std::back_inserter(queued));
   }
   std::ranges::sort(times);
   std::ranges::sort(host);
@@ -172,7 +179,10 @@ void run(const Options& options) {
   std::cout << std::fixed << "latency   median " << times[times.size() / 2] << " ms, p99 "
             << times[times.size() * 99 / 100] << " ms, over " << times.size() << " calls\n";
   std::cout.precision(4);
-  if (!device.is_cpu()) std::cout << "host      median " << host[host.size() / 2] << " ms\n";
+  if (device.is_cpu()) return;
+  std::ranges::sort(queued);
+  std::cout << "host      median " << host[host.size() / 2] << " ms on an idle GPU, median "
+            << queued[queued.size() / 2] << " ms back to back\n";
 }
 
 }  // namespace

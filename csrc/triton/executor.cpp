@@ -1,4 +1,5 @@
 // Launch plans on the caller's CUDA stream, as porosx/engines/triton/dynamic.py runs them.
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
@@ -18,6 +19,8 @@ namespace porosx::triton {
 namespace {
 
 constexpr int kLevelsPerOctave = 2, kHopper = 90, kDefaultSharedBytes = 48 << 10, kAlignment = 16;
+// So many shapes that recur so often get graphs with no surplus blocks.
+constexpr std::size_t kMostExact = 8, kRecurs = 3, kMostCounted = 4096;
 
 CUdeviceptr address(const at::Tensor& tensor) {
   return reinterpret_cast<CUdeviceptr>(tensor.const_data_ptr());
@@ -220,7 +223,6 @@ class Session {
   Tensors run(const Tensors& inputs, CUstream stream) {
     const std::lock_guard lock(mutex_);
     evaluate(inputs);
-    const int level = std::ceil(kLevelsPerOctave * std::log2(volume_));
     const auto extended = addressed_ ? with_addressed(inputs, values_) : Tensors{};
     const auto& buffers = addressed_ ? extended : buffers_;
     VaryingLaunches before, after, none;
@@ -232,21 +234,22 @@ class Session {
         outputs.push_back(view.in(buffers, values_));
         continue;
       }
-      const auto& output =
-          outputs.emplace_back(at::empty(view.shape.at(values_), buffers_[0].options().dtype(view.dtype)));
+      // at::empty would spend longer in the dispatcher than in the allocator.
+      const auto& output = outputs.emplace_back(
+          at::detail::empty_generic(view.shape.at(values_), buffers_[0].storage().allocator(),
+                                    c10::DispatchKeySet(c10::DispatchKey::CUDA), view.dtype, std::nullopt));
       add_copy(after, copy_, address(output), start_of(view, values_), output.nbytes());
     }
     CUstreamCaptureStatus capturing;
     POROSX_CUDA(cuStreamIsCapturing, stream, &capturing);
-    auto& work = work_of(level);
-    for (auto& run : work) {
-      auto &first = &run == &work.front() ? before : none, &last = &run == &work.back() ? after : none;
+    const auto [work, headroom] = choose_work();
+    for (auto& run : *work) {
+      auto &first = &run == &work->front() ? before : none, &last = &run == &work->back() ? after : none;
       if (capturing != CU_STREAM_CAPTURE_STATUS_NONE) {
         for (auto& launch : first) launch(stream);
         for (const auto& [index, launch] : run.launches) (*launch)(values_, stream);
         for (auto& launch : last) launch(stream);
       } else if (!run.launches.empty() || !first.empty() || !last.empty()) {
-        const auto headroom = std::exp2(double(level) / kLevelsPerOctave) / volume_;
         run.replay(values_, headroom, overlap_, first, last, stream);
       }
       if (run.call) call_aten(*run.call, buffers, values_);
@@ -264,6 +267,7 @@ class Session {
       throw std::runtime_error("an input has another shape than the plan is for");
     }
     shapes_.clear();
+    exact_now_ = nullptr;
     values_ = plan_.range->evaluate(inputs, volume_);
     for (const auto& input : inputs) shapes_.push_back(input.sizes().vec());
   }
@@ -328,9 +332,20 @@ class Session {
     return sources;
   }
 
+  // The graphs for the current shapes, and by how much new ones must exceed those shapes' grids.
+  std::pair<std::vector<Run>*, double> choose_work() {
+    if (exact_now_) return {exact_now_, 1};
+    const int level = std::ceil(kLevelsPerOctave * std::log2(volume_));
+    if (calls_.size() == kMostCounted) calls_.clear();
+    if (!plan_.range || exact_.contains(values_) ||
+        (exact_.size() < kMostExact && ++calls_[values_] >= kRecurs)) {
+      return {exact_now_ = &filled(exact_[values_], level), 1};
+    }
+    return {&filled(levels_[level], level), std::exp2(double(level) / kLevelsPerOctave) / volume_};
+  }
+
   // With the tiles that were timed nearest to the level.
-  std::vector<Run>& work_of(int level) {
-    auto& work = levels_[level];
+  std::vector<Run>& filled(std::vector<Run>& work, int level) {
     if (!work.empty()) return work;
     const auto volumes = plan_.range ? plan_.range->volumes : std::vector<std::int64_t>{1};
     const auto distance = [&](std::int64_t one) {
@@ -360,6 +375,9 @@ class Session {
   std::vector<std::vector<std::int64_t>> shapes_;
   std::map<std::size_t, Launch> launches_;
   std::map<int, std::vector<Run>> levels_;
+  std::map<Values, std::vector<Run>> exact_;
+  std::map<Values, std::size_t> calls_;
+  std::vector<Run>* exact_now_ = nullptr;
   std::mutex mutex_;
 };
 

@@ -137,7 +137,7 @@ IN_ONE_PROCESS = """
 import sys, torch
 torch.ops.load_library(sys.argv[1])
 model, (inputs, expected) = torch.jit.load(sys.argv[2]), torch.load(sys.argv[3])
-for layout in (torch.clone, lambda x: x.mT.contiguous().mT):
+for layout in (torch.clone, lambda x: x.mT.contiguous().mT) * 2:
     torch.testing.assert_close([model(layout(x)) for x in inputs], expected, rtol=0, atol=0)
 with torch.cuda.stream(stream := torch.cuda.Stream()):
     model(inputs[0])
