@@ -111,6 +111,10 @@ class Engine(ABC):
         """The plan for `new`, which is `old` with other constants. An `EngineError` says why to build it."""
         raise NotImplementedError
 
+    def describe_refit(self) -> str:
+        """What `refit` does, to follow "engines" in the report."""
+        return "took the new weights"
+
     def rebuild(self, plan: bytes, segment: fx.GraphModule) -> bytes:
         """`build`, after `refit` has refused. It may reuse parts of `plan`, and prepare for more refits."""
         return self.build(segment)

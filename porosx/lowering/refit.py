@@ -118,7 +118,7 @@ def refit(
         built = build_segment(segment, engine, None)
         why = built if isinstance(built, str) else segment.refusal
         lines.append(
-            f"{NOTE}{name} engines " + (f"were rebuilt, since {why}" if why else "took the new weights")
+            f"{NOTE}{name} engines " + (f"were rebuilt, since {why}" if why else engine.describe_refit())
         )
         return built
 

@@ -13,6 +13,7 @@ from torch import nn
 import porosx
 from porosx import ir
 from porosx.engines import engine_class
+from porosx.engines.tensorrt import library
 from porosx.engines.onnx import export
 from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
 from porosx.errors import RefitError
@@ -108,6 +109,7 @@ def test_an_engine_that_cannot_be_refitted_is_rebuilt_and_the_report_says_so(eng
 def test_a_gpus_plans_take_new_weights_with_no_building(engine, rows, monkeypatch, tmp_path):
     """With a range of shapes, TensorRT-RTX has the Triton engine as its standby."""
     warnings.filterwarnings("ignore", ".*slower than eager")
+    monkeypatch.setattr("porosx.engines.tensorrt.engine.uses_refitter", lambda: True)
     shapes = porosx.Input(min_shape=(16, 32), opt_shape=(16, 32), max_shape=(rows, 32))
     module = compiled(normed("cuda"), shapes, engine=engine, use_fp16=True)
     module.load_state_dict(normed("cuda").state_dict())
@@ -123,6 +125,21 @@ def test_a_gpus_plans_take_new_weights_with_no_building(engine, rows, monkeypatc
         for twin in (one, reloaded(one)):
             for size in (16, 16, 16, rows):
                 assert_serves(twin, new, torch.randn(size, 32, device="cuda"), 1e-2)
+
+
+@pytest.mark.gpu
+def test_tensorrt_rtx_builds_again_and_compiles_no_kernel():
+    if not library.is_rtx():
+        pytest.skip("needs TensorRT-RTX")
+    warnings.filterwarnings("ignore", ".*slower than eager")
+    x = torch.randn(16, 32, device="cuda")
+    module = compiled(normed("cuda"), x, engine="tensorrt", use_fp16=True)
+    for one in (module, reloaded(module)):
+        before = one._compiled.programs[0].parts[0].executable.kernel_cache()
+        one.load_state_dict((new := normed("cuda")).state_dict())
+        assert "rebuilt on their compiled kernels" in notes(one) and one.report.check.verdict == "verified"
+        assert len(one._compiled.programs[0].parts[0].executable.kernel_cache()) == len(before)
+        assert_serves(one, new, x, 1e-2)
 
 
 @pytest.mark.gpu

@@ -21,7 +21,7 @@ from porosx.engines.tensorrt import hardware, library, onnx_parser, overlap, reg
 from porosx.engines.tensorrt.executor import TensorRTExecutable
 from porosx.engines.tensorrt.network import Network
 from porosx.engines.tensorrt.precision import MatmulPrecision
-from porosx.engines.tensorrt.refit import RefittableNetwork, refitted
+from porosx.engines.tensorrt.refit import RefittableNetwork, refitted, uses_refitter
 from porosx.engines.tensorrt.sizes import static_number
 from porosx.engines.tensorrt.timing_cache import timing_cache
 from porosx.engines.tensorrt.translate import describe, translate
@@ -93,7 +93,7 @@ class TensorRTEngine(Engine):
         return self._build(segment, refittable=False)
 
     def rebuild(self, plan: bytes, segment: fx.GraphModule) -> bytes:
-        if not _has_users_converter(segment):
+        if uses_refitter() and not _has_users_converter(segment):
             with contextlib.suppress(EngineError):  # Some layers need weights that are built in.
                 return self._build(segment, refittable=True)
         return self.build(segment)
@@ -102,6 +102,8 @@ class TensorRTEngine(Engine):
         pairs = zip(ir.constants(old), ir.constants(new), strict=True)
         if all(torch.equal(as_bytes(before).to(after.device), as_bytes(after)) for before, after in pairs):
             return plan
+        if not uses_refitter():
+            return self.build(new)
         if _has_users_converter(new):
             raise EngineError("a converter that you registered may build weights in")
         trt = library.load()
@@ -110,6 +112,11 @@ class TensorRTEngine(Engine):
             net = RefittableNetwork(trt, _new_network(builder), self.options.long_to_int, hollow=True)
             self._translate(new, net, errors)
             return refitted(plan, {name: tensor for name, _, tensor in net.named_weights()}, net)
+
+    def describe_refit(self) -> str:
+        if uses_refitter():
+            return super().describe_refit()
+        return "were rebuilt on their compiled kernels, which TensorRT-RTX does faster than it refits"
 
     def _translate(self, segment: fx.GraphModule, net: Network, errors: list[str]) -> None:
         net.precision, net.allows_tf32 = self._precision, self._uses_tf32()
@@ -125,7 +132,7 @@ class TensorRTEngine(Engine):
             ranges = _ranges(segment)
             self._translate(segment, net, errors)
             if isinstance(net, RefittableNetwork):
-                net.mark_weights()
+                net.name_weights()
             return ranges
 
         # Built for this card alone, TensorRT-RTX runs long attention at a third of the speed.
@@ -194,7 +201,7 @@ class TensorRTEngine(Engine):
             definition = _new_network(builder)
             config = self._config(trt, builder, portable)
             if refittable:
-                config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
+                config.set_flag(trt.BuilderFlag.REFIT)
             errors.clear()
             if ranges := fill(definition, errors):
                 profile = builder.create_optimization_profile()

@@ -23,6 +23,11 @@ from porosx.errors import EngineError
 from porosx.ir.aliasing import as_bytes
 
 
+def uses_refitter() -> bool:
+    """TensorRT-RTX's takes a tenth of a second for each weight, which is several times what a build takes."""
+    return not library.is_rtx()
+
+
 class RefittableNetwork(Network):
     """One that is `hollow` cannot be built, since its weights stay where they are."""
 
@@ -80,10 +85,9 @@ class RefittableNetwork(Network):
             if self._readers.get(weights) in live:
                 yield f"{digest}/{index}", weights, tensor
 
-    def mark_weights(self) -> None:
+    def name_weights(self) -> None:
         for name, weights, _ in self.named_weights():
             self.definition.set_weights_name(weights, name)
-            self.definition.mark_weights_refittable(name)
 
 
 def _is_refittable(tensor: torch.Tensor) -> bool:

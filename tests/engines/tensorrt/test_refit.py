@@ -35,9 +35,9 @@ def offered(segment, hollow=True):
     builder = trt.Builder(library.logger())
     net = RefittableNetwork(trt, engine._new_network(builder), False, hollow=hollow)
     translate(segment, net, [])
-    net.mark_weights()
+    net.name_weights()
     found = {name: tensor for name, _, tensor in net.named_weights()}
-    assert all(map(net.definition.are_weights_marked_refittable, found))
+    assert all(map(net.definition.mark_weights_refittable, found))  # It fails for an unknown name.
     return found
 
 
@@ -65,7 +65,8 @@ def test_a_network_that_cannot_be_built_refittable_is_built_plain(monkeypatch):
     def refuse(net):
         raise EngineError("TensorRT refused")
 
-    monkeypatch.setattr(RefittableNetwork, "mark_weights", refuse)
+    monkeypatch.setattr(RefittableNetwork, "name_weights", refuse)
+    monkeypatch.setattr(engine, "uses_refitter", lambda: True)
     segment = graph_of(F.linear, torch.randn(2, 16), constants=[weight := torch.randn(1, 16)])
     assert len(engine_for().rebuild(b"plan", segment)) > weight.nbytes
 
@@ -73,6 +74,7 @@ def test_a_network_that_cannot_be_built_refittable_is_built_plain(monkeypatch):
 def test_unchanged_weights_keep_the_plan_and_a_users_converter_is_not_trusted(monkeypatch):
     old, relu = graph(), registry.find(torch.ops.aten.relu.default)
     assert engine_for().refit(b"plan", old, old) == b"plan"
+    monkeypatch.setattr(engine, "uses_refitter", lambda: True)
     monkeypatch.setitem(registry._users, torch.ops.aten.conv2d, relu)
     with pytest.raises(EngineError, match="converter that you registered"):
         engine_for().refit(b"plan", old, graph())
