@@ -17,18 +17,36 @@ from porosx.process import quiet
 
 def pack(data: Any, tensors: Sequence[torch.Tensor]) -> list[bytes | memoryview]:
     """A line of JSON, the bytes of each contiguous tensor, and then the others as `torch.save` has them."""
+    head, pieces, rest = _parts(data, [tensor.cpu() for tensor in tensors])
+    return [head, *(piece.numpy().data for piece in pieces), rest]
+
+
+def joined(data: Any, tensors: Sequence[torch.Tensor]) -> bytes:
+    """The pieces of `pack` as one. A GPU's tensors are copied straight to their place in it."""
+    head, pieces, rest = _parts(data, tensors)
+    file, sizes = io.BytesIO(head), list(map(len, pieces))
+    file.seek(len(head) + sum(sizes))
+    file.write(rest)
+    with file.getbuffer() as buffer:
+        places = torch.frombuffer(buffer, dtype=torch.uint8).split([len(head), *sizes, len(rest)])
+        for index, piece in enumerate(pieces, 1):
+            places[index].copy_(piece)
+    return file.getvalue()  # With no view of it left, this is no copy.
+
+
+def _parts(data: Any, tensors: Sequence[torch.Tensor]) -> tuple[bytes, list[torch.Tensor], memoryview]:
     layouts: list[Any] = []
     pieces, others = [], []
-    for tensor in (tensor.cpu() for tensor in tensors):
+    for tensor in tensors:
         if TensorMetadata.of(tensor) and tensor.is_contiguous() and tensor.numel():
             layouts.append([dtype_name(tensor.dtype), tensor.shape, tensor.stride(), tensor.nbytes])
-            pieces.append(as_bytes(tensor).numpy().data)
+            pieces.append(as_bytes(tensor))
         else:
             layouts.append(None)
-            others.append(tensor)
+            others.append(tensor.cpu())
     rest = io.BytesIO()
     torch.save(others, rest)
-    return [json.dumps([data, layouts]).encode() + b"\n", *pieces, rest.getbuffer()]
+    return json.dumps([data, layouts]).encode() + b"\n", pieces, rest.getbuffer()
 
 
 @quiet()  # torch warns that bytes cannot be written.

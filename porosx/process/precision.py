@@ -44,6 +44,8 @@ class WithoutTF32(OperatorOverride):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = with_tensors(op, args), kwargs or {}
         kind = _kind(op)
+        if kind == "attention" and not is_faking():
+            return _attention_in_float32(op, args, kwargs)
         if kind is None or is_faking() or not any(map(self._is_float32, tree_leaves(args))):
             return op(*args, **kwargs)
         if kind == "composite":
@@ -69,9 +71,25 @@ def _kind(op: Any) -> str | None:
         return "convolution"
     if op is aten._cudnn_rnn.default:
         return "recurrent"
+    if op is aten._scaled_dot_product_cudnn_attention.default:
+        return "attention"
     if _CUBLAS.fullmatch(op._schema.name):
         return "matmul"
     return "composite" if is_composite(op) and not op.is_view else None
+
+
+def _attention_in_float32(op: Any, args: Any, kwargs: Any) -> Any:
+    """cuDNN's kernel for halves is compiled anew for each shape, which takes longer than a model's call."""
+    given = named_arguments(op, args, kwargs)
+    if given["compute_log_sumexp"] or given.get("dropout_p") or given.get("return_debug_mask"):
+        return op(*args, **kwargs)
+    query, key, value = args[:3]
+    operands = (one if one is None else one.float() for one in (query, key, value, given["attn_bias"]))
+    settings = {"is_causal": bool(given.get("is_causal")), "scale": given.get("scale")}
+    wide = aten.scaled_dot_product_attention(*operands, **settings, enable_gqa=query.shape[1] != key.shape[1])
+    result = torch.empty_like(query).copy_(wide) if wide.shape == query.shape else wide.to(query.dtype)
+    unused = query.new_empty(0)
+    return result, unused, unused, unused, query.shape[2], key.shape[2], unused, unused, unused
 
 
 def _in_float64(op: Any, args: Any, kwargs: Any) -> Any:

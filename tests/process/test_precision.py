@@ -36,3 +36,15 @@ def test_products_are_exact_while_the_flags_allow_tf32(name, grad_mode, matmul, 
         assert torch.backends.cudnn.conv.fp32_precision == before
     expected = first(layer.double()(x.double()))
     assert got.dtype == torch.float32 and (got - expected).norm() < 2e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnns_attention_runs_in_float32(device, causal):
+    query, key, value = (torch.randn(2, heads, 5, 8, device=device).bfloat16() for heads in (4, 2, 2))
+    bias = None if causal else torch.randn(2, 1, 5, 5, device=device).bfloat16()
+    with WithoutTF32(device):
+        op = torch.ops.aten._scaled_dot_product_cudnn_attention
+        got = op(query, key, value, bias, False, 0.0, causal, scale=0.3)[0]
+    wide = [one if one is None else one.float() for one in (query, key, value, bias)]
+    expected = torch.ops.aten.scaled_dot_product_attention(*wide, 0.0, causal, scale=0.3, enable_gqa=True)
+    assert torch.equal(got, expected.bfloat16())

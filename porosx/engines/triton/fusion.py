@@ -73,7 +73,7 @@ _CONVOLUTIONS = names("conv1d conv2d conv3d convolution _convolution")
 _ON_ROWS = names("linear embedding scaled_dot_product_attention")
 _VIEWS = names("reshape flatten unflatten squeeze unsqueeze permute transpose")
 _MAX_GROUP = 4096
-_PROMPT_ROWS = (64, 512)
+_PROMPT_ROWS = (64, 1024)
 
 
 @quiet()  # FX warns of symbolic sizes among a node's arguments.

@@ -50,7 +50,7 @@ def fitted(plan: Plan, extents: Sequence[int]) -> Plan:
 
 
 class GrowingSession:
-    """Starts again on a larger arena when a call needs one, with each size rounded up to a power of two."""
+    """Starts again on a larger arena when a call needs one, with room for the next few shapes."""
 
     def __init__(self, plan: Plan, sizes: Sizes, start: Callable[[Plan], Session]) -> None:
         assert plan.range is not None
@@ -60,13 +60,17 @@ class GrowingSession:
         self._room = [0] * len(plan.range.extents)
         self._session: Session | None = None
 
+    def _rounded(self, size: int) -> int:
+        """A power of two, but for the first shape, which may well be the only one."""
+        return size if self._session is None else 1 << (size - 1).bit_length()
+
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         point = self._sizes.point(inputs)
         needed = self._extents(*point)
         if self._session is None or any(map(operator.gt, needed, self._room)):
             if self._session is not None and inputs[0].is_cuda:  # The old arena may still be in use.
                 torch.cuda.current_stream(inputs[0].device).synchronize()
-            rounded = map(min, (1 << (size - 1).bit_length() for size in point), self._highest)
+            rounded = map(min, map(self._rounded, point), self._highest)
             room, self._session = list(map(int, map(max, self._room, needed, self._extents(*rounded)))), None
             self._session, self._room = self._start(fitted(self._plan, room)), room
         return self._session(inputs)

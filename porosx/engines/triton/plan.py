@@ -188,7 +188,7 @@ class Plan:
             "choices": self.choices,
         }
         cubins = [serialization.bytes_tensor(one.cubin) for one in self.kernels]
-        return b"".join(packing.pack(data, [*cubins, *self.constants]))
+        return packing.joined(data, [*cubins, *self.constants])
 
     @staticmethod
     def from_bytes(packed: bytes, device: torch.device) -> Plan:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from porosx.frontends.generation.caches import LayerSpec, Miss
 from porosx.frontends.generation.decoder import Decoder, new_cache
 from porosx.frontends.generation.limits import BOUNDED, DECODE_BATCH, LONGEST, UNBOUNDED, Limits, round_up
 from porosx.frontends.generation.step import CrossAttentionCache, Encoder, Keywords, Step
+from porosx.process import exact_float32
 from porosx.verify.measure import FLOORS, MARGIN, Trial, judge, relative_error
 
 Build = Callable[[str, nn.Module, Examples], None]
@@ -33,13 +35,18 @@ _SAME_KERNELS = 1e-5
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
-def probe(model: Any) -> Decoder:
-    """The model's decoder, which runs in PyTorch. Raises `Miss` if its cache is not keys and values."""
+def probe(model: Any, recording: Callable[[], AbstractContextManager[None]]) -> Decoder:
+    """The model's decoder, which runs in PyTorch. Raises `Miss` if its cache is not keys and values.
+
+    `recording` is slow, and is around one run with a mask and positions and one without.
+    """
     names, eager = Keywords.of(model), functools.partial(_call, model)
     try:
         if names.cache not in names.parameters:
             raise Miss("its forward takes no key-value cache")
-        *_, (_, cache) = _conversation(model, names, eager, padded=False)
+        with recording():
+            *_, (_, cache) = _conversation(model, names, eager, padded=False, positions=None)
+            list(_conversation(model, names, eager))
         layers = getattr(cache, "self_attention_cache", cache).layers
         while not getattr(layers[-1], "is_initialized", True):
             layers.pop()
@@ -68,8 +75,8 @@ def probe(model: Any) -> Decoder:
         LONGEST,
         LONGEST,
     )
-    limits = decoder.limits()
-    return decoder if whole else dataclasses.replace(decoder, chunk=limits.chunk, batch=limits.batch)
+    parts = {name: getattr(decoder.limits(), name) for name in ("chunk", "batch", "kept")}
+    return decoder if whole else dataclasses.replace(decoder, **parts)
 
 
 def _depends_on_length(model: Any, names: Keywords) -> bool:
@@ -140,6 +147,7 @@ def _reason(error: CaptureError) -> str:
     return str(error).partition(". Set preprocess_mode")[0]
 
 
+@exact_float32()
 def _checked_calls(decoder: Decoder, step: Step, spare: int = 0) -> list[Call]:
     """Calls of `step`, with which it gave what the model gives with a cache of its own.
 
@@ -257,9 +265,21 @@ def _step_examples(decoder: Decoder, calls: list[Call], limits: Limits, new: str
     parameters = ["tokens", "mask", "position", "keys", "values", "position_ids", "logits_to_keep", "encoded"]
     chunk = decoder.chunk if limits == UNBOUNDED else limits.chunk
     windows = {name: limits.rows for name, _ in rows}
-    return _examples(
-        calls, parameters, axes, limits, new=chunk, kept=chunk, **windows | {"total": limits.rows}
-    )
+    largest = {"total": limits.rows, "new": chunk, "kept": min(chunk, limits.kept)}
+    return _examples(list(map(_first_seen, calls)), parameters, axes, limits, **windows | largest)
+
+
+def _first_seen(call: Call) -> Call:
+    """What attention gives for a query that sees no key depends on the kernel, so none may be compared."""
+    tokens, mask, *rest = call.args
+    return Call((tokens, functional.pad(mask[:, 1:], (1, 0), value=1), *rest), {})
+
+
+def with_blind_queries(examples: Examples) -> Call:
+    """The first example of the step, padded on the left again."""
+    call = examples.calls[0].clone()
+    call.args[1][1:, 0] = 0
+    return call
 
 
 def _examples(

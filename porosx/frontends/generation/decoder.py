@@ -13,8 +13,8 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 
 from porosx.frontends.generation import caches
 from porosx.frontends.generation.caches import LayerSpec, Miss, Rows
-from porosx.frontends.generation.limits import Limits, chunk_for, limits_for
-from porosx.frontends.generation.step import CACHE_NAMES, Encoded, Keywords
+from porosx.frontends.generation.limits import LONGEST, Limits, chunk_for, limits_for
+from porosx.frontends.generation.step import CACHE_NAMES, Encoded, Keywords, fill
 
 
 def new_cache(model: Any) -> Cache:
@@ -67,6 +67,8 @@ class Decoder:
     chunk: int
     """The most tokens that a step takes, at a batch of up to `batch`."""
     batch: int
+    kept: int = LONGEST
+    """The most of them that it gives logits for."""
 
     def __call__(self, given: dict[str, Any], on_copy: Callable[[], None] = lambda: None) -> Any:
         """The model's result, or `Miss`. `on_copy` hears if the cache's tensors have been replaced."""
@@ -84,7 +86,8 @@ class Decoder:
 
     def limits(self, *sizes: int) -> Limits:
         width = max(heads * width for spec in self.layers for heads, width in (spec.keys, spec.values))
-        return limits_for(self.device, self.text_config.vocab_size, width, *sizes)
+        limits = limits_for(self.device, self.text_config.vocab_size, width, *sizes)
+        return limits if self.names.keep else limits._replace(chunk=min(limits.chunk, limits.kept))
 
     def request(self, given: dict[str, Any]) -> Request:
         names, config = self.names, self.model.config
@@ -157,7 +160,7 @@ class Decoder:
         states, cross = outputs[0], cache.cross_attention_cache
         if not any(cache.is_updated.values()):
             for index, (keys, values) in enumerate(zip(*self.cross(states), strict=True)):
-                cross.update(keys, values, index)
+                fill(cross, keys, values, index)
                 cache.is_updated[index] = True
         layers = [layer for index, layer in enumerate(cross.layers) if cache.is_updated.get(index)]
         mask = source.get("attention_mask")
@@ -170,7 +173,8 @@ class Decoder:
         tokens, mask, positions, keep, _, _, past, encoded, *_ = request
         count, device = tokens.shape[1], tokens.device
         wanted = count - keep if keep else 0
-        results, chunk = [], chunk_for(len(tokens), self.chunk, self.batch)
+        chunk, most_kept = (chunk_for(len(tokens), size, self.batch) for size in (self.chunk, self.kept))
+        results, chunk = [], chunk if 0 < keep <= most_kept else min(chunk, most_kept)
         for first in range(0, count, chunk):
             last = min(first + chunk, count)
             spans = [one.span(first, last) for one in rows]

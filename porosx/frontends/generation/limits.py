@@ -20,11 +20,13 @@ class Limits(NamedTuple):
     rows: int
     source: int
     """The length of an encoder's states."""
+    kept: int = LONGEST
+    """The most tokens of a part that get logits."""
 
 
 UNBOUNDED = Limits(1 << 12, 256, LONGEST, LONGEST)
 """No engine on a CPU allocates by these bounds."""
-BOUNDED = {"cuda": Limits(DECODE_BATCH, 512, 1 << 15, 2048)}
+BOUNDED = {"cuda": Limits(DECODE_BATCH, 1024, 1 << 15, 2048)}
 """By type of device. There porosx runs the token loop itself, and compiles again for a call past these."""
 
 
@@ -34,14 +36,15 @@ def limits_for(
     """Limits that hold a call of these sizes. `width` is the most elements that a token has in a buffer."""
     if (least := BOUNDED.get(device.type)) is None:
         return UNBOUNDED
-    chunk = min(least.chunk, round_down(_MOST_ELEMENTS // (least.batch * vocabulary)))
+    kept = min(least.chunk, round_down(_MOST_ELEMENTS // (least.batch * vocabulary)))
 
     def most_rows(batch: int) -> int:
         return min(least.rows, _MOST_ELEMENTS // (batch * width))
 
     batch = max(round_up(batch), least.batch if rows <= most_rows(least.batch) else 2)
     rows = most_rows(batch) if rows <= most_rows(batch) else 2 * round_up(rows)
-    return Limits(batch, chunk_for(batch, chunk, least.batch), rows, max(least.source, round_up(source)))
+    chunk, kept = (chunk_for(batch, size, least.batch) for size in (least.chunk, kept))
+    return Limits(batch, chunk, rows, max(least.source, round_up(source)), kept)
 
 
 def chunk_for(batch: int, chunk: int, usual_batch: int) -> int:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.capture import Source
+from porosx.capture.state import Snapshot
 from porosx.cuda.driver import empty_cache
 from porosx.engines import make_engine
 from porosx.errors import CaptureError, PorosError, summary
@@ -25,7 +26,7 @@ from porosx.frontends.generation.limits import Limits
 from porosx.frontends.generation.slots import Slot, Work
 from porosx.frontends.generation.step import CrossAttentionCache
 from porosx.options import PorosOptions
-from porosx.process import compile_lock, quiet
+from porosx.process import compile_lock, exact_float32
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled
 from porosx.runtime.dispatch import Dispatcher
@@ -41,6 +42,11 @@ class _Borrowed(Source):
 
     def offload(self, keep: Any = ()) -> None:
         pass
+
+    @contextlib.contextmanager
+    def preserved(self, part: nn.Module | None = None) -> Iterator[Snapshot]:
+        with exact_float32(), super().preserved(part) as snapshot:  # So that cuDNN compiles no attention.
+            yield snapshot
 
 
 class Programs:
@@ -98,8 +104,8 @@ class Programs:
             raise Miss(f"on a GPU only the Triton engine keeps a key-value cache, and {reason}")
         if type(model).__call__ is not nn.Module.__call__ or "generate" in vars(model):
             raise Miss("the model has a __call__ or a generate of its own")
-        with quiet(), self._source.preserved(), self._source.reads.recording():
-            decoder = building.probe(model)
+        with exact_float32(), self._source.preserved():
+            decoder = building.probe(model, self._source.reads.recording)
         if STEP not in self._compiled.generation:
             self._build_decoder(decoder, decoder.limits(), build)
             if decoder.names.has_encoder and (inputs := building.token_examples(model)):
@@ -130,6 +136,8 @@ class Programs:
         if only_plan:
             return compiler.explain(source, examples, options)
         part = compiler.compile_part(source, examples, options)
+        if name == STEP and options.verify:
+            _check_padding(part._compiled.programs, building.with_blind_queries(examples))
         for program in part._compiled.programs:
             program.trace = None  # New weights build it anew.
         others = [
@@ -250,7 +258,7 @@ class Programs:
         structure = Call((inputs,), {}).flatten()[1]
         known = (one.signature for one in self._programs(ENCODER) if one.signature.structure == structure)
         try:
-            with self._source.reads.recording(), torch.no_grad():
+            with exact_float32(), self._source.reads.recording(), torch.no_grad():
                 self.model.get_encoder()(**{name: tensor[:1] for name, tensor in inputs.items()})
         except Exception:
             raise Miss("its encoder refuses the inputs") from None
@@ -258,6 +266,14 @@ class Programs:
             building.build_encoder(self.model, inputs, next(known, None), build)
         except CaptureError as error:
             self._encoder_failure = summary(error)
+
+
+def _check_padding(programs: list[Program], call: Call) -> None:
+    """Padding may give any numbers but NaN, which would reach the tokens through the cache."""
+    with contextlib.suppress(Miss):
+        result = call.run(Dispatcher(programs, CpuSlots(), Stats(), _raise_miss))
+        if result[0][:, -1].isnan().any():
+            raise CaptureError("its step gives NaN for a batch that is padded on the left")
 
 
 def _replaces(new: Signature, old: Signature, name: str) -> bool:

@@ -41,8 +41,11 @@ class Slot:
                 self.synchronize()
                 self._replays.clear()
             with torch.inference_mode(False):  # A later call may be outside it.
-                memory = self._memory[name, dtype] = torch.empty(count, dtype=dtype, device=self.device)
+                memory = self._memory[name, dtype] = self._allocate(count, dtype)
         return memory[:count].view(shape)
+
+    def _allocate(self, count: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(count, dtype=dtype, device=self.device)
 
     def run(self, key: Hashable, first: Callable[[], Work]) -> None:
         """Do the work that `key` stands for. The first time, `first` does it and returns how to repeat it."""
@@ -79,6 +82,11 @@ class GpuSlot(Slot):
         self.records = use_cuda_graph
         self._workspace = Workspace(device, 0, stats)
         self._done = torch.cuda.Event()
+
+    def _allocate(self, count: int, dtype: torch.dtype) -> Tensor:
+        """In the private stream's segments, so that it keeps none of the caller's reserved."""
+        with torch.cuda.stream(self._workspace.stream):
+            return super()._allocate(count, dtype)
 
     def record(self, work: Work, recordable: bool = True) -> Work:
         if not (self.records and recordable):

@@ -93,6 +93,17 @@ class _Kept(DynamicLayer):
         return key_states, value_states
 
 
+def fill(cache: Any, keys: Tensor, values: Tensor, index: int) -> None:
+    """`cache.update`, but an empty layer takes the tensors themselves."""
+    if cache.layer_class_to_replicate is DynamicLayer:
+        cache.layers += [DynamicLayer() for _ in range(len(cache.layers), index + 1)]
+    if type(layer := cache.layers[index]) is DynamicLayer and not layer.is_initialized:
+        layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
+    else:
+        cache.update(keys, values, index)
+
+
 def _cache_of(layers: list[Any]) -> DynamicCache:
     cache = DynamicCache()
     cache.layers = layers

@@ -204,7 +204,7 @@ def test_an_arena_may_grow_with_the_shapes(device, monkeypatch):
     sizes, fitted = [], growing.fitted
     monkeypatch.setattr(growing, "fitted", lambda *given: sizes.append(fitted(*given)) or sizes[-1])
     monkeypatch.setattr(tiles, "for_gemm", lambda *problem: [(128, 128, 64, 1, 8, 5, tiles.TMA_PERSISTENT)])
-    calls = {"ranges": {"n": (1, 1 << 14)}, "calls": [[5], [8], [2], [130], [3]]}
+    calls = {"ranges": {"n": (1, 1 << 14)}, "calls": [[8], [5], [2], [130], [3], [200]]}
     _, plan, _ = check(device, program, [("n", 64)], [(64, 64)], **calls, target=HOPPER, growing=True)
     assert len(sizes) == 2 and sizes[0].arena_bytes < sizes[1].arena_bytes < plan.arena_bytes / 50
 
