@@ -54,6 +54,10 @@ def fuse_decoding(graph: fx.GraphModule) -> None:
             fuser.attention(node)
         elif found := by_hand(node):
             fuser.attention(as_attention(graph, node, *found))
+    ops = [node.target for node in ir.calls(graph) if isinstance(node.target, Gemv | DecodeAttention)]
+    for first, second, third in zip(ops, ops[1:], ops[2:], strict=False):
+        if isinstance(first, DecodeAttention) and isinstance(second, Gemv) and isinstance(third, Gemv):
+            second.upcoming = third.weights
 
 
 def _is_thin_linear(node: fx.Node) -> bool:

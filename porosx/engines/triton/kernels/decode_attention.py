@@ -267,11 +267,13 @@ class _Tile(NamedTuple):
     warps: int
     stages: int
     early: bool
-    given: bool = True
 
 
-def _tile_for(width: int, itemsize: int, target: Target) -> _Tile:
-    keys = max(16, min(128, 16384 // (width * itemsize)))
+def _tile_for(row_bytes: int, alone: bool, target: Target) -> _Tile:
+    """One sequence gets no pipeline, whose shared memory would stay taken from the GEMVs' L1 cache."""
+    keys = max(16, min(128, 16384 // row_bytes))
+    if alone:
+        return _Tile(2 * keys, 2 * keys, 8, 1, True)
     return _Tile(keys, 2 * keys, 4, 3 if target.shared_bytes > 150_000 else 2, False)
 
 
@@ -318,21 +320,24 @@ class DecodeAttention(FusedOp):
         group, pairs, shape = self.heads // kv_heads, batch * kv_heads, (batch, self.heads, 1, keys)
         batches, heads, mask_strides = _distinct(mask, shape)
         tile_g, tile_d = triton.next_power_of_2(group), max(16, triton.next_power_of_2(size))
-        tile = _tile_for(tile_d, k.itemsize, target)
-        most = min(_MAX_SPLITS, math.ceil(largest(keys) / tile.least))
-        splits = torch.sym_max(1, torch.sym_min(most, 2 * target.sm_count // pairs))
         partials = empty([max(largest(pairs), 2 * target.sm_count) * group * (tile_d + 4)], torch.float32)
-        result, arrivals = (
-            empty((*shape[:3], size), k.dtype),
-            table[(3 + self.reader) * _aligned(batch * self.heads) :],
-        )
-        recorder.launch(
-            _decode_attention, pairs * splits, k, v, mask, table, arrivals, partials, result,
-            *prologue, *locate, given and tile.given,
-            pairs, splits, keys, *k.stride()[:3], *v.stride()[:3], *mask_strides,
-            0 if always(batches == 1) else 3 * heads, heads > 1,
-            kv_heads, group, size, self.scale, self.cap,
-            tile_g, max(16, tile_g), tile_d, max(1, min(16, 4096 // (tile_g * tile_d))),
-            tile.keys, tile.least, tile.early, warps=tile.warps, stages=tile.stages,
-        )  # fmt: skip
+        result = empty((*shape[:3], size), k.dtype)
+        arrivals = table[(3 + self.reader) * _aligned(batch * self.heads) :]
+
+        def run(tile: _Tile) -> None:
+            most = min(_MAX_SPLITS, math.ceil(largest(keys) / tile.least))
+            splits = torch.sym_max(1, torch.sym_min(most, 2 * target.sm_count // pairs))
+            recorder.launch(
+                _decode_attention, pairs * splits, k, v, mask, table, arrivals, partials, result,
+                *prologue, *locate, given, pairs, splits, keys, *k.stride()[:3], *v.stride()[:3],
+                *mask_strides, 0 if always(batches == 1) else 3 * heads, heads > 1,
+                kv_heads, group, size, self.scale, self.cap,
+                tile_g, max(16, tile_g), tile_d, max(1, min(16, 4096 // (tile_g * tile_d))),
+                tile.keys, tile.least, tile.early, warps=tile.warps, stages=tile.stages,
+            )  # fmt: skip
+
+        def candidates() -> list[_Tile]:
+            return [_tile_for(tile_d * k.itemsize, recorder.expected(batch) == 1, target)]
+
+        recorder.choose(("decode attention", batch), candidates, run)
         return result

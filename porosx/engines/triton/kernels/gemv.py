@@ -19,7 +19,6 @@ from porosx.engines.triton.kernels.common import (
     Size,
     as_factor,
     kernel,
-    prefetch_lines,
     start_next,
     wait_for_inputs,
 )
@@ -32,6 +31,8 @@ if TYPE_CHECKING:
     from porosx.engines.triton.prologues import Prologue
 
 MAX_ROWS, MAX_DEPTH, MAX_WEIGHTS = 16, 32768, 3
+_THIN = 16
+"""The filters of a program that has several rows."""
 
 
 @triton.jit
@@ -59,18 +60,46 @@ def _locate(
 
 
 @triton.jit
-def _widened(weight: Block, hopper: tl.constexpr) -> Block:
-    """A GPU converts integers slowly, so each becomes the last byte of 2**23 instead."""
-    if hopper and weight.dtype == tl.int8:
-        shifted = tl.inline_asm_elementwise(
-            "{ .reg .b32 t; xor.b32 t, $4, 0x80808080; prmt.b32 $0, t, 0x4B000000, 0x7650; "
-            "prmt.b32 $1, t, 0x4B000000, 0x7651; prmt.b32 $2, t, 0x4B000000, 0x7652; "
-            "prmt.b32 $3, t, 0x4B000000, 0x7653; }",
-            "=r,=r,=r,=r,r", [weight], tl.int32, False, 4,
+def _as_fixed_point(x: Block) -> tuple[Block, Block, Block]:
+    """Each four values as two words of 16-bit integers, and their step."""
+    even, odd = tl.split(tl.reshape(x, (1, x.shape[1] // 4, 2, 2)))
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    nan: tl.constexpr = tl.PropagateNan.ALL
+    peak = tl.maximum(tl.maximum(tl.abs(a), tl.abs(b), nan), tl.maximum(tl.abs(c), tl.abs(d), nan), nan)
+    step = tl.maximum(peak, 1e-30, nan) * (1 / 32760)
+    low, high = tl.inline_asm_elementwise(  # Adding 1.5 * 2**23 leaves an integer in a float's last bits.
+        "{ .reg .f32 r, s, t; rcp.approx.ftz.f32 r, $6; "
+        "fma.rn.f32 s, $2, r, 0f4B400000; fma.rn.f32 t, $3, r, 0f4B400000; prmt.b32 $0, s, t, 0x5410; "
+        "fma.rn.f32 s, $4, r, 0f4B400000; fma.rn.f32 t, $5, r, 0f4B400000; prmt.b32 $1, s, t, 0x5410; }",
+        "=&r,=&r,r,r,r,r,r", [a, b, c, d, step], (tl.int32, tl.int32), True, 1,
+    )  # fmt: skip
+    return low, high, step
+
+
+@triton.jit
+def _sums(weights: Block, x: Blocks) -> Block:
+    """8-bit weights come in words, since to widen each would take longer than to read it."""
+    if weights.dtype == tl.int32:
+        low, high, step = x
+        products = tl.inline_asm_elementwise(
+            "{ .reg .b32 t; dp2a.lo.s32.s32 t, $1, $3, 0; dp2a.hi.s32.s32 $0, $2, $3, t; }",
+            "=r,r,r,r", [low, high, weights], tl.int32, True, 1,
         )  # fmt: skip
-        return shifted.to(tl.float32, bitcast=True) - 8388736.0
+        return tl.sum(products.to(tl.float32) * step, 1)
     else:
-        return weight.to(tl.float32)
+        return tl.sum(weights.to(tl.float32) * x, 1)
+
+
+@triton.jit
+def _prefetch_share(matrix: Pointer, size: tl.constexpr) -> None:
+    """Bring this program's `size` bytes into the L2 cache."""
+    start = matrix.to(tl.int64) + tl.program_id(0) * size
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.b32 $0, %tid.x; setp.eq.u32 p, $0, 0; "
+        "@p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r", [start, tl.full((), size, tl.int32)], tl.int32, False, 1,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -82,62 +111,60 @@ def _affine(scale: Pointer, bias: Pointer, n: Block, real: Block) -> tuple[Block
 
 @triton.jit
 def _filters(
-    weight: Pointer, n: Block, count: Block, k: Block, depth: tl.constexpr, vec: tl.constexpr,
-    evict: tl.constexpr,
+    weight: Pointer, n: Block, count: Block, depth: tl.constexpr, tile_k: tl.constexpr, pack: tl.constexpr,
+    vec: tl.constexpr,
 ) -> Block:  # fmt: skip
-    offset = tl.max_contiguous(n[:, None] * depth + k, [1, vec])
-    return tl.load(weight + offset, (n[:, None] < count) & (k < depth), 0.0, eviction_policy=evict)
+    """With `pack` weights to a word. They are read once, and should push nothing else out of the cache."""
+    if pack > 1:
+        weight = weight.to(tl.pointer_type(tl.int32))
+    k = tl.arange(0, tile_k // pack)[None, :]
+    offset = tl.max_contiguous(n[:, None] * (depth // pack) + k, [1, vec // pack])
+    real = (n[:, None] < count) & (k < depth // pack)
+    return tl.load(weight + offset, real, 0, eviction_policy="evict_first")
 
 
 @kernel
 def _gemv(
     w0: Pointer, w1: Pointer, w2: Pointer, n0: tl.constexpr, n1: tl.constexpr, n2: tl.constexpr,
     paired: tl.constexpr, scale: Pointer, bias: Pointer, depth: tl.constexpr,
-    sources: Blocks, prologue: tl.constexpr, operands: Blocks, epilogue: tl.constexpr,
-    tile_n: tl.constexpr, tile_k: tl.constexpr, steps: tl.constexpr, vec: tl.constexpr, early: tl.constexpr,
-    evict: tl.constexpr, residual: tl.constexpr, hopper: tl.constexpr,
+    sources: Blocks, prologue: tl.constexpr, operands: Blocks, epilogue: tl.constexpr, residual: tl.constexpr,
+    next0: Pointer, next1: Pointer, ahead: tl.constexpr,
+    tile_n: tl.constexpr, tile_k: tl.constexpr, vec: tl.constexpr, early: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One row. A program has `steps` times `tile_n` whole filters, the first of them before it waits."""
+    """One row. A program loads `tile_n` whole filters, and `ahead` bytes of the next, before it waits."""
     if early:
         start_next(hopper)
-    weight, first, count, before = _locate(tl.program_id(0), w0, w1, w2, n0, n1, n2, tile_n * steps)
+    pack: tl.constexpr = 4 if hopper and w0.dtype.element_ty == tl.int8 and vec >= 4 else 1
+    weight, first, count, before = _locate(tl.program_id(0), w0, w1, w2, n0, n1, n2, tile_n)
     n, k = first + tl.arange(0, tile_n), tl.arange(0, tile_k)[None, :]
-    w = _filters(weight, n, count, k, depth, vec, evict)
-    factor, shift = _affine(scale, bias, before + n, n < count)
+    column, real = before + n, n < count
+    w = _filters(weight, n, count, depth, tile_k, pack, vec)
+    factor, shift = _affine(scale, bias, column, real)
     if paired:
-        u = _filters(w1, n, count, k, depth, vec, evict)
-        u_factor, u_shift = _affine(scale, bias, n0 + n, n < count)
+        u = _filters(w1, n, count, depth, tile_k, pack, vec)
+        u_factor, u_shift = _affine(scale, bias, n0 + n, real)
+    if hopper and ahead:
+        _prefetch_share(next0, ahead)
+        if next1 is not None:
+            _prefetch_share(next1, ahead)
     if residual:
         wait_for_inputs(hopper)
-        extras = epilogue("load", None, None, operands, 0, before + n, n < count, n < count, 0, hopper)
-    x = tl.where(k < depth, prologue(sources, k, k < depth, hopper), 0.0)
-    for step in tl.static_range(steps):
-        column, real = before + n, n < count
-        if step or not residual:
-            extras = epilogue("load", None, None, operands, 0, column, real, real, 0, hopper)
-        result = tl.sum(_widened(w, hopper) * x, 1) * factor + shift
-        if paired:
-            other = tl.sum(_widened(u, hopper) * x, 1) * u_factor + u_shift
-        if step + 1 < steps:
-            n += tile_n
-            w = _filters(weight, n, count, k, depth, vec, evict)
-            factor, shift = _affine(scale, bias, before + n, n < count)
-            if paired:
-                u = _filters(w1, n, count, k, depth, vec, evict)
-                u_factor, u_shift = _affine(scale, bias, n0 + n, n < count)
-        if paired:
-            epilogue("store", (result, other), extras, operands, 0, column, real, real, 0, hopper)
-        else:
-            epilogue("store", result, extras, operands, 0, column, real, real, 0, hopper)
+    extras = epilogue("load", None, None, operands, 0, column, real, real, 0, hopper)
+    row = tl.where(k < depth, prologue(sources, k, k < depth, hopper), 0.0)
+    x = _as_fixed_point(row) if pack > 1 else row
+    result = _sums(w, x) * factor + shift
+    if paired:
+        other = _sums(u, x) * u_factor + u_shift
+        epilogue("store", (result, other), extras, operands, 0, column, real, real, 0, hopper)
+    else:
+        epilogue("store", result, extras, operands, 0, column, real, real, 0, hopper)
 
 
 @kernel
 def _rows(
     sources: Blocks, prologue: tl.constexpr, out: Pointer, depth: tl.constexpr, tile_k: tl.constexpr,
-    early: tl.constexpr, hopper: tl.constexpr,
+    hopper: tl.constexpr,
 ) -> None:  # fmt: skip
-    if early:
-        start_next(hopper)
     row, k = tl.program_id(0), tl.arange(0, tile_k)[None, :]
     x = prologue(sources, row, k, k < depth, hopper)
     tl.store(out + (row * depth + k), x.to(out.dtype.element_ty), k < depth)
@@ -148,22 +175,13 @@ def _thin_gemm(
     w0: Pointer, w1: Pointer, w2: Pointer, n0: tl.constexpr, n1: tl.constexpr, n2: tl.constexpr,
     paired: tl.constexpr, scale: Pointer, bias: Pointer, depth: tl.constexpr,
     x: Pointer, rows: Size, row_step: Size, operands: Blocks, epilogue: tl.constexpr,
-    tile_n: tl.constexpr, tile_k: tl.constexpr, split_k: tl.constexpr, ahead: tl.constexpr,
-    early: tl.constexpr, hopper: tl.constexpr,
+    tile_n: tl.constexpr, tile_k: tl.constexpr, split_k: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """All rows on tensor cores, each warp with its own part of the depth."""
-    if early:
-        start_next(hopper)
     weight, first, count, before = _locate(tl.program_id(0), w0, w1, w2, n0, n1, n2, tile_n)
     m, n = tl.arange(0, 16)[:, None], first + tl.arange(0, tile_n)[None, :]
     real, k_base = n < count, tl.arange(0, split_k)[:, None, None] * tile_k
     k_a, k_b = k_base + tl.arange(0, tile_k)[None, None, :], k_base + tl.arange(0, tile_k)[None, :, None]
-    if ahead:
-        line = tl.arange(0, ahead)[:, None] * (1024 // w0.dtype.element_ty.primitive_bitwidth)
-        lines = tl.minimum(n, count - 1) * depth + tl.minimum(line, depth - 1)
-        prefetch_lines(weight + lines, hopper)
-        if paired:
-            prefetch_lines(w1 + lines, hopper)
     factor, shift = _affine(scale, bias, before + n, real)
     if paired:
         u_factor, u_shift = _affine(scale, bias, n0 + n, real)
@@ -188,31 +206,31 @@ def _thin_gemm(
 class _ForOneRow(NamedTuple):
     filters: int
     warps: int
-    steps: int
-    vec: int
     early: bool
-    evict: str
+    ahead: int = 16 << 20
 
 
 class _ForRows(NamedTuple):
-    filters: int
     depth: int
     warps: int
     stages: int
-    ahead: int
-    early: bool = False
 
 
 def _for_one_row(filters: int, depth: int, itemsize: int, matrices: int, target: Target) -> _ForOneRow:
-    """Nothing is timed: alone a layer's weights stay in the L2 cache, which says little of a whole step."""
+    """Nothing is timed: alone a layer's weights stay in the L2 cache, which says little of a whole step.
+
+    Short filters go to a single warp, which needs no barrier.
+    """
     row = triton.next_power_of_2(depth) * itemsize * matrices
-    tile = max(1, min(16, 16384 // row))
-    return _ForOneRow(tile, max(4, min(16, tile * row // 4096)), 1, 8, False, "")
+    tile = max(1, min(16, (4096 if depth < 2048 else 16384) * min(itemsize, 2) // row))
+    return _ForOneRow(tile, max(1, min(16, tile * row // (4096 * min(itemsize, 2)))), True)
 
 
 def _for_rows(filters: int, depth: int, itemsize: int, matrices: int, target: Target) -> _ForRows:
-    tile = 32 if filters * matrices >= 64 * target.sm_count and matrices == 1 else 16
-    return _ForRows(tile, 32 if itemsize > 2 or depth < 1024 else 64, 4, 4, 16)
+    """Where each multiprocessor has one program, that must keep more loads under way."""
+    alone = filters <= _THIN * target.sm_count and depth >= 4096 and matrices == 1
+    tile = (128 if depth >= 1024 else 64) // max(1, itemsize // 2)
+    return _ForRows(tile, 4 if alone else 2, 4 if target.shared_bytes > 150_000 else 3)
 
 
 @dataclass(eq=False)
@@ -225,6 +243,8 @@ class Gemv(FusedOp):
     """In float32, for all filters."""
     prologue: Prologue
     paired: bool = False
+    upcoming: Sequence[torch.Tensor] = ()
+    """The next layer's weights, where memory would otherwise be idle until it starts."""
 
     def __call__(
         self,
@@ -248,19 +268,12 @@ class Gemv(FusedOp):
             bound = self.epilogue.bind(
                 [one.as_strided(one.shape[-1:], one.stride()[-1:]) for one in tensors], 1
             )
-            args = (
-                *layer,
-                *prologue,
-                *bound,
-                tile.filters,
-                padded,
-                tile.steps,
-                math.gcd(tile.vec, depth),
-                tile.early,
-                tile.evict,
-                bool(extras),
-            )
-            recorder.launch(_gemv, tiles(tile.filters * tile.steps), *args, warps=tile.warps)
+            programs, upcoming = tiles(tile.filters), self.upcoming[:2]
+            ahead = min([tile.ahead // len(upcoming), *(one.nbytes for one in upcoming)]) if upcoming else 0
+            following = [*map(recorder.constant, upcoming), None, None][:2]
+            args = (*layer, *prologue, *bound, bool(extras), *following, ahead // programs // 128 * 128)
+            sizes = (tile.filters, padded, math.gcd(8, depth), tile.early)
+            recorder.launch(_gemv, programs, *args, *sizes, warps=tile.warps)
 
         def for_rows(tile: _ForRows) -> None:
             x = pitched(recorder, sources[0]) if self.prologue.is_empty else empty((rows, depth), like.dtype)
@@ -268,23 +281,11 @@ class Gemv(FusedOp):
                 prologue = self.prologue.bind(
                     recorder, sources, ["row"], [[*unravelled("row", shape), "column"]]
                 )
-                recorder.launch(
-                    _rows, rows, *prologue, x, depth, padded, tile.early, warps=max(1, min(16, padded // 256))
-                )
+                warps = max(1, min(16, padded // 256))
+                recorder.launch(_rows, rows, *prologue, x, depth, padded, warps=warps)
             bound = self.epilogue.bind(tensors, 1)
-            args = (
-                *layer,
-                x,
-                rows,
-                x.stride(0),
-                *bound,
-                tile.filters,
-                tile.depth,
-                tile.warps,
-                tile.ahead,
-                tile.early,
-            )
-            recorder.launch(_thin_gemm, tiles(tile.filters), *args, warps=tile.warps, stages=tile.stages)
+            args = (*layer, x, rows, x.stride(0), *bound, _THIN, tile.depth, tile.warps)
+            recorder.launch(_thin_gemm, tiles(_THIN), *args, warps=tile.warps, stages=tile.stages)
 
         def candidates() -> list[_ForOneRow | _ForRows]:
             choose = _for_one_row if recorder.is_one(rows) else _for_rows
