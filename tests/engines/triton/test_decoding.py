@@ -154,6 +154,24 @@ def test_8_bit_weights(device):
         assert_updates_in_place(session, in_8_bits, step(device, batch, 8, 6), constants)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("depth", [2048, 1100, 1001])
+def test_8_bit_weights_keep_small_inputs_beside_outliers_and_nan(device, depth):
+    def function(x, cache, row, weight, steps):
+        return cache.index_copy(0, row, LINEAR(x, weight, steps, None, *Rounding()))
+
+    weight = torch.randint(-128, 128, (300, depth), device=device, dtype=torch.int8)
+    steps, x = torch.rand(300, 1, device=device) + 0.5, torch.randn(1, depth, device=device) * 1e-9
+    x[0, :4], x[0, 8:16], weight[:, :4] = 1e9, 0, 0
+    inputs = [x, x.new_zeros(1, 300), torch.tensor([0], device=device)]
+    names, _, session = planned(graph_of(function, *inputs, constants=[weight, steps]), device)
+    assert names == ["Gemv", "IndexCopy"]
+    assert_near(session(inputs)[0].double() * 1e9, x.double() @ (weight * steps).double().T * 1e9, 1e-4)
+    x[0, -1] = torch.nan
+    assert session(inputs)[0].isnan().all()
+
+
 def cross_attention(x, keys, values, bias, norm, weight, shift):
     """The norm is over all heads, so that attention cannot take it."""
     q = F.layer_norm(F.linear(F.layer_norm(x, [WIDTH], norm, norm), weight, shift), [HEADS * HEAD])
