@@ -13,9 +13,9 @@ from torch import nn
 import porosx
 from porosx import ir
 from porosx.engines import engine_class
-from porosx.engines.tensorrt import library
 from porosx.engines.onnx import export
 from porosx.engines.onnx.onnxruntime import OnnxRuntimeExecutable
+from porosx.engines.tensorrt import library
 from porosx.errors import RefitError
 from tests.storage.models import CASES, assert_same, compiled_case, run
 from tests.support.small import assert_near, compiled, engines, image
