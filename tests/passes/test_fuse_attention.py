@@ -133,15 +133,16 @@ def test_a_decomposed_program_gets_its_ops_back():
 @pytest.mark.gpu
 @pytest.mark.parametrize("engine", ["tensorrt", "triton"])
 def test_on_a_gpu(engine):
-    def function(q, k, v, closed):
+    def function(given):
+        q, k, v, closed = given
         lowest = (scores(q, k) + closed * torch.finfo(torch.float32).min).softmax(-1) @ v
         names = ("plain", "finite fill", "einsum", "causal", "baddbmm")
         return lowest, *((SPELLINGS | STATIC)[name](q + at, k, v, closed) for at, name in enumerate(names))
 
     given = inputs(device="cuda")
-    module = compiled(Function(function), [tuple(given)], use_fp16=True, engine=engine)
+    module = compiled(Function(function), [(given,)], use_fp16=True, engine=engine)
     assert module.report.coverage == 1 and not any(
         "bmm" in note or "matmul" in note for note in module.report.notes
     )
-    for got, expected in zip(module(*given), function(*given), strict=True):
+    for got, expected in zip(module(given), function(given), strict=True):
         assert_near(got, expected, 1e-2)

@@ -51,6 +51,7 @@ _UNARY = {
 }
 _exp, _log, _sqrt, _rsqrt, _erf, *_ = _UNARY.values()
 _maximum, _minimum = (_op(f"tl.{name}({{}}, {{}}, tl.PropagateNan.ALL)") for name in ("maximum", "minimum"))
+_within = _op("tl.minimum(tl.maximum({}, {}), {})")
 _where, _leaky = _op("tl.where({} != 0, {}, {})"), _op("tl.where({0} > 0, {0}, {0} * {1})")
 
 
@@ -229,11 +230,13 @@ class Quantize:
         """The same once it is cast to `dtype`, without a GPU's slow conversions."""
         if self.dtype != torch.int8:
             return self._steps(x, step)
-        bits = _op(f"{{}}.to(tl.int32, bitcast=True) + {self.shift}")
-        return bits(_add(self._steps(x, step), _NO_FRACTION))
+        odd = self.shift % 2  # Added before rounding, it would move the ties.
+        zero = _NO_FRACTION + self.shift - odd
+        whole = _within(_add(_mul(x, _div(1, step)), zero), zero + self.low, zero + self.high)
+        return _op(f"{{}}.to(tl.int32, bitcast=True) + {odd}")(whole)
 
     def _steps(self, x: Any, step: Any) -> Expression:
-        return _op("tl.minimum(tl.maximum({}, {}), {})")(_mul(x, _div(1, step)), self.low, self.high)
+        return _within(_mul(x, _div(1, step)), self.low, self.high)
 
 
 @dataclass(frozen=True)

@@ -98,12 +98,21 @@ def test_bfloat16(device, name):
     check(device, *PROGRAMS[name], dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("tile", tiles._TILES, ids=str)
+@pytest.mark.parametrize("tile", [*tiles._TILES, (128, 64, 64, 1, 4, 1, tiles.TMA_EARLY)], ids=str)
 def test_every_tile_of_a_gemm(device, tile, monkeypatch):
     if tile[-1] != tiles.POINTERS:
         needs_tma(device)
     monkeypatch.setattr(tiles, "for_gemm", lambda *problem: [tile])
     check(device, F.linear, [(300, 328)], [(264, 328), (264,)], "Gemm", target=HOPPER)
+    if tile[-1] == tiles.TMA_EARLY:
+        check(
+            device,
+            lambda x, y, w: F.linear(x, w) + y,
+            [(150, 72), (150, 88)],
+            [(88, 72)],
+            "Gemm",
+            target=HOPPER,
+        )
     if tile[-1] == tiles.POINTERS:
         check(device, *PROGRAMS["residual"])
         check(device, *PROGRAMS["wide groups"])

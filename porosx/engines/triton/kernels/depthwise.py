@@ -167,8 +167,12 @@ class Depthwise(FusedOp):
                 [(256, 2, 4), (512, 2, 2)]
                 if recorder.expected(tensors[0].numel()) < 2**19
                 else [(512, 7, 4), (512, 4, 4)]
+                if x.itemsize > 1
+                else [(1024, 2, 4), (1024, 4, 4), (512, 4, 4)]
             )
         recorder.choose(
-            ("depthwise", *x.shape, window, self.weight is None, self.epilogue.cost(views)), tiles, run
+            ("depthwise", *x.shape, x.dtype, window, self.weight is None, self.epilogue.cost(views)),
+            tiles,
+            run,
         )
         return tensors[0]

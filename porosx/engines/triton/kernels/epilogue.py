@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 
 from porosx.engines.triton.kernels.activations import activate
 from porosx.engines.triton.kernels.generated import jit, size_loads
@@ -29,6 +31,16 @@ def {{name}}(stage: tl.constexpr, acc, early, operands, row, column, row_ok, col
         return value
 """
 _COSTLY = ("silu", "gelu", "sigmoid", "tanh", "exp", "erf")
+
+
+@triton.jit
+def beside(integers: tl.tensor, acc: tl.tensor, hopper: tl.constexpr) -> tl.tensor:
+    """As float32. An op that takes `acc` too has Triton move them to its layout as bytes, not as floats."""
+    if hopper:
+        operands = [integers.to(tl.int32), acc]
+        return tl.inline_asm_elementwise("cvt.rn.f32.s32 $0, $1;", "=f,r,f", operands, tl.float32, True, 1)
+    else:
+        return integers.to(tl.float32)
 
 
 class Epilogue(NamedTuple):
@@ -84,7 +96,11 @@ class Epilogue(NamedTuple):
                 if wanted
                 else f"tl.load(operands[{index}])"
             )
-            lines.append(f"x{len(lines)} = loaded[{index}].to(tl.float32)")
+            as_bytes = fused and tensors[index].dtype == torch.int8
+            widened = (
+                f"beside(loaded[{index}], acc, hopper)" if as_bytes else f"loaded[{index}].to(tl.float32)"
+            )
+            lines.append(f"x{len(lines)} = {widened}")
         lines += self.lines
         if self.also:
             lines.append(
@@ -97,7 +113,9 @@ class Epilogue(NamedTuple):
             "mask": mask,
         }
         sizes = "\n    ".join(size_loads(" ".join(fields.values()), f"operands[{len(tensors)}]"))
-        return list(tensors), jit("epilogue", _TEMPLATE.format(sizes=sizes, **fields), activate=activate)
+        return list(tensors), jit(
+            "epilogue", _TEMPLATE.format(sizes=sizes, **fields), activate=activate, beside=beside
+        )
 
 
 def _whole(offset: str) -> str:

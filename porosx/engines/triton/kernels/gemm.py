@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 
 import torch
@@ -92,8 +93,27 @@ class Gemm(FusedOp):
             x = pitched(recorder, x)
         elif x.stride(-1) != 1 and (x.shape[-1] > FEW_CHANNELS or self.groups > 1):
             x = dense(recorder, x)
-        self._choose(recorder, x, gate if gate is None else dense(recorder, gate), views, free=False)
+        if self._has_short_rows(x):
+            self._by_rows_of_taps(recorder, x, views)
+        else:
+            self._choose(recorder, x, gate if gate is None else dense(recorder, gate), views, free=False)
         return tensors[0]
+
+    def _has_short_rows(self, x: torch.Tensor) -> bool:
+        """Whether a row of taps is one run of memory, which loads faster than its few channels do."""
+        assert self.window is not None
+        taps, stride, padding, dilation, out = (axes[-1] for axes in self.window)
+        if varies(*x.shape[1:]) or self.groups > 1 or x.ndim != 4 or not FEW_CHANNELS < x.shape[-1] <= 16:
+            return False
+        plain = (stride, padding, dilation, out) == (1, 0, 1, x.shape[2] - taps + 1)
+        return plain and taps > 1 and x.stride()[-2:] == (x.shape[-1], 1)
+
+    def _by_rows_of_taps(self, recorder: Recorder, x: torch.Tensor, views: list[torch.Tensor]) -> None:
+        assert self.window is not None
+        (down, across), other = self.window.taps, shallow_copy(self)
+        other.window = self.window._replace(taps=(down, 1))
+        overlapping = x.as_strided((*x.shape[:2], self.window.out[1], across * x.shape[3]), x.stride())
+        other._choose(recorder, overlapping, None, views, free=False)
 
     def _geometry(self, x: torch.Tensor) -> tuple[int, ...]:
         """The kernel's arguments from `frames` to `taps_x`."""
@@ -150,7 +170,9 @@ class Gemm(FusedOp):
 
         def candidates() -> list[Tile | tiles.SplitK]:
             size = (recorder.expected(parts), recorder.expected(rows), group_n, depth)
-            found = tiles.for_gemm(*size, target, itemsize, mapped and x.ndim == 2 and vec_out == 8)
+            found = tiles.for_gemm(*size, target, itemsize, by_tma := mapped and x.ndim == 2 and vec_out == 8)
+            if by_tma and self.epilogue.cost(views)[0]:
+                found = tiles.with_early_loads(found, size[1], filters, depth, itemsize)
             if by_patches := bool(mapped and window and x.ndim > 2 and set(window.stride) == {1}):
                 found = tiles.with_tma_convolutions(
                     found, size[1], filters, channels, depth, self._fold(x), target, itemsize

@@ -10,8 +10,8 @@ import triton
 from porosx.engines.triton.kernels.common import Tile
 from porosx.engines.triton.plan import Target
 
-POINTERS, TMA, TMA_PERSISTENT = range(3)
-"""How tiles load: by pointers, by TMA, or by TMA in a persistent kernel."""
+POINTERS, TMA, TMA_PERSISTENT, TMA_EARLY = range(4)
+"""How tiles load: by pointers, by TMA, by TMA in a persistent kernel, or by TMA after the residual."""
 MAX_CANDIDATES = 7
 
 # M, N, K, split-K, warps, pipeline stages, and the load mode.
@@ -97,6 +97,17 @@ def for_gemm(
         surplus = [tile for tile in ranked if tile[-1] == POINTERS][2:]
         return [tile for tile in ranked if tile not in surplus][: MAX_CANDIDATES - 1]
     return ranked[:MAX_CANDIDATES]
+
+
+def with_early_loads(others: list[Tile], rows: int, filters: int, depth: int, itemsize: int) -> list[Tile]:
+    """For a layer with a residual. A shallow one waits for memory, which more programs on an SM hide."""
+    if rows * filters * depth < _SIZABLE:
+        return others
+    k = min(128 // itemsize, max(32, triton.next_power_of_2(depth)))
+    steps = math.ceil(depth / k)
+    shapes = [(128, 128), (128, 64), (64, 128)][: 3 if steps <= 4 else 1]
+    early = [(m, n, k, 1, 4, min(steps, 3 if m == n else 2), TMA_EARLY) for m, n in shapes]
+    return [*others[: max(3, len(others) - len(early))], *early]
 
 
 def with_split_k(

@@ -30,21 +30,26 @@ from porosx.engines.triton.symbolic import varies
 @triton.jit
 def _gemm_tile(
     tile: Size, x: Pointer, weight: Pointer, bias: Pointer, out: Pointer,
-    operands: Blocks, epilogue: tl.constexpr, rows: Size, filters: Size, depth: Size, hopper: tl.constexpr,
+    operands: Blocks, epilogue: tl.constexpr, rows: Size, filters: Size, depth: Size,
+    loads_early: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     tile_m: tl.constexpr = x.block_shape[0]
     tile_n: tl.constexpr = weight.block_shape[0]
     tile_k: tl.constexpr = x.block_shape[1]
     row, column = tile // tl.cdiv(filters, tile_n) * tile_m, tile % tl.cdiv(filters, tile_n) * tile_n
     sums = zero_sums((tile_m, tile_n), x.dtype)
+    m, n = row + tl.arange(0, tile_m)[:, None], column + tl.arange(0, tile_n)[None, :]
+    if loads_early:
+        early = epilogue("load", None, None, operands, m, n, m < rows, n < filters, filters, hopper)
+    else:
+        early: tl.constexpr = None  # type: ignore[no-redef]
     for k0 in range(0, depth, tile_k):
         sums = tl.dot(x.load([row, k0]), weight.load([column, k0]).T, sums, out_dtype=sums.dtype)
-    m, n = row + tl.arange(0, tile_m)[:, None], column + tl.arange(0, tile_n)[None, :]
     acc = sums + tl.load(bias + n, n < filters)
     if out is None:
-        epilogue("store", acc, None, operands, m, n, m < rows, n < filters, filters, hopper)
+        epilogue("store", acc, early, operands, m, n, m < rows, n < filters, filters, hopper)
     else:
-        acc = epilogue("compute", acc, None, operands, m, n, m < rows, n < filters, filters, hopper)
+        acc = epilogue("compute", acc, early, operands, m, n, m < rows, n < filters, filters, hopper)
         out.store([row, column], acc.to(out.dtype))
 
 
@@ -52,7 +57,8 @@ def _gemm_tile(
 def _tma_gemm(
     x: Pointer, weight: Pointer, out: Pointer, raw_weight: Pointer, bias: Pointer,
     operands: Blocks, epilogue: tl.constexpr,
-    rows: Size, filters: Size, depth: Size, count: Size, persistent: tl.constexpr, hopper: tl.constexpr,
+    rows: Size, filters: Size, depth: Size, count: Size, persistent: tl.constexpr,
+    loads_early: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """`count` tiles, which TMA also stores if there is an `out`."""
     filters = multiple(filters, 8)
@@ -60,9 +66,10 @@ def _tma_gemm(
     wait_for_inputs(hopper)
     if persistent:
         for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
-            _gemm_tile(tile, x, weight, bias, out, operands, epilogue, rows, filters, depth, hopper)
+            _gemm_tile(tile, x, weight, bias, out, operands, epilogue, rows, filters, depth, False, hopper)
     else:
-        _gemm_tile(tl.program_id(0), x, weight, bias, out, operands, epilogue, rows, filters, depth, hopper)
+        tile = tl.program_id(0)
+        _gemm_tile(tile, x, weight, bias, out, operands, epilogue, rows, filters, depth, loads_early, hopper)
 
 
 @kernel
@@ -141,7 +148,17 @@ def gemm(
     most = recorder.target.sm_count
     programs = count if not persistent else most if varies(count) else min(count, most)
     recorder.launch(
-        _tma_gemm, programs, *pointers, rows, filters, depth, count, persistent, warps=warps, stages=stages
+        _tma_gemm,
+        programs,
+        *pointers,
+        rows,
+        filters,
+        depth,
+        count,
+        persistent,
+        load_mode == tiles.TMA_EARLY,
+        warps=warps,
+        stages=stages,
     )
 
 
