@@ -7,8 +7,9 @@ that code cannot specialise unnoticed: a question whose answer varies over the r
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +24,7 @@ from porosx.errors import EngineError
 from porosx.ir.aliasing import storage
 from porosx.ir.fake_tensors import FastFakeMode
 from porosx.ir.symbols import Point, evaluate, sample_points
-from porosx.passes.editing import symbols
+from porosx.passes.editing import aten, symbols
 from porosx.passes.mark_ranges import input_symbols, span_of
 from porosx.utils.compat import FakeTensor, ValueRanges, enable_python_dispatcher, tree_map
 
@@ -42,9 +43,15 @@ class RangeEnv(ShapeEnv):
     Those are the general cases: an axis of one element may have any stride, and is walked like a longer one.
     """
 
-    def __init__(self, ranges: Mapping[sympy.Symbol, Range]) -> None:
+    def __init__(self, ranges: Mapping[sympy.Symbol, Range], conditions: Iterable[sympy.Eq] = ()) -> None:
+        """Each condition is on one symbol, and holds for every call."""
         super().__init__(duck_shape=False, specialize_zero_one=False)
         self.ranges = dict(ranges)
+        self._possible: dict[sympy.Symbol, Any] = {}
+        for condition in conditions:
+            (symbol,) = condition.free_symbols
+            sizes = self._possible.get(symbol, np.arange(ranges[symbol].min, ranges[symbol].max + 1))
+            self._possible[symbol] = sizes[evaluate(condition, {symbol: sizes})]
         self.terms: dict[sympy.Expr, int] = {}
         """What kernels read from the size table, and where."""
         self.table = torch.empty(MAX_TERMS + 4 * MAX_ADDRESSES, dtype=torch.int32, device="meta")
@@ -57,11 +64,22 @@ class RangeEnv(ShapeEnv):
         """The host takes a size that only the GPU knows to be its bound."""
         self.ratios = torch.tensor([[0, 1]] * MAX_TERMS, dtype=torch.int32, device="cpu")
         """`a` and `b` of each term that is such a size times `a / b`, rounded up."""
-        points = functools.cache(lambda some: sample_points({one: self.ranges[one] for one in some})[0])
+        points = functools.cache(
+            lambda some: self._nearby(sample_points({one: self.ranges[one] for one in some})[0])
+        )
         self.values = functools.cache(
             lambda expr: np.asarray(evaluate(expr, points(frozenset(expr.free_symbols))))
         )
         self.span: Callable[[sympy.Expr], Any] = functools.cache(lambda expr: span_of(expr, self.ranges))
+
+    def _nearby(self, point: Any) -> Any:
+        """One point or many, each moved up to sizes that meet the conditions, or else down."""
+        moved = dict(point)
+        for symbol in point.keys() & self._possible.keys():
+            sizes = self._possible[symbol]
+            found = sizes[np.minimum(np.searchsorted(sizes, point[symbol]), len(sizes) - 1)]
+            moved[symbol] = found if found.ndim else int(found)
+        return moved
 
     def number(self, expr: sympy.Expr, kind: type = int) -> Any:
         """A plain number if it is the same all over the range."""
@@ -70,7 +88,7 @@ class RangeEnv(ShapeEnv):
             return kind(values.max())
         if kind is bool:
             raise _varies(expr)
-        hint = kind(evaluate(expr, {symbol: span.max for symbol, span in self.ranges.items()}))
+        hint = kind(evaluate(expr, self._nearby({symbol: span.max for symbol, span in self.ranges.items()})))
         return (self.create_symintnode if kind is int else self.create_symfloatnode)(expr, hint=hint)
 
     def packed(self, batch: torch.SymInt, length: torch.SymInt) -> torch.SymInt:
@@ -116,6 +134,7 @@ class RangeEnv(ShapeEnv):
         return points
 
     def _half_padded(self, point: Point) -> Point:
+        point = self._nearby(point)
         return point | {name: int(evaluate(bound, point) + 1) // 2 for name, bound in self.bounds.items()}
 
     @property
@@ -172,7 +191,10 @@ def over_range(segment: fx.GraphModule) -> fx.GraphModule | None:
     if not set(found) <= known.keys():
         raise EngineError("one of its sizes has no bound")
     names = {old: sympy.Symbol(f"s{n}", integer=True, positive=True) for n, old in enumerate(found)}
-    env = RangeEnv({new: Range(*(max(1, int(end)) for end in known[old])) for old, new in names.items()})
+    ranges = {new: Range(*(max(1, int(end)) for end in known[old])) for old, new in names.items()}
+    env = RangeEnv(
+        ranges, {one.xreplace(names) for one in _equalities(segment) if one.free_symbols <= names.keys()}
+    )
     mode, bases = FastFakeMode(shape_env=env, allow_fallback_kernels=False), dict[int, torch.Tensor]()
     kinds = dict(zip(ir.SYMBOLIC, (int, float, bool), strict=True))
 
@@ -193,6 +215,27 @@ def over_range(segment: fx.GraphModule) -> fx.GraphModule | None:
     module = fx.GraphModule(segment, graph)
     module.meta.update(fake_mode=mode, sizes=env)
     return module
+
+
+def _equalities(segment: fx.GraphModule) -> Iterator[sympy.Eq]:
+    """Sizes with other formulas that an op needs to be equal, as where a U-Net joins two of its levels.
+
+    The guards of a call ensure them.
+    """
+    for node in ir.calls(segment):
+        is_cat, result = node.target is aten.cat.default, node.meta.get("val")
+        if not isinstance(result, torch.Tensor) or not (
+            is_cat or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        ):
+            continue
+        for axis in range(-result.ndim, 0):
+            if is_cat and (ir.arguments(node)["dim"] - axis) % result.ndim == 0:
+                continue
+            operands = (one for used in node.all_input_nodes for one in ir.tensors(used) if one.ndim >= -axis)
+            sizes = [size for one in operands if isinstance(size := one.shape[axis], torch.SymInt)]
+            for a, b in itertools.pairwise(size.node for size in sizes if size.node.hint not in (None, 1)):
+                if a.expr != b.expr and len(a.expr.free_symbols | b.expr.free_symbols) == 1:
+                    yield sympy.Eq(a.expr, b.expr, evaluate=False)
 
 
 def _env(value: Any) -> RangeEnv:

@@ -256,3 +256,14 @@ def test_a_random_program(device, seed):
 
     weights = [torch.randn(shape).half() / 6 for shape in ((8, 8, 3, 3), (8, 2, 3, 3), (8, 8))]
     check(device, program, [("n", 8, 8, 8)], weights, {"n": (1, 3)}, [[2], [1], [3]], tolerance=4e-3)
+
+
+@pytest.mark.parametrize("join", [torch.add, lambda a, b: torch.cat([a, b], 1)[:, 4:12]], ids=["add", "cat"])
+def test_levels_that_fit_each_other_only_at_some_sizes(device, join):
+    def function(x, weight):
+        coarse = F.conv2d(x, weight, stride=2, padding=1)
+        return F.conv2d(join(F.interpolate(coarse, scale_factor=2.0), x), weight, padding=1)
+
+    ranges = {"h": (4, 21), "w": (4, 21)}
+    _, plan, _ = check(device, function, [(1, 8, "h", "w")], [(8, 8, 3, 3)], ranges, [[6, 10], [4, 20]])
+    assert not plan.unfused
