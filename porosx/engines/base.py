@@ -80,6 +80,9 @@ class Engine(ABC):
     meanwhile: Callable[[], None] | None = None
     """Other work, which it may do once while its library builds in another thread."""
 
+    standalone_plans = True
+    """Whether TorchScript or C++ may load its plans. If not, they may leave out their weights."""
+
     def __init__(self, options: PorosOptions, device: torch.device) -> None:
         self.options = options
         self.device = device

@@ -60,7 +60,7 @@ def compile(model: Any, inputs: Any, options: PorosOptions | None = None) -> Por
 
 
 def compile_part(source: Source, examples: Examples, options: PorosOptions) -> PorosModule:
-    """For a caller that runs the programs in its own way, so that they are neither warmed up nor timed."""
+    """For a caller that runs the programs in its own way, only in Python. They are not warmed up or timed."""
     with compile_lock:
         module = _compile_torch(source, examples, options, serving=False)
     publish(module.report, options)
@@ -225,6 +225,8 @@ class _Job:
 
     def compile(self, serving: bool) -> PorosModule:
         model_cache = None
+        if not isinstance(self.engine, str):
+            self.engine.standalone_plans = serving
         if self.cache and not isinstance(self.engine, str) and not self.options.quantize:
             model_cache = ModelCache.of(self.cache, self.source, self.inputs, self.engine)
         if model_cache and (found := model_cache.get(self.binder, self.home)):

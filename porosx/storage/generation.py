@@ -6,26 +6,32 @@ The loop is the model's own method, so loading needs the model. Its weights are 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from porosx import ir
 from porosx.errors import FileError, summary
-from porosx.ir.serialization import TensorTable
+from porosx.ir.serialization import TensorTable, bytes_tensor
 from porosx.runtime.compiled import Compiled
-from porosx.runtime.program import Program
+from porosx.runtime.program import Part, with_constants_on
 from porosx.storage import huggingface
+from porosx.storage.checksum import content_digest
+from porosx.storage.programs import encode as encode_program
+from porosx.storage.script_module import StoredPart
 
 
-def encode(
-    compiled: Compiled, table: TensorTable, encode_program: Callable[[Program], Any]
-) -> dict[str, Any] | None:
+def encode(compiled: Compiled, table: TensorTable) -> dict[str, Any] | None:
     if compiled.signatures and not compiled.generation:
         return None
-    programs = {name: list(map(encode_program, some)) for name, some in compiled.generation.items()}
     model: Any = compiled.source and compiled.source.module
+    store = _sharing_weights(model, compiled.device)
+    programs = {
+        name: [encode_program(one, table, store) for one in some]
+        for name, some in compiled.generation.items()
+    }
     if model is None:
         return {"programs": programs, "model": None}
     settings = getattr(model, "generation_config", None)
@@ -39,6 +45,27 @@ def encode(
     plain = {id(tensor): tensor.detach() for _, tensor in _tensors(model)}
     data["tensors"] = {name: table.add(plain[id(tensor)]) for name, tensor in _tensors(model)}
     return {"programs": programs, "model": data}
+
+
+def _sharing_weights(model: nn.Module | None, device: torch.device) -> Callable[[Part], StoredPart]:
+    """On a GPU the model and each segment have their own copy of a weight, and the file gets one."""
+    known: dict[Hashable, torch.Tensor] = {}
+
+    def first_like(tensor: torch.Tensor) -> torch.Tensor:
+        key = tensor.dtype, tensor.shape, tensor.stride(), content_digest("", [tensor])
+        return known.setdefault(key, tensor.detach())
+
+    def store(part: Part) -> StoredPart:
+        graph = part.graph
+        if graph is not None and device.type != "cpu":
+            graph = with_constants_on(graph, lambda node: ir.attribute(node).device)
+            for node in filter(ir.is_constant, graph.graph.nodes):
+                setattr(graph, node.target, first_like(ir.attribute(node)))
+        return StoredPart(bytes_tensor(part.plan), graph)
+
+    for weight in model.parameters() if model is not None and device.type != "cpu" else ():
+        first_like(weight)
+    return store
 
 
 def decode_model(data: dict[str, Any], info: huggingface.ModelInfo, tensors: Sequence[torch.Tensor]) -> Any:

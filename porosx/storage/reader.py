@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import torch
+from torch import nn
 
 from porosx.calls.binding import Binder
 from porosx.calls.structure import from_json
@@ -197,6 +198,7 @@ class _Reader:
             except FileError as error:
                 self.notices.append(f"{error}. To generate, pass the model to porosx.load as model=")
             else:
+                nn.Module.to(model, compiled.device)  # It was saved from wherever it waited.
                 compiled.original, compiled.source = model, Source(model, self.report.model)
                 compiled.weights, compiled.attributes, compiled.loading_rule = {}, (), None
         parts = [part for some in data["programs"].values() for one in some for part in one["parts"]]

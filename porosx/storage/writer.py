@@ -21,7 +21,7 @@ from porosx.ir import serialization
 from porosx.process import quiet
 from porosx.report import paths
 from porosx.runtime.compiled import Compiled, CompiledRegion
-from porosx.runtime.program import Part, Program, with_constants_on
+from porosx.runtime.program import Part, with_constants_on
 from porosx.storage import checksum, generation, huggingface, programs, script_parameters, weights
 from porosx.storage.archive import Archive
 from porosx.storage.bundle import Bundle
@@ -171,10 +171,7 @@ class _Writer:
         }
 
     def _generation(self) -> dict[str, Any] | None:
-        def encode(program: Program) -> dict[str, Any]:
-            return programs.encode(program, self.table, self.stored)
-
-        data = generation.encode(self.compiled, self.table, encode)
+        data = generation.encode(self.compiled, self.table)
         self.lacks_model = data is not None and data["model"] is None
         return data
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -37,6 +38,9 @@ class TritonEngine(Engine):
     def version(self) -> str:
         release = ".".join(torch.__version__.split(".")[:2])  # A plan may call ATen's ops.
         return f"launch plan 2 for torch {release} on {torch.cuda.get_device_name(self.device)}"
+
+    def fingerprint(self) -> str:
+        return "" if self.standalone_plans else "external weights"
 
     def supports(self, node: fx.Node) -> str | None:
         if node.target in quantization.REFERENCES:
@@ -97,7 +101,8 @@ class TritonEngine(Engine):
         from porosx.engines.triton import fusion, tuning  # These import Triton, which loading does not need.
 
         with torch.no_grad(), torch.cuda.device(self.device):
-            return tuning.build(fusion.fuse(segment), Target.of(self.device), self.device, old=old).to_bytes()
+            plan = tuning.build(fusion.fuse(segment), Target.of(self.device), self.device, old=old)
+            return plan.to_bytes(() if self.standalone_plans else ir.constants(segment))
 
     def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
         from porosx.engines.triton import fusion, refit
@@ -106,8 +111,15 @@ class TritonEngine(Engine):
             return refit.refit(fusion.fuse(new), _without_constants(plan), self.device).to_bytes()
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
-        empty_cache()  # Or each weight would pin a large block that earlier runs have left free.
-        found, here = Plan.from_bytes(plan, self.device), Target.of(self.device)
+        return self.load_with(plan, ())
+
+    def load_with(
+        self, plan: bytes, weights: Sequence[torch.Tensor], kernel_cache: bytes | None = None
+    ) -> Executable:
+        empty_cache()  # Or each weight would pin a large block that earlier plans have left free.
+        found, here = Plan.from_bytes(plan, self.device, weights), Target.of(self.device)
+        if any(weight.is_cuda for weight in weights):  # Sessions may run on other streams than these copies.
+            torch.cuda.current_stream(self.device).synchronize()
         if found.target.capability != here.capability:
             raise EngineError(
                 f"its kernels are for sm_{found.target.capability}, and this GPU is sm_{here.capability}"

@@ -153,7 +153,9 @@ class Plan:
             f"and {len(self.unfused)} are ATen's kernels{listing and f' ({listing})'}"
         )
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, weights: Sequence[torch.Tensor] = ()) -> bytes:
+        """It only refers to constants that are among `weights`, which `from_bytes` must then be given."""
+
         def reference(one: View | Formula) -> Any:
             if isinstance(one, Formula):
                 return one.index
@@ -187,11 +189,14 @@ class Plan:
             "range": self.range and [self.range.symbols, *value(self.range[1:])],
             "choices": self.choices,
         }
+        if external := constants.among(weights, self.constants) if weights else {}:
+            data["external"] = list(external.items())
+        held = [one.new_empty(0) if place in external else one for place, one in enumerate(self.constants)]
         cubins = [serialization.bytes_tensor(one.cubin) for one in self.kernels]
-        return packing.joined(data, [*cubins, *self.constants])
+        return packing.joined(data, [*cubins, *held])
 
     @staticmethod
-    def from_bytes(packed: bytes, device: torch.device) -> Plan:
+    def from_bytes(packed: bytes, device: torch.device, weights: Sequence[torch.Tensor] = ()) -> Plan:
         def reference(one: Any) -> View | Formula:
             if isinstance(one, int):
                 return Formula(one)
@@ -218,6 +223,11 @@ class Plan:
             shapes = data["range"] and ShapeDomain(data["range"][0], *value(data["range"][1:]))
         except (ValueError, KeyError, TypeError) as error:
             raise EngineError(f"it is no launch plan of this porosx: {summary(error)}") from error
-        loaded = [constants.load(tensor, device) for tensor in tensors[len(kernels) :]]
+        held = tensors[len(kernels) :]
+        for place, weight in data.get("external", ()) if device.type != "meta" else ():
+            if weight >= len(weights):
+                raise EngineError("its weights are not in the plan, and have not been given")
+            held[place] = weights[weight]
+        loaded = [constants.load(tensor, device) for tensor in held]
         rest = (data["arena_bytes"], data["unfused"], shapes, data.get("choices", {}))
         return Plan(Target(*data["target"]), kernels, loaded, outputs, steps, *rest)

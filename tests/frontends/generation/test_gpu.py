@@ -86,8 +86,9 @@ def test_sampling_growth_threads_saving_and_misses():
     assert torch.equal(loaded.generate(**call, max_new_tokens=NEW), expected)
     assert loaded.stats.engine_calls == NEW and loaded._compiled.offloaded
     assert not module.stats.misses and not module.stats.capture_failures
-    with pytest.warns(PorosWarning, match="output_hidden_states"):
-        assert_alike(model, module, **call, output_hidden_states=True)
+    for one in (module, loaded):
+        with pytest.warns(PorosWarning, match="output_hidden_states"):
+            assert_alike(model, one, **call, output_hidden_states=True)
 
 
 def test_an_index_outside_a_table_raises_and_leaves_the_gpu_usable():
@@ -108,6 +109,29 @@ def test_tensorrt_alone_leaves_generation_to_pytorch():
     with pytest.warns(PorosWarning, match="not accelerated.*tensorrt engine keeps no key-value cache"):
         module = porosx.compile(model, options=PorosOptions(device="GPU", engine="tensorrt"))
         assert torch.equal(module.generate(**call), model.generate(**call))
+
+
+def test_in_bfloat16_the_gpu_and_a_file_hold_the_weights_once(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "head_dim": 64, "initializer_range": 0.02}
+    model, call = tiny("llama", **sizes).cuda().bfloat16(), on_gpu(prompts())
+    weights = sum(one.nbytes for one in model.parameters())
+    module = porosx.compile(model)
+    assert module.report.check.verdict == "verified"
+    expected = assert_alike(model, module, 0.03, **call).sequences
+    module.save(tmp_path / "model.pt")
+    assert (tmp_path / "model.pt").stat().st_size < 1.1 * weights
+    others = [porosx.load(tmp_path / "model.pt"), porosx.compile(model)]
+    assert all(torch.equal(one.generate(**call, max_new_tokens=NEW), expected) for one in others)
+    assert all(segment.cached for segment in others[1].report.segments)
+    programs = (some[0] for one in (module, *others) for some in one._compiled.generation.values())
+    held = {
+        one.data_ptr(): one.nbytes for each in programs for one in each.parts[0].executable.plan.constants
+    }
+    assert sum(held.values()) < 1.1 * weights and not any(one.stats.misses for one in others)
+    other = tiny("llama", seed=1, **sizes).cuda().bfloat16()
+    module.load_state_dict(other.state_dict())
+    assert_alike(other, module, 0.03, **call)
+    assert torch.equal(others[0].generate(**call, max_new_tokens=NEW), expected)
 
 
 def test_both_steps_share_one_copy_of_8_bit_weights():
