@@ -176,11 +176,15 @@ def run(name: str, variant: str, count: int, worker: pool.Worker) -> None:
         )
     function = (OURS | PEERS)[variant](model, examples)
     worker.record(compile_seconds=worker.clock() - start)
+    if variant in PEERS:  # Its first sights can take minutes, for which no other job should be stopped.
+        _seconds(function, calls)
     with worker.alone():
-        worker.record(first_sight=1e3 * max(_seconds(function, [call]) for call in calls))
-        passes = [_seconds(function, calls) for _ in range(_PASSES)]
+        if variant in OURS:
+            worker.record(first_sight=1e3 * max(_seconds(function, [call]) for call in calls))
+        passes = [_seconds(function, calls)]
+        passes += [_seconds(function, calls) for _ in range(_PASSES - 1) if passes[0] < 0.5]
         worker.record(milliseconds=1e3 * statistics.median(passes) / count)
-        if device == "cuda":
+        if device == "cuda" and variant in OURS:
             each = zip(*(_within_the_stream(function, calls) for _ in range(_PASSES)), strict=True)
             worker.record(each=list(map(statistics.median, each)))
     worker.record(error=reference.error(function))

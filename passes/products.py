@@ -90,4 +90,4 @@ def _einsum(node: fx.Node) -> Product | None:
         return [] if list(has) == list(wanted) else [has.index(one) for one in wanted]
 
     orders = order(left, batch + rows + inner), order(right, batch + inner + columns)
-    return Product(node, *operands, *orders, order(batch + rows + columns, result))
+    return Product(node, operands[0], operands[1], *orders, order(batch + rows + columns, result))

@@ -92,9 +92,21 @@ def _wall_clock(work: Work, device: torch.device, calls: int = 10) -> list[float
 
 
 @contextlib.contextmanager
-def _as_graphs(work: Work, device: torch.device, calls: int) -> Iterator[Work]:
-    stream, pool = driver.take_stream(device.index), driver.MemoryPool(device.index)
+def on_private_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """The one that is timed on. Each other stream would keep a cuBLAS workspace of its own."""
+    stream = driver.take_stream(device.index)
     stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            yield stream
+    finally:
+        stream.synchronize()
+        driver.return_stream(stream)
+
+
+@contextlib.contextmanager
+def _as_graphs(work: Work, device: torch.device, calls: int) -> Iterator[Work]:
+    pool = driver.MemoryPool(device.index)
 
     def recorded(function: Callable[[], Any]) -> Callable[[], Any]:
         def repeated() -> None:
@@ -109,9 +121,7 @@ def _as_graphs(work: Work, device: torch.device, calls: int) -> Iterator[Work]:
             return repeated
 
     try:
-        with torch.cuda.stream(stream):
+        with on_private_stream(device) as stream:
             yield [recorded(function) for function in work]
     finally:
-        stream.synchronize()
         pool.release()
-        driver.return_stream(stream)

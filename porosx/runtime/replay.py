@@ -229,7 +229,9 @@ class Replayer:
             with gpu_setup:
                 self._recordings.popitem(last=False)
         with gpu_setup:  # A first run loads kernels.
-            recording = _CapturedCall(make(), inputs, self._written)
+            run = make()
+            with torch.cuda.stream(self._workspace.stream):  # Or its buffers could pin the caller's blocks.
+                recording = _CapturedCall(run, inputs, self._written)
             results = recording.warm_up(inputs, self._workspace.stream)
         try:
             recording.capture(self._workspace)

@@ -119,7 +119,8 @@ def _mark_prefill(graph: fx.GraphModule) -> None:
     """A prompt runs once for many tokens, so timing its tiles would cost far more than it could save."""
     graph.meta["untimed"] = True
     first = next((node for node in ir.calls(graph) if node.target in LINEARS), None)
-    if first and varies(rows := math.prod(fake(first).shape[:-1])):
+    rows: Any = first and math.prod(fake(first).shape[:-1])
+    if varies(rows):
         graph.meta["sizes"].rows, graph.meta["sizes"].usual_rows = rows.node.expr, _PROMPT_ROWS
 
 

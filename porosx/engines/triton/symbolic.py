@@ -232,7 +232,7 @@ def _equalities(segment: fx.GraphModule) -> Iterator[sympy.Eq]:
             if is_cat and (ir.arguments(node)["dim"] - axis) % result.ndim == 0:
                 continue
             operands = (one for used in node.all_input_nodes for one in ir.tensors(used) if one.ndim >= -axis)
-            sizes = [size for one in operands if isinstance(size := one.shape[axis], torch.SymInt)]
+            sizes: list[Any] = [size for one in operands if isinstance(size := one.shape[axis], torch.SymInt)]
             for a, b in itertools.pairwise(size.node for size in sizes if size.node.hint not in (None, 1)):
                 if a.expr != b.expr and len(a.expr.free_symbols | b.expr.free_symbols) == 1:
                     yield sympy.Eq(a.expr, b.expr, evaluate=False)

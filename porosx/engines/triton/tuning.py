@@ -109,15 +109,16 @@ def _time(
         -1, 1, generator=torch.Generator(device)
     )
     runs: dict[Hashable, Callable[[], object]] = {}
-    for name, plan in plans.items():
-        run = functools.partial(TritonExecutable(plan, device).session(arena.view(torch.uint8)), [])
-        try:
-            run()
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # A library may have no kernel for these sizes.
-            continue
-        runs[name] = run
+    with timing.on_private_stream(device):
+        for name, plan in plans.items():
+            run = functools.partial(TritonExecutable(plan, device).session(arena.view(torch.uint8)), [])
+            try:
+                run()
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # A library may have no kernel for these sizes.
+                continue
+            runs[name] = run
     seconds = timing.measure(list(runs.values()), device, replayed=True, calls=3 if size > _LARGE else 8)
     handicaps = (
         _LIBRARY_HANDICAP if any(isinstance(one, Call) for one in candidates[name]) else 1 for name in runs
