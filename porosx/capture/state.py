@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import random
 import threading
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ import torch
 from porosx.capture.objects import MISSING, Reference, join, reachable, references
 from porosx.process import own_generators
 
+Key = TypeVar("Key")
 # Forward hardly ever writes a parameter, so a large model's are only watched, not backed up.
 _PARAMETER_BUDGET = 64 << 20
 _BATCH_BYTES, _HOST_BATCH_BYTES = 32 << 20, 1 << 20
@@ -133,6 +135,19 @@ def same(a: Any, b: Any) -> bool:
     return False
 
 
+def unequal(pairs: Mapping[Key, tuple[torch.Tensor, torch.Tensor]]) -> list[Key]:
+    """The keys of the pairs that `torch.equal` would tell apart. It waits for each GPU only once."""
+    found, pending = set(), collections.defaultdict[torch.device, dict[Key, torch.Tensor]](dict)
+    for key, (a, b) in pairs.items():
+        if a.is_cuda and (a.device, a.shape) == (b.device, b.shape):
+            pending[a.device][key] = (a != b).any()
+        elif a.device != b.device or not torch.equal(a, b):
+            found.add(key)
+    for flags in pending.values():
+        found.update(itertools.compress(flags, torch.stack(list(flags.values())).tolist()))
+    return [key for key in pairs if key in found]
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a tensor is nothing but a view of a storage."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
@@ -176,8 +191,10 @@ class _Batch:
         now = list(self._memories.values())
         if torch.equal(torch.cat(now) if len(now) > 1 else now[0], self._backup):
             return {}
-        pairs = zip(self._memories, self._backup.split([len(memory) for memory in now]), strict=True)
-        return {one: before for one, before in pairs if not torch.equal(self._memories[one], before)}
+        before = dict(zip(self._memories, self._backup.split([len(memory) for memory in now]), strict=True))
+        return {
+            one: before[one] for one in unequal({one: (self._memories[one], before[one]) for one in before})
+        }
 
 
 def _batches(tensors: Sequence[_SavedTensor]) -> list[_Batch]:

@@ -10,7 +10,7 @@ import torch
 
 from porosx.capture import Source
 from porosx.capture.copying import Move, private_copy
-from porosx.capture.state import Snapshot, is_dense, same
+from porosx.capture.state import Snapshot, is_dense, same, unequal
 from porosx.capture.weights import UNLISTED, named_tensors
 from porosx.errors import RefitError
 from porosx.frontends.state.methods import uninstall
@@ -78,7 +78,7 @@ def into_model(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Lo
             raise RefitError(" ".join(text.split())) from error
         assigned, written = before.python_changes(), before.written()
     old, new = compiled.source.module.state_dict(), source.module.state_dict()
-    changed = [key for key in new if not _equal(old.get(key), new[key])]
+    changed = _changed(old, new)
     named = named_tensors(source.module)
     listed = {storage(tensor) for key, tensor in named.items() if key in new}
     others = [*assigned, *(key for key in changed if key not in named)]
@@ -86,10 +86,14 @@ def into_model(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Lo
     return Loaded(source, {}, named, changed, next(iter(others), None), missing, unexpected)
 
 
-def _equal(old: Any, new: Any) -> bool:
-    if all(isinstance(one, torch.Tensor) and is_dense(one) for one in (old, new)):
-        return old.device == new.device and torch.equal(old, new)
-    return not isinstance(new, torch.Tensor | tuple) and same(old, new)
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    dense, others = {}, []
+    for key, value in new.items():
+        if all(isinstance(one, torch.Tensor) and is_dense(one) for one in (old.get(key), value)):
+            dense[key] = old[key], value
+        elif isinstance(value, torch.Tensor | tuple) or not same(old.get(key), value):
+            others.append(key)
+    return [*unequal(dense), *others]
 
 
 def into_weights(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Loaded:
