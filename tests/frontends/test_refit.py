@@ -320,7 +320,7 @@ def test_weights_that_fold_otherwise_are_lowered_afresh():
 def test_what_autotuning_chose_is_kept(monkeypatch):
     from porosx.lowering import autotune
 
-    def by_openvino(search):
+    def by_openvino(search, first):
         return [(search._piece(0, count := len(search._nodes))[0], search._build(0, count, "openvino"))]
 
     with monkeypatch.context() as patch:
