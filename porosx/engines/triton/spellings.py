@@ -9,7 +9,9 @@ from typing import Any
 from torch import fx
 
 from porosx import ir
-from porosx.engines.triton.patterns import fake, is_dynamic, is_float
+from porosx.engines.triton.kernels.attention import MAX_HEAD
+from porosx.engines.triton.patterns import HALVES, fake, is_dynamic, is_float
+from porosx.engines.triton.symbolic import varies
 from porosx.passes.editing import aten, replace
 
 Add = Callable[..., fx.Node]
@@ -71,9 +73,29 @@ def _adaptive_average(add: Add, node: fx.Node, x: fx.Node, _: Any) -> fx.Node | 
     return add(aten.avg_pool2d.default, x, [a // b for a, b in zip(before, after, strict=True)])
 
 
+def _padded_heads(add: Add, node: fx.Node, *given: Any) -> fx.Node | None:
+    """The attention kernel loads eight elements at a time, and wants values as wide as keys."""
+    *operands, mask, dropout, causal, scale, grouped = given
+    sizes = [fake(one).shape[-1] for one in operands]
+    if fake(node).dtype not in HALVES or fake(node).ndim != 4 or varies(*sizes):
+        return None
+    width = -(-max(sizes) // 8) * 8
+    if set(sizes) == {width} or width > MAX_HEAD:
+        return None
+    pairs = zip(operands, sizes, strict=True)
+    padded = [
+        one if size == width else add(aten.constant_pad_nd.default, one, [0, width - size])
+        for one, size in pairs
+    ]
+    scale = sizes[0] ** -0.5 if scale is None else scale
+    result = add(node.target, *padded, mask, dropout, causal, scale=scale, enable_gqa=grouped)
+    return add(aten.slice.Tensor, result, 3, 0, sizes[2])
+
+
 _ADAPTIVE = {1: aten.adaptive_avg_pool1d.default, 2: aten.adaptive_avg_pool2d.default}
 _RULES: dict[Any, Callable[..., fx.Node | None]] = {
     aten.glu.default: _glu,
+    aten.scaled_dot_product_attention.default: _padded_heads,
     **dict.fromkeys((aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding), _padded_by_name),
     **dict.fromkeys(_ADAPTIVE.values(), _adaptive_average),
     aten.max_pool1d.default: _in_2d(aten.max_pool2d.default, 1, 1, 0, 1),

@@ -360,6 +360,12 @@ PROGRAMS = {
     "sliding window": (attention, [(1, 2, 200, 8)] * 3, [BAND], "Attention"),
     "wide heads": (attention, [(1, 2, 20, 160)] * 3, [], "Attention"),
     "few channels and no padding": (F.conv2d, [(2, 16, 9, 11)], [(24, 16, 3, 4)], "Gemm"),
+    "odd heads": (
+        attention,
+        [(2, 3, 9, 10), (2, 3, 7, 10), (2, 3, 7, 16)],
+        [],
+        "LayoutTransform LayoutTransform Attention LayoutTransform",
+    ),
     "mirrored border": (
         lambda x, w: F.conv2d(F.pad(x, [2, 1, 1, 2], "reflect"), w),
         [(2, 8, 5, 6)],
