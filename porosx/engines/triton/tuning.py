@@ -59,8 +59,7 @@ def build(
         recorder = Recorder(target, device, choices, sizes)
         schedule = planner.record(graph, recorder)
         if recorder.untuned:  # A choice may change a layout, and with it a later problem.
-            offered = {problem: list(candidates) for problem, candidates in recorder.untuned.items()}
-            rankings |= offered if device.type != "cuda" else _rank(recorder, compiler)
+            rankings |= _rank(recorder, compiler)
             continue
         compiled = compiler.compile(one for one in recorder.work if isinstance(one, Launch))
         failed = {one.choice: reason for one, reason in compiled.items() if isinstance(reason, str)}
@@ -82,6 +81,8 @@ def _usable(compiled: dict[Launch, Kernel | str]) -> dict[Launch, Kernel]:
 
 
 def _rank(recorder: Recorder, compiler: KernelCompiler) -> dict[Hashable, list[Hashable]]:
+    if recorder.device.type != "cuda":
+        return {problem: list(candidates) for problem, candidates in recorder.untuned.items()}
     everything = (
         one for candidates in recorder.untuned.values() for work in candidates.values() for one in work
     )
