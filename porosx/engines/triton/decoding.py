@@ -23,6 +23,7 @@ from porosx.engines.triton.patterns import (
     as_floats,
     erase_unused,
     fake,
+    fits_kernels,
     has_few_rows,
     is_constant_or_none,
     is_float,
@@ -68,7 +69,7 @@ def _is_thin_linear(node: fx.Node) -> bool:
     if not (ir.is_constant(weight) and is_constant_or_none(bias)) or (bias and fake(bias).ndim > 1):
         return False
     plain = rounding_of(node).scaling == "none" if node.target is LINEAR else is_float(weight)
-    return plain and fake(weight).ndim == 2 and fake(weight).shape[1] <= MAX_DEPTH
+    return plain and fits_kernels(weight) and fake(weight).ndim == 2 and fake(weight).shape[1] <= MAX_DEPTH
 
 
 class _Fuser:
