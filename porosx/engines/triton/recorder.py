@@ -63,6 +63,8 @@ class Recorder:
     constants: dict[int, torch.Tensor] = field(default_factory=dict)
     """By the storage of their meta tensors."""
     untuned: dict[Hashable, dict[Hashable, list[Work]]] = field(default_factory=dict)
+    shared: dict[Hashable, torch.Tensor] = field(default_factory=dict)
+    """What one op has computed and later ones may read."""
     tuning: bool = False
     _choice: tuple[Hashable, Hashable] | None = None
     _metas: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)

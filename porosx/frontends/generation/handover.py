@@ -53,7 +53,7 @@ def sample(
 ) -> Any:
     """`start` makes a loop, and `has_cache` says that the caller holds the cache."""
     config, layers = generation_config, None
-    arguments: tuple[Any, ...] = (input_ids, logits_processor, stopping_criteria, config)
+    arguments: Any = (input_ids, logits_processor, stopping_criteria, config)
     keep_cache = has_cache or config.return_dict_in_generate
     name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)
     is_usual = not (synced_gpus or any(getattr(config, one, None) for one in _OTHER_LOOPS))
@@ -79,7 +79,8 @@ def sample(
                 loop.close(keep_cache or request is None)
         proxy = calling(proxy, proxy._compiled_call_impl)
         vars(proxy)["_prefill"] = lambda *args, **kwargs: outputs
-    return GenerationMixin._sample(proxy, *arguments, synced_gpus, streamer, **model_kwargs)
+    arguments += (synced_gpus, streamer)
+    return GenerationMixin._sample(proxy, *arguments, **model_kwargs)
 
 
 def _next_call(

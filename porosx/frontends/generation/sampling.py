@@ -146,9 +146,10 @@ class Sampler:
         return slot.run((self._key, state.sequences.shape), lambda: slot.record(lambda: self._work(state)))
 
     def _work(self, state: State) -> None:
-        scores, stages, last = state.logits, self._stages, None
+        scores, stages = state.logits, self._stages
+        last: _Overwrite | None = None
         if self._noise is None and self.scores is None and stages and isinstance(stages[-1], _Overwrite):
-            stages, last = stages[:-1], stages[-1]
+            stages, last = stages[:-1], self._overwrites[-1]
         for stage in stages:
             scores = stage(state.sequences, scores)
         scores = self._ranked(scores)

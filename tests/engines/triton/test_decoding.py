@@ -135,6 +135,22 @@ def test_a_prompt_is_appended_and_only_a_donated_cache_is_written(device, dynami
         assert_near(ours.float(), theirs, 4e-3)
 
 
+def test_a_long_prompt_skips_closed_tiles_and_heeds_gaps_in_the_mask(device):
+    constants, inputs = weights(device), step(device, 2, 14, 4, new=9)
+    spans = ranges((1, 70)) | {
+        1: {0: (1, 16), 1: (2, 400)},
+        **{at: {0: (2, 400), 1: (1, 16)} for at in CACHES},
+    }
+    _, _, session = planned(
+        graph_of(layer, *inputs, constants=constants, ranges=spans), device, donated=CACHES
+    )
+    inputs = step(device, 2, 330, 200, new=66 if device == "cuda" else 3)
+    inputs[1][0, 70] = False
+    expected = exactly(layer, *inputs, *constants)[2]
+    inputs[4][320:] = inputs[4][:64, 1] = torch.nan
+    assert_near(session(inputs)[2].float(), expected, 4e-3)
+
+
 def test_8_bit_weights(device):
     norm, head_norm, *matrices = weights(device)
     steps = [one.float().abs().amax(1, True) / 127 for one in matrices]

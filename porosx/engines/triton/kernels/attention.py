@@ -34,6 +34,7 @@ from porosx.engines.triton.kernels.pointwise import (
 from porosx.engines.triton.kernels.tma import can_map
 from porosx.engines.triton.recorder import Recorder, empty
 from porosx.engines.triton.symbolic import Int, always, largest, varies
+from porosx.ir.aliasing import storage
 
 MAX_HEAD = 256
 _MAX_SCORES = 2**28
@@ -45,8 +46,30 @@ _SKIP_FROM, _MAX_PADDING = 512, 8192
 
 
 @kernel
+def _row_spans(
+    mask: Pointer, spans: Pointer, queries: Size, keys: Size, mask_batch: Size, mask_row: Size,
+    mask_column: Size, tile: tl.constexpr, hopper: tl.constexpr,
+) -> None:  # fmt: skip
+    """A query's first open key, the end of its last, and that end again if all between are open."""
+    row = tl.program_id(0)
+    mask += row // queries * mask_batch + row % queries * mask_row
+    first = tl.full((tile,), 2**31 - 1, tl.int32)
+    end, count = tl.zeros((tile,), tl.int32), tl.zeros((tile,), tl.int32)
+    wait_for_inputs(hopper)
+    for k0 in range(0, keys, tile):
+        key = k0 + tl.arange(0, tile)
+        is_open = tl.load(mask + key * mask_column, key < keys, 0) != 0
+        first, end = tl.where(is_open, tl.minimum(first, key), first), tl.where(is_open, key + 1, end)
+        count += is_open.to(tl.int32)
+    least, most = tl.minimum(tl.min(first), keys), tl.max(end)
+    tl.store(spans + 3 * row, least)
+    tl.store(spans + 3 * row + 1, most)
+    tl.store(spans + 3 * row + 2, tl.where(tl.sum(count) == most - least, most, 0))
+
+
+@kernel
 def _attention(
-    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, starts: Pointer,
+    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, spans: Pointer, starts: Pointer, row_spans: Pointer,
     operands: Blocks, epilogue: tl.constexpr, heads: Size, mask_heads: Size,
     q_batch: Size, q_head: Size, q_row: Size, k_batch: Size, k_head: Size, k_row: Size,
     v_batch: Size, v_head: Size, v_row: Size, mask_batch: Size, mask_head: Size,
@@ -59,6 +82,7 @@ def _attention(
     """`kv_group` query heads share each head of keys and values. `spans` has each tile's keys, if not all.
 
     With `padding` the mask is one row of at most so many booleans, whose closed ends are skipped.
+    With `row_spans` closed tiles are skipped, and the mask is not read for open ones.
     With `starts` all but the mask are packed, and each sequence has its own length.
     """
     log2_e: tl.constexpr = 1.4426950408889634
@@ -97,13 +121,26 @@ def _attention(
         is_open = tl.load(mask + (start + every * mask_column), every < keys, 0) != 0
         key_start = tl.min(tl.where(is_open, every, keys)) // tile_k * tile_k
         key_end = tl.minimum(key_end, tl.max(tl.where(is_open, every + 1, 0)))
+    if row_spans is not None:
+        own = row_spans + 3 * (
+            batch * queries + tl.minimum(q_tile * tile_q + tl.arange(0, tile_q), queries - 1)
+        )
+        firsts = tl.load(own)
+        key_start = tl.maximum(tl.min(firsts), 0) // tile_k * tile_k  # While tiles are timed they are noise.
+        key_end = tl.minimum(key_end, tl.max(tl.load(own + 1)))
+        open_start, open_end = tl.max(firsts), tl.min(tl.load(own + 2))
     for k0 in range(key_start, key_end, tile_k):
         key = k0 + tl.arange(0, tile_k)
         present = (key[:, None] < keys) & (d < size)
         scores = tl.dot(query, tl.load(k + key[:, None] * multiple(k_row, 8), present, 0.0).T) * (
             scale * log2_e
         )
-        if mask is not None:
+        if row_spans is not None:
+            if (k0 < open_start) | (k0 + tile_k > open_end):
+                place = batch * mask_batch + row * mask_row + key[None, :] * mask_column
+                seen = tl.load(mask + place, (row < queries) & (key[None, :] < keys), 0)
+                scores = tl.where(seen != 0, scores, -float("inf"))
+        elif mask is not None:
             offset = multiple(pair // mask_heads * mask_batch + pair % mask_heads * mask_head, mask_vec)
             offset += row * mask_row + key[None, :] * mask_column
             given = tl.load(mask + offset, (row < queries) & (key[None, :] < keys), 0)
@@ -126,6 +163,25 @@ def _attention(
     acc *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]  # A query that sees no key gets zeros.
     column = head * size + d
     epilogue("store", acc, None, operands, first + row, column, row < queries, d < size, heads * size, hopper)
+
+
+def _spans_in_prefill(recorder: Recorder, mask: torch.Tensor, shape: Sequence[Int]) -> torch.Tensor | None:
+    """Once for all the layers that share a mask. Elsewhere they would mislead the tuner."""
+    (batch, _, queries, keys), steps = shape, mask.expand(*shape).stride()
+    if (
+        not recorder.sizes
+        or recorder.sizes.rows is None
+        or mask.dtype != torch.bool
+        or not always(steps[1] == 0)
+    ):
+        return None
+    if (
+        key := (storage(mask), str((mask.storage_offset(), steps, batch, queries, keys)))
+    ) not in recorder.shared:
+        spans = empty([3 * batch * queries], torch.int32)
+        recorder.shared[key] = spans
+        recorder.launch(_row_spans, batch * queries, mask, spans, queries, keys, steps[0], *steps[2:], 1024)
+    return recorder.shared[key]
 
 
 @dataclass(eq=False)
@@ -176,6 +232,10 @@ class Attention(FusedOp):
         skips = one_row and most <= _MAX_PADDING and (varies(keys) or keys >= _SKIP_FROM)
         sizes = (queries, keys, size, self.scale, int(heads // k.shape[1]), self.causal, most * skips, padded)
 
+        row_spans = None
+        if mask is not None and not (one_row or self.padded) and always(grouping[1] == heads):
+            row_spans = _spans_in_prefill(recorder, mask, (batch, heads, queries, keys))
+
         def run(tile: Tile | str) -> torch.Tensor:
             if isinstance(tile, str):
                 found = self._by_library(recorder, tile, q, k, v)
@@ -184,7 +244,7 @@ class Attention(FusedOp):
                 rows_of = reshape(recorder, found.transpose(1, 2), self.merged)
                 return pointwise(recorder, self.epilogue, [rows_of, *views[1:]], result)
             rows, columns, warps, stages = tile
-            pointers = (q, k, v, mask, recorder.constant(self._spans_of(rows)), starts)
+            pointers = (q, k, v, mask, recorder.constant(self._spans_of(rows)), starts, row_spans)
             arguments = (
                 *pointers,
                 *self.epilogue.bind(views, column_axes, recorder.tuning),
@@ -194,7 +254,7 @@ class Attention(FusedOp):
                 *sizes,
                 rows,
                 columns,
-                bool(self.padded) or not always(keys % columns == 0),
+                row_spans is None and (bool(self.padded) or not always(keys % columns == 0)),
             )
             recorder.launch(
                 _attention, batch * heads * math.ceil(queries / rows), *arguments, warps=warps, stages=stages
