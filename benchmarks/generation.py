@@ -19,6 +19,7 @@ import transformers
 import porosx
 from benchmarks import command, pool, timing
 from benchmarks.command import number
+from porosx.frontends.backend import backend
 
 Generate = Callable[..., Any]
 Results = dict[str, dict[str, dict[str, Any]]]
@@ -118,7 +119,7 @@ RUNNERS: dict[str, Callable[[Any], Generate]] = {
     "porosx, int8_weights": functools.partial(with_porosx, quantize="int8_weights", tolerance=_INT8_BUDGET),
     "eager": lambda model: model.generate,
     "static": with_static_cache,
-    "backend": functools.partial(with_static_cache, backend="porosx", mode=None),
+    "backend": functools.partial(with_static_cache, backend=backend, mode=None),
 }
 
 

@@ -28,6 +28,10 @@ class Move:
         at_home = self.home is None or device.type == self.home.type
         return self.target if self.target is not None and at_home else device
 
+    def reuse(self, tensor: torch.Tensor, copy: torch.Tensor) -> None:
+        """Take the memory of a copy that another move has made of a dense tensor."""
+        self._storages[storage(tensor)] = copy.untyped_storage()
+
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy with no gradient. Tensors that share memory have copies that do."""
         device = self.device(tensor.device)

@@ -82,6 +82,8 @@ class Engine(ABC):
 
     standalone_plans = True
     """Whether TorchScript or C++ may load its plans. If not, they may leave out their weights."""
+    times_kernels = True
+    """Whether choosing kernels by timing them is worth its while."""
 
     def __init__(self, options: PorosOptions, device: torch.device) -> None:
         self.options = options

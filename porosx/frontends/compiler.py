@@ -226,7 +226,7 @@ class _Job:
     def compile(self, serving: bool) -> PorosModule:
         model_cache = None
         if not isinstance(self.engine, str):
-            self.engine.standalone_plans = serving
+            self.engine.standalone_plans = self.engine.times_kernels = serving
         if self.cache and not isinstance(self.engine, str) and not self.options.quantize:
             model_cache = ModelCache.of(self.cache, self.source, self.inputs, self.engine)
         if model_cache and (found := model_cache.get(self.binder, self.home)):

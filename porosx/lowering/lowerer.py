@@ -222,7 +222,9 @@ class Lowerer:
         parts = []
         for segment, (piece, built) in zip([s for s in segments if s.engine != TORCH], engines, strict=True):
             segment.check, segment.build_seconds, segment.cached = built.check, built.seconds, built.cached
-            hosted = with_constants_on(piece.graph, lambda node: torch.device("cpu"))
+            # Without standalone plans the caller hosts the constants, once for all of its parts.
+            place = _host if built.engine.standalone_plans else _same_device
+            hosted = with_constants_on(piece.graph, place)
             segment.engine = built.engine.name
             parts.append(self._part(built, hosted))
         pieces = (piece for piece, _ in engines)
@@ -279,6 +281,14 @@ class Lowerer:
             if self.verifier.graph(trace.graph, run, context.samples).verdict == "mismatch":
                 return one
         return None
+
+
+def _host(node: fx.Node) -> torch.device:
+    return torch.device("cpu")
+
+
+def _same_device(node: fx.Node) -> torch.device:
+    return ir.attribute(node).device
 
 
 def require_full(segments: Sequence[Segment]) -> None:

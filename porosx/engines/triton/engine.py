@@ -101,7 +101,9 @@ class TritonEngine(Engine):
         from porosx.engines.triton import fusion, tuning  # These import Triton, which loading does not need.
 
         with torch.no_grad(), torch.cuda.device(self.device):
-            plan = tuning.build(fusion.fuse(segment), Target.of(self.device), self.device, old=old)
+            fused = fusion.fuse(segment)
+            fused.meta["untimed"] = fused.meta.get("untimed") or not self.times_kernels
+            plan = tuning.build(fused, Target.of(self.device), self.device, old=old)
             return plan.to_bytes(() if self.standalone_plans else ir.constants(segment))
 
     def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:

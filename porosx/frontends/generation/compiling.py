@@ -47,7 +47,6 @@ def compile_steps(model: Any, options: PorosOptions | None, *, only_plan: bool =
             report.notes.append(f"generate() runs in PyTorch: {reason}")
         else:
             _merge(report, {name: parts[name] for name in (ENCODER, CROSS, STEP, DECODE) if name in parts})
-            programs.offload()
     report.compile_seconds = None if only_plan else time.perf_counter() - start
     publish(report, options)
     return module

@@ -12,9 +12,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from porosx import ir
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.capture import Source
-from porosx.capture.state import Snapshot
+from porosx.capture.copying import Move
+from porosx.capture.state import Snapshot, is_dense
 from porosx.cuda.driver import empty_cache
 from porosx.engines import make_engine
 from porosx.errors import CaptureError, PorosError, summary
@@ -64,7 +66,7 @@ class Programs:
     def prepare(self, build: building.Build | None = None) -> Decoder | str:
         """The decoder, or why there is none. `build` is for one who wants the reports, and the errors."""
         if self._decoder is None:
-            with self._building():
+            with self._building(offload=build is not None):
                 try:
                     self._decoder = self._decoder or self._make_decoder(build or self._build_and_note)
                 except Miss as error:
@@ -72,7 +74,7 @@ class Programs:
         return self._decoder
 
     @contextlib.contextmanager
-    def _building(self) -> Iterator[None]:
+    def _building(self, *, offload: bool = False) -> Iterator[None]:
         """With the model's weights on the device. They leave it again, unless a call has needed them."""
         compiled = self._compiled
         with (
@@ -81,18 +83,29 @@ class Programs:
             plain_inference(compiled.device),
             torch.cuda.device(compiled.device.index if compiled.device.type == "cuda" else -1),
         ):
-            offloaded, misses = compiled.offloaded, self._stats.misses
+            offload, misses = offload or compiled.offloaded, self._stats.misses
             compiled.reload()
-            yield
-            if offloaded and misses == self._stats.misses:
-                self.offload()
+            try:
+                yield
+            finally:
+                if compiled.device.type == "cuda":
+                    self._host(with_model=offload and misses == self._stats.misses)
+                    gc.collect()  # FX graphs are full of cycles, and these hold weights.
+                    empty_cache()
 
-    def offload(self) -> None:
-        """Leave the engines' weights the only ones on a GPU."""
-        if self._compiled.device.type == "cuda":
+    def _host(self, *, with_model: bool) -> None:
+        """Move new segments' constants to the host, where those that are the model's share its memory."""
+        before, move = list(self.model.parameters()), Move(None, torch.device("cpu"))
+        if with_model:
             self._compiled.offload()
-            gc.collect()  # FX graphs are full of cycles, and these hold weights.
-            empty_cache()
+        for old, new in zip(before, self.model.parameters(), strict=True):
+            if new.is_cpu and is_dense(new):
+                move.reuse(old, new)
+        programs = (program for some in self._compiled.generation.values() for program in some)
+        for graph in (part.graph for program in programs for part in program.parts if part.graph):
+            for node in filter(ir.is_constant, graph.graph.nodes):
+                if not (constant := ir.attribute(node)).is_cpu:
+                    setattr(graph, str(node.target), move.tensor(constant))
 
     def _make_decoder(self, build: building.Build) -> Decoder:
         model, device = self.model, self._compiled.device

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import porosx
-from porosx import PorosOptions, PorosWarning
+from porosx import PorosOptions, PorosWarning, ir
 from porosx.frontends.backend import backend, variants
 from tests.support.language_models import cache_in, prompts, tiny, tiny_whisper, transformers
 
@@ -118,6 +118,10 @@ def test_in_bfloat16_the_gpu_and_a_file_hold_the_weights_once(tmp_path):
     module = porosx.compile(model)
     assert module.report.check.verdict == "verified"
     expected = assert_alike(model, module, 0.03, **call).sequences
+    graphs = (some[0].parts[0].graph for some in module._compiled.generation.values())
+    hosted = [*module._model().parameters(), *(one for graph in graphs for one in ir.constants(graph))]
+    assert all(one.is_cpu for one in hosted)
+    assert sum({one.data_ptr(): one.nbytes for one in hosted}.values()) < 1.1 * weights
     module.save(tmp_path / "model.pt")
     assert (tmp_path / "model.pt").stat().st_size < 1.1 * weights
     others = [porosx.load(tmp_path / "model.pt"), porosx.compile(model)]
