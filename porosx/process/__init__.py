@@ -1,6 +1,6 @@
 """All that touches process-wide state. Other threads must not notice it, nor a forked child inherit it."""
 
-from porosx.process.collector import keeping_young, no_garbage_collection, release_memory
+from porosx.process.collector import keeping_young, no_garbage_collection, release_memory, releasing_memory
 from porosx.process.forking import PerProcess, lock, reentrant_lock
 from porosx.process.generators import may_draw, no_rewinding, own_generators, preserved_generators, timing
 from porosx.process.overrides import with_tensors
@@ -26,6 +26,7 @@ __all__ = [
     "quiet",
     "reentrant_lock",
     "release_memory",
+    "releasing_memory",
     "timing",
     "with_tensors",
 ]

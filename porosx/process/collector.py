@@ -7,11 +7,13 @@ import ctypes
 import gc
 import platform
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from porosx.process.forking import lock, undoing
 
+_RELEASE_SECONDS = 0.05
 _NEVER = 1 << 30
 _owner = lock()
 
@@ -52,6 +54,25 @@ def release_memory() -> None:
     """Return to the system the free memory that glibc's malloc keeps."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def releasing_memory() -> Iterator[None]:
+    """`release_memory` during the block and after it, for native code that leaves holes in the heap."""
+    done = threading.Event()
+
+    def release() -> None:
+        while not done.wait(_RELEASE_SECONDS):
+            release_memory()
+
+    thread = threading.Thread(target=release, name="porosx-release", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        release_memory()
 
 
 def _promotions() -> int:

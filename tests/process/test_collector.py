@@ -1,9 +1,13 @@
 import gc
+import mmap
+import platform
+import time
 import weakref
+from pathlib import Path
 
 import pytest
 
-from porosx.process import keeping_young
+from porosx.process import collector, keeping_young
 
 
 class Cycle:
@@ -27,3 +31,18 @@ def test_the_thresholds_are_restored_after_nesting_and_an_error():
     with pytest.raises(KeyError), keeping_young(), keeping_young():
         raise KeyError
     assert gc.get_threshold() == before
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
+def test_holes_in_the_heap_are_returned_before_the_block_ends():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    collector.release_memory()
+    blocks = [b"x" * size for _ in range(1024) for size in (100_000, 4096)]
+    with collector.releasing_memory():
+        full, deadline = resident(), time.monotonic() + 30
+        del blocks[::2]
+        while resident() > full - (50 << 20):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)

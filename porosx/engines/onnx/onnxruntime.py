@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -23,7 +24,7 @@ from porosx.engines.onnx.saturation import pairs_fit, saturates
 from porosx.errors import EngineError, OutOfProfileError, summary
 from porosx.ir.aliasing import as_bytes
 from porosx.ir.quantization import Kernels
-from porosx.process import PerProcess, release_memory
+from porosx.process import PerProcess, releasing_memory
 
 _BFLOAT16 = "tensor(bfloat16)"
 _ONNX_BFLOAT16 = 16
@@ -104,9 +105,10 @@ class OnnxRuntimeExecutable(Executable):
         self._session = PerProcess(
             lambda: open_session(plan, torch.get_num_threads(), optimise, named, may_saturate)
         )
-        inputs, outputs = self._session.get().get_inputs(), self._session.get().get_outputs()
-        if sum(weight.nbytes for weight in named.values()) > _WORTH_RELEASING:
-            release_memory()  # It has transposed each weight, packed that, and freed it.
+        large = sum(weight.nbytes for weight in named.values()) > _WORTH_RELEASING
+        # It transposes each weight, packs that, and frees it.
+        with releasing_memory() if large else contextlib.nullcontext():
+            inputs, outputs = self._session.get().get_inputs(), self._session.get().get_outputs()
         self._inputs = [value.name for value in inputs]
         self._outputs = [value.name for value in outputs]
         self._has_bfloat16 = any(value.type == _BFLOAT16 for value in [*inputs, *outputs])
