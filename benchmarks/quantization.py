@@ -27,7 +27,7 @@ from benchmarks.accuracy import relative_error
 from benchmarks.quantization_cases import CASES, Case
 
 Model = Callable[..., Tensor]
-_TURNS = 11
+_TURNS = 21
 
 
 def pytorch_int8(case: Case) -> Iterator[tuple[str, Model]]:
@@ -89,14 +89,16 @@ def _has_convolutions(case: Case) -> bool:
 
 
 def in_turns(models: list[Model], call: tuple[Tensor, ...]) -> list[float]:
-    """Each model's median milliseconds. A turn starts when the last model's threads have stopped spinning."""
+    """Each model's median milliseconds. With one thread it is CPU time, so other load matters less."""
+    alone = torch.get_num_threads() == 1
+    clock = time.process_time if alone else time.perf_counter
 
     def turn(model: Model) -> float:
-        time.sleep(0.3)
-        ends = [time.perf_counter()]
+        time.sleep(0 if alone else 0.3)  # The last model's threads must stop spinning.
+        ends = [clock()]
         while len(ends) < 3 or ends[-1] - ends[0] < 0.2:
             model(*call)
-            ends.append(time.perf_counter())
+            ends.append(clock())
         return 1e3 * statistics.median(after - before for before, after in itertools.pairwise(ends[1:]))
 
     turns = [list(map(turn, models)) for _ in range(_TURNS)]
