@@ -73,7 +73,10 @@ def open_session(
     # Threads spin between the ops of a run, but not after it, when others need the cores.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     # Its sum and layer norm in one kernel take several times as long as the two.
-    settings.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+    disabled = ["SkipLayerNormFusion"]
+    if weights:  # It would move our rounding ahead of a max pooling, and so into a far slower kernel.
+        disabled.append("QDQPropagationTransformer")
+    settings.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(disabled))
     if may_saturate and b"Quantize" in plan and _saturates():
         # Weights of more than 7 bits become unsigned: slower, and exact.
         settings.add_session_config_entry("session.x64quantprecision", "1")
