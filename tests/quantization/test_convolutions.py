@@ -10,6 +10,7 @@ from porosx import ir
 from porosx.engines.onnx.saturation import pairs_fit
 from porosx.ir.quantization import CONV, FAKE_QUANTIZE, PAIR_TOP, Kernels, Rounding, pair_sums, rounding_of
 from porosx.lowering.quantization import search
+from porosx.lowering.quantization.statistics import spanning
 from porosx.lowering.quantization.weights import rounded
 from tests.quantization.tools import batches, error, formats, quantized
 
@@ -43,6 +44,11 @@ def test_for_a_gpu_only_what_is_padded_loses_a_bit_and_a_sum_is_rounded_once(mon
     assert [ir.op_name(user) for user in last.users] == ["aten::add"]
     assert [user.target for user in side.users] == [head.args[0].target] == [FAKE_QUANTIZE]
     assert 1e-3 < error(module(data[1]), model(data[1])) < 0.05
+
+
+def test_fp8_has_room_for_more_than_calibration_saw():
+    x = torch.linspace(0.01, 8, 99)
+    assert (FAKE_QUANTIZE(x, *spanning("fp8", 0, 1)) / x - 1).abs().max() <= 2**-4
 
 
 def test_channels_are_levelled_through_a_sum():

@@ -65,6 +65,16 @@ def test_an_outlying_channel_is_smoothed_into_the_weights(shape):
     assert error(module(x), model(x)) < 0.05
 
 
+def test_a_channel_that_was_quiet_in_calibration_is_not_clipped():
+    model, data, x = mlp(64, 16), batches(shape=(64, 64)), torch.randn(64, 64)
+    for one in data:
+        one[:, :56] /= 20
+        one[:, -1] *= 20
+    module = quantized(model, data)
+    assert "calibrated input, smoothed" in module.report.quantization[0].reason
+    assert error(module(x), model(x)) < 0.1
+
+
 def test_a_data_loader_with_labels_and_a_range_saved_and_loaded(tmp_path):
     model, rows = mlp(), TensorDataset(torch.randn(500, 32), torch.arange(500))
     options = {

@@ -23,6 +23,9 @@ _STRENGTHS = (0.25, 0.5, 0.75)
 _WORTH_SMOOTHING = 0.8
 """It may cost a pass over the input, so it must bring the squared error down to this share."""
 _SAMPLED_CHANNELS = 256
+_WITHIN_REACH = 0.95
+"""A fixed range expects each channel to go as far as this quantile of the channels has. Where features are
+sparse, as after GELU, the next input fires other channels than calibration did."""
 
 
 class Option(NamedTuple):
@@ -80,10 +83,13 @@ def for_linears(
     some = torch.cat([weight[:: -(-len(weight) // _SAMPLED_CHANNELS)] for weight in weights])
     exact = given.sample @ some.T
 
+    low = given.low.minimum(given.low.quantile(1 - _WITHIN_REACH))
+    high = given.high.maximum(given.high.quantile(_WITHIN_REACH))
+
     def rounding(scaling: str, factor: Tensor | None) -> Rounding:
         by = 1.0 if factor is None else factor
         room = 1 + 2 / math.sqrt(given.count)  # The fewer rows were seen, the further the next may go.
-        ends = room * float((given.low * by).min()), room * float((given.high * by).max())
+        ends = room * float((low * by).min()), room * float((high * by).max())
         return spanning(format, *ends) if scaling == "static" else Rounding(format, scaling)
 
     def error(scaling: str, factor: Tensor | None) -> float:
@@ -93,9 +99,10 @@ def for_linears(
         # Row by row, or a few tokens with huge values would be all that counts.
         return float(((result - exact).square().sum(1) / exact.square().sum(1).clamp(min=1e-30)).mean())
 
-    factors = [None, *(_smoothing(given.peaks, columns, strength) for strength in _STRENGTHS)]
     found: list[list[Option]] = [[] for _ in layers]
     for scaling in scalings:
+        peaks = high.abs().maximum(low.abs()) if scaling == "static" else given.peaks
+        factors = [None, *(_smoothing(peaks, columns, strength) for strength in _STRENGTHS)]
         errors = [error(scaling, factor) for factor in factors]
         best = errors.index(min(errors)) if min(errors) < _WORTH_SMOOTHING * errors[0] else 0
         if not found[0] or errors[best] < found[0][-1].error:

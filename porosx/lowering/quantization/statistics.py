@@ -16,6 +16,8 @@ _TAIL = 64
 """So many of each channel's largest magnitudes are kept."""
 _CLIPS = 48
 _LEAST_SAMPLES = 16
+_FP8_PEAK = 448 / 8
+"""Room for larger values than calibration has seen costs FP8 only the precision of its very smallest."""
 UNSTEADY = 0.4
 """Below this `steadiness` a channel fires for few inputs, and the next may make any other fire as high."""
 
@@ -138,7 +140,7 @@ def spanning(format: str, low: float, high: float, signed: bool = False) -> Roun
     """The static rounding that covers a range, and has 0 exactly. See `Kernels.signed`."""
     low, high = min(low, 0.0), max(high, 0.0)
     peak = max(-low, high)
-    scale = peak / 448 if format == "fp8" else peak / 127 if signed else (high - low) / 255
+    scale = peak / _FP8_PEAK if format == "fp8" else peak / 127 if signed else (high - low) / 255
     scale = float(torch.tensor(max(scale, 1e-20) if scale else 1.0, dtype=torch.float32))
     if signed and format == "int8":
         return Rounding(format, "static", scale, *((128, 255) if low else (0, 127)))
