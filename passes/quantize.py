@@ -7,14 +7,15 @@ pooling, additions and concatenations, up to the next convolution.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
 
 from porosx import ir
 from porosx.ir.quantization import CONV, FAKE_QUANTIZE, LINEAR, Kernels, Rounding
+from porosx.passes.aligned_channels import aligned
 from porosx.passes.editing import (
     RESHAPES,
     aten,
@@ -32,7 +33,7 @@ POOLS = names("max_pool1d max_pool2d max_pool3d")
 _JOINS = names("add cat concat concatenate")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Recipe:
     """One layer in 8 bits."""
 
@@ -131,10 +132,9 @@ class LayerWriter:
         """See `Kernels.channels`."""
         graph, old, x = self._graph, layer.node.all_input_nodes, layer.input
         with graph.graph.inserting_before(layer.node):
-            if (spare := -recipe.weight.shape[1] % channels) and _overlaps(layer):
-                padding = [0, 0] * (recipe.weight.ndim - 2) + [0, spare]
-                x = ir.add_call(graph, aten.constant_pad_nd.default, x, padding, like=layer.node)
-                recipe = dataclasses.replace(recipe, weight=torch.constant_pad_nd(recipe.weight, padding))
+            weight, window = recipe.weight, layer.window
+            if window and weight.shape[1] % channels:
+                x, weight, window = aligned(graph, layer, weight, channels)
             if recipe.smoothing is not None:
                 # Memory that is written may hold other values by the time of the next reader.
                 key = (x if self._memory.is_plain(x) else layer.node, recipe.smoothing)
@@ -142,9 +142,9 @@ class LayerWriter:
                     factor = ir.add_constant(graph, recipe.smoothing.to(x.meta["val"].dtype))
                     self.smoothed[key] = ir.add_call(graph, aten.mul.Tensor, x, factor, like=layer.node)
                 x = self.smoothed[key]
-            held = map(self._constant, (recipe.weight, recipe.weight_scale, recipe.bias_for(rounding)))
+            held = map(self._constant, (weight, recipe.weight_scale, recipe.bias_for(rounding)))
             op = CONV if layer.is_convolution else LINEAR
-            new = ir.add_call(graph, op, x, *held, *rounding, *layer.window, like=layer.node)
+            new = ir.add_call(graph, op, x, *held, *rounding, *window, like=layer.node)
         new.meta["val"] = layer.node.meta["val"]  # Its sizes may be the same in another formula.
         replace(layer.node, new)
         drop_constants(graph, old)
@@ -154,13 +154,6 @@ class LayerWriter:
         if tensor is not None and tensor not in self._constants:
             self._constants[tensor] = ir.add_constant(self._graph, tensor)
         return None if tensor is None else self._constants[tensor]
-
-
-def _overlaps(layer: Quantizable) -> bool:
-    """Whether it is a convolution of one group, whose windows share values."""
-    if not layer.is_convolution or layer.window[-1] > 1:
-        return False
-    return any(size > step for size, step in zip(layer.weight.shape[2:], layer.window[0], strict=True))
 
 
 def _fold_into_norm(graph: fx.GraphModule, product: fx.Node) -> None:

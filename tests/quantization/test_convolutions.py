@@ -12,7 +12,10 @@ from porosx.ir.quantization import CONV, FAKE_QUANTIZE, PAIR_TOP, Kernels, Round
 from porosx.lowering.quantization import search
 from porosx.lowering.quantization.statistics import spanning
 from porosx.lowering.quantization.weights import rounded
+from porosx.passes.quantizable import find_layers
+from porosx.passes.quantize import quantize
 from tests.quantization.tools import batches, error, formats, quantized
+from tests.support import graphs
 
 
 class Bottleneck(nn.Module):
@@ -49,6 +52,25 @@ def test_for_a_gpu_only_what_is_padded_loses_a_bit_and_a_sum_is_rounded_once(mon
 def test_fp8_has_room_for_more_than_calibration_saw():
     x = torch.linspace(0.01, 8, 99)
     assert (FAKE_QUANTIZE(x, *spanning("fp8", 0, 1)) / x - 1).abs().max() <= 2**-4
+
+
+@pytest.mark.parametrize(
+    ("window", "channels"), [((7, 2, 3), 12), (((5, 6), 2, (0, 1)), 12), ((3, 2, 1), 4), ((2, 2), 3)]
+)
+def test_an_image_gets_the_channels_of_the_fast_kernel_with_the_same_result(window, channels):
+    layer, x = nn.Conv2d(3, 8, *window).requires_grad_(False), torch.randn(2, 3, 11, 14)
+    recipe = rounded(layer.weight, layer.bias, spanning("int8", -2, 3), Kernels())
+    graph = graphs.graph_of(
+        lambda x, *held: torch.conv2d(x, *held, layer.stride, layer.padding),
+        x,
+        constants=[layer.weight, layer.bias],
+        ranges={0: {0: (1, 4)}},
+    )
+    (found,) = find_layers(graph)
+    expected = recipe.run(found, x)
+    quantize(graph, {found.key: recipe}, Kernels(channels=4))
+    assert find_layers(graph)[0].weight.shape[1] == channels
+    torch.testing.assert_close(ir.execute(graph, [x[1:]])[0], expected[1:])
 
 
 def test_channels_are_levelled_through_a_sum():
