@@ -43,7 +43,7 @@ def test_a_transformer_block_keeps_only_norm_and_softmax_in_fp32():
     def block(ids, table, weight):
         x = F.embedding(ids, table)
         q, k = F.linear(F.layer_norm(x, [8]).transpose(0, 1), weight).transpose(0, 1).chunk(2, -1)
-        return x + F.gelu((q @ k.mT * 0.1).softmax(-1) @ k)
+        return x + F.gelu((q @ k.mT * 0.1).tanh().softmax(-1) @ k)
 
     graph = lowered(block, torch.randint(9, (2, 5)), constants=[torch.randn(9, 8), torch.randn(16, 8)])
     wide = {ir.op_name(node) for node in ir.calls(graph) if ir.tensors(node)[0].dtype == FLOAT}

@@ -168,7 +168,7 @@ class Depthwise(FusedOp):
                 if recorder.expected(tensors[0].numel()) < 2**19
                 else [(512, 7, 4), (512, 4, 4)]
                 if x.itemsize > 1
-                else [(1024, 2, 4), (1024, 4, 4), (512, 4, 4)]
+                else [(1024, 2, 4), (512, 4, 4)]
             )
         recorder.choose(
             ("depthwise", *x.shape, x.dtype, window, self.weight is None, self.epilogue.cost(views)),

@@ -101,13 +101,10 @@ def for_gemm(
 
 def with_early_loads(others: list[Tile], rows: int, filters: int, depth: int, itemsize: int) -> list[Tile]:
     """For a layer with a residual. A shallow one waits for memory, which more programs on an SM hide."""
-    if rows * filters * depth < _SIZABLE:
-        return others
     k = min(128 // itemsize, max(32, triton.next_power_of_2(depth)))
-    steps = math.ceil(depth / k)
-    shapes = [(128, 128), (128, 64), (64, 128)][: 3 if steps <= 4 else 1]
-    early = [(m, n, k, 1, 4, min(steps, 3 if m == n else 2), TMA_EARLY) for m, n in shapes]
-    return [*others[: max(3, len(others) - len(early))], *early]
+    if rows * filters * depth < _SIZABLE or depth > 2 * k:
+        return others
+    return [*others[:-1], (128, 64, k, 1, 4, math.ceil(depth / k), TMA_EARLY)]
 
 
 def with_split_k(
