@@ -273,7 +273,7 @@ def _tile_for(row_bytes: int, alone: bool, target: Target) -> _Tile:
     """One sequence gets no pipeline, whose shared memory would stay taken from the GEMVs' L1 cache."""
     keys = max(16, min(128, 16384 // row_bytes))
     if alone:
-        return _Tile(2 * keys, 2 * keys, 8, 1, True)
+        return _Tile(2 * keys, 2 * keys, 4, 1, True)
     return _Tile(keys, 2 * keys, 4, 3 if target.shared_bytes > 150_000 else 2, False)
 
 
@@ -333,7 +333,8 @@ class DecodeAttention(FusedOp):
                 *mask_strides, 0 if always(batches == 1) else 3 * heads, heads > 1,
                 kv_heads, group, size, self.scale, self.cap,
                 tile_g, max(16, tile_g), tile_d, max(1, min(16, 4096 // (tile_g * tile_d))),
-                tile.keys, tile.least, tile.early, warps=tile.warps, stages=tile.stages,
+                tile.keys, tile.least, tile.early, warps=tile.warps * (1 + (tile_g > 16)),
+                stages=tile.stages,
             )  # fmt: skip
 
         def candidates() -> list[_Tile]:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from porosx.engines.triton.prologues import Prologue
 
 MAX_ROWS, MAX_DEPTH, MAX_WEIGHTS = 16, 32768, 3
+_MAX_PREFETCHED = 8 << 20
+"""Bytes of the next layer. More would hold up the loads that attention is waiting for."""
 _THIN = 16
 """The filters of a program that has several rows."""
 
@@ -129,11 +131,10 @@ def _gemv(
     paired: tl.constexpr, scale: Pointer, bias: Pointer, depth: tl.constexpr,
     sources: Blocks, prologue: tl.constexpr, operands: Blocks, epilogue: tl.constexpr, residual: tl.constexpr,
     next0: Pointer, next1: Pointer, ahead: tl.constexpr,
-    tile_n: tl.constexpr, tile_k: tl.constexpr, vec: tl.constexpr, early: tl.constexpr, hopper: tl.constexpr,
+    tile_n: tl.constexpr, tile_k: tl.constexpr, vec: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row. A program loads `tile_n` whole filters, and `ahead` bytes of the next, before it waits."""
-    if early:
-        start_next(hopper)
+    start_next(hopper)
     pack: tl.constexpr = 4 if hopper and w0.dtype.element_ty == tl.int8 and vec >= 4 else 1
     weight, first, count, before = _locate(tl.program_id(0), w0, w1, w2, n0, n1, n2, tile_n)
     n, k = first + tl.arange(0, tile_n), tl.arange(0, tile_k)[None, :]
@@ -206,8 +207,6 @@ def _thin_gemm(
 class _ForOneRow(NamedTuple):
     filters: int
     warps: int
-    early: bool
-    ahead: int = 16 << 20
 
 
 class _ForRows(NamedTuple):
@@ -223,7 +222,7 @@ def _for_one_row(filters: int, depth: int, itemsize: int, matrices: int, target:
     """
     row = triton.next_power_of_2(depth) * itemsize * matrices
     tile = max(1, min(16, (4096 if depth < 2048 else 16384) * min(itemsize, 2) // row))
-    return _ForOneRow(tile, max(1, min(16, tile * row // (4096 * min(itemsize, 2)))), True)
+    return _ForOneRow(tile, max(1, min(16, tile * row // (4096 * min(itemsize, 2)))))
 
 
 def _for_rows(filters: int, depth: int, itemsize: int, matrices: int, target: Target) -> _ForRows:
@@ -268,12 +267,13 @@ class Gemv(FusedOp):
             bound = self.epilogue.bind(
                 [one.as_strided(one.shape[-1:], one.stride()[-1:]) for one in tensors], 1
             )
-            programs, upcoming = tiles(tile.filters), self.upcoming[:2]
-            ahead = min([tile.ahead // len(upcoming), *(one.nbytes for one in upcoming)]) if upcoming else 0
-            following = [*map(recorder.constant, upcoming), None, None][:2]
+            programs, sizes = tiles(tile.filters), [one.nbytes for one in self.upcoming]
+            upcoming, ahead = (self.upcoming, min(sizes)) if 0 < sum(sizes) <= _MAX_PREFETCHED else ((), 0)
+            following = [*map(recorder.constant, upcoming[:2]), None, None][:2]
             args = (*layer, *prologue, *bound, bool(extras), *following, ahead // programs // 128 * 128)
-            sizes = (tile.filters, padded, math.gcd(8, depth), tile.early)
-            recorder.launch(_gemv, programs, *args, *sizes, warps=tile.warps)
+            recorder.launch(
+                _gemv, programs, *args, tile.filters, padded, math.gcd(8, depth), warps=tile.warps
+            )
 
         def for_rows(tile: _ForRows) -> None:
             x = pitched(recorder, sources[0]) if self.prologue.is_empty else empty((rows, depth), like.dtype)
