@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import porosx
-from porosx.frontends.backend import backend, dispatch, variants, weights
+from porosx.frontends.backend import backend, dispatch, foreach, variants, weights
+from porosx.utils.compat import is_cow_tensor
 
 
 class Net(nn.Module):
@@ -130,6 +131,28 @@ def test_watched_weights_are_read_only_after_a_write(device, hashed, change):
     change(norm)
     weights.fingerprint([norm.weight, norm.running_mean])  # Another graph sees the write first.
     assert fingerprint() != before
+
+
+def test_a_write_through_a_const_pointer_is_seen(hashed, monkeypatch):
+    """The host's multi-tensor kernels end copy-on-write themselves, so what they are given is recorded."""
+    weight, ended, end = torch.ones(4), [], foreach._end_copy_on_write
+    monkeypatch.setattr(
+        foreach, "_end_copy_on_write", lambda one: (end(one), ended.append(is_cow_tensor(one)))
+    )
+    weights.fingerprint([weight])
+    torch.autograd.graph.increment_version(weight)
+    weights.fingerprint([weight])
+    weights.fingerprint([weight])
+    assert len(hashed) == 2 and is_cow_tensor(weight)
+    with torch.inference_mode():
+        torch._foreach_add_([weight.data], [torch.ones(4)], alpha=2)
+    assert ended[0] is False and weight.tolist() == [3] * 4
+    ended.clear()
+    _fused_step(nn.LayerNorm(2))
+    assert len(ended) > 3
+    monkeypatch.undo()
+    with torch._subclasses.FakeTensorMode():
+        torch._foreach_mul_([torch.ones(2)], 3)
 
 
 def test_every_bit_of_a_weight_counts(device, hashed, monkeypatch):

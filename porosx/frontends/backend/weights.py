@@ -3,6 +3,7 @@
 Version counters miss writes through `.data` or NumPy, and the statistics that batch norm updates. So host
 memory is hashed on every call. GPU memory is hashed once and made copy-on-write, with no other owner. PyTorch
 ends that state, in place, whenever it hands out a pointer to write through, and the host can ask for it.
+Version counters back that up, in case a kernel writes through a pointer that it took as const.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
-import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,15 +21,16 @@ import xxhash
 
 from porosx.cuda.driver import gpu_setup
 from porosx.errors import warn
+from porosx.frontends.backend.foreach import report_writes
 from porosx.process import lock
 from porosx.utils.compat import is_cow_tensor, lazy_clone, storage_use_count
 
 _WATCHED = ("cuda",)
 _ROW_BYTES, _BATCH_BYTES = 4096, 16 << 20
 _DIGEST = "_porosx_digest"
-"""On a storage, so that every graph sees it. It holds for as long as the storage is copy-on-write."""
+"""On a storage, so that every graph sees it. It holds for as long as the storage is copy-on-write, and is
+kept under the `_version_of` each tensor that was hashed."""
 
-_digest_of = operator.attrgetter(_DIGEST)
 _hashing = lock()
 _users_graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
@@ -46,14 +47,18 @@ def fingerprint(weights: Sequence[torch.Tensor]) -> Fingerprint:
     offsets = tuple(map(torch.Tensor.storage_offset, weights))
     if all(map(is_cow_tensor, weights)):
         try:
-            digests = tuple(map(_digest_of, map(torch.Tensor.untyped_storage, weights)))
+            digests = tuple([getattr(one.untyped_storage(), _DIGEST)[_version_of(one)] for one in weights])
             return Fingerprint(digests, offsets)
-        except AttributeError:
+        except (AttributeError, KeyError):
             pass
     watched = [weight for weight in weights if weight.device.type in _WATCHED]
     found = _watch(watched) if watched else {}
     digests = tuple(found.get(one.untyped_storage()) or _hash_on_host(one) for one in weights)
     return Fingerprint(digests, offsets)
+
+
+def _version_of(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor._cdata, 0 if tensor.is_inference() else tensor._version
 
 
 def _hash_on_host(tensor: torch.Tensor) -> bytes:
@@ -66,8 +71,13 @@ def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]
     for weight in weights:
         holders[weight.untyped_storage()].append(weight)
     with _hashing:
-        known = {s: vars(s).get(_DIGEST) if is_cow_tensor(some[0]) else None for s, some in holders.items()}
-        unknown = [storage for storage, digest in known.items() if digest is None]
+        report_writes()
+        versions = {storage: list(map(_version_of, some)) for storage, some in holders.items()}
+        kept: dict[torch.UntypedStorage, dict[tuple[int, int], bytes]] = {
+            s: vars(s).get(_DIGEST, {}) if is_cow_tensor(some[0]) else {} for s, some in holders.items()
+        }
+        known = {s: kept[s][some[0]] for s, some in versions.items() if kept[s].keys() >= set(some)}
+        unknown = [storage for storage in holders if storage not in known]
         for storage in unknown:
             vars(storage).pop(_DIGEST, None)
         private = [storage for storage in unknown if _is_private(holders[storage])]
@@ -78,7 +88,9 @@ def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]
                 torch.cuda.synchronize(device)  # Another stream may still be writing.
         found = known | _hash_on_device(unknown)
         for storage in marked:
-            setattr(storage, _DIGEST, found[storage])
+            digest = found[storage]
+            others = [version for version, old in kept[storage].items() if old == digest]
+            setattr(storage, _DIGEST, dict.fromkeys([*others, *versions[storage]], digest))
     if len(marked) < len(unknown):
         cause = (
             "a torch.cuda.CUDAGraph exists, whose replays could write to them unseen"
@@ -86,7 +98,7 @@ def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]
             else "their memory is also held by a state_dict(), a DLPack array or another process"
         )
         warn(f"each call compares the weights with those that were compiled, and waits for that: {cause}")
-    return found  # type: ignore[return-value]
+    return found
 
 
 def _is_private(weights: Sequence[torch.Tensor]) -> bool:
