@@ -24,7 +24,7 @@ from porosx.ir.fake_tensors import fake_of, remembered
 from porosx.ir.shape_functions import shape_function
 from porosx.ir.symbols import Point, SymbolicSizes, evaluate
 from porosx.process import isolated_trace, quiet
-from porosx.utils.compat import tree_leaves, tree_map_only
+from porosx.utils.compat import disable_current_modes, tree_leaves, tree_map_only
 
 Flatten = Callable[[Any], tuple[list[Any], Structure]]
 
@@ -263,9 +263,9 @@ def _is_right_at(graph: fx.GraphModule, point: Point) -> bool:
 
     try:
         values = [node.meta["val"] for node in ir.placeholders(graph)]
-        ir.execute(
-            graph, [fakes.empty([concrete(n) for n in t.shape], t.dtype, t.device) for t in values], step
-        )
+        with disable_current_modes():  # They are for real tensors, and slow.
+            inputs = [fakes.empty([concrete(n) for n in t.shape], t.dtype, t.device) for t in values]
+            ir.execute(graph, inputs, step)
     except Exception:  # Each op has its own way of rejecting a shape.
         return False
     return True

@@ -29,6 +29,8 @@ Build = Callable[[str, nn.Module, Examples], None]
 
 STEP, DECODE, CROSS, ENCODER = "step", "decode step", "cross-attention cache", "encoder"
 _SPARE_ROWS, _LONG_EXAMPLE, _LONG_PROMPT = 13, 700, 72
+_LONGER_PROMPT = 200
+"""With two rows it reaches the tiles that a long prompt gets."""
 _SOURCE_LENGTH = 7
 _SAME_KERNELS = 1e-5
 """The error between two runs on equal shapes. Experts may still get other numbers of tokens."""
@@ -123,7 +125,10 @@ def build_decoder(decoder: Decoder, limits: Limits, build: Build) -> str | None:
                 examples = _examples(states, ["states"], [("batch", "source")], limits)
                 build(CROSS, CrossAttentionCache(decoder.model), examples)
             if is_bounded:
-                calls[1:2] = _lengthened(decoder, calls[1], min(_LONG_PROMPT, limits.chunk), 0) or calls[1:2]
+                lengths = (min(length, limits.chunk) for length in (_LONG_PROMPT, _LONGER_PROMPT))
+                calls[1:3] = [one for n in lengths for one in _lengthened(decoder, calls[1], n, 0)] or calls[
+                    1:3
+                ]
             build(STEP, step, _step_examples(decoder, calls, limits, "new"))
             break
         except CaptureError as error:
@@ -186,7 +191,7 @@ def _checked_calls(decoder: Decoder, step: Step, spare: int = 0) -> list[Call]:
 
 
 def _lengthened(decoder: Decoder, call: Call, new: int, spare: int) -> list[Call]:
-    """The call with its tokens and rows repeated, so that a GPU's kernels are checked over many tiles."""
+    """The call with more tokens and rows, so that a GPU's kernels are checked over many tiles."""
     if (decoder.longest or 0) < _LONG_EXAMPLE:
         return []
 
@@ -194,15 +199,16 @@ def _lengthened(decoder: Decoder, call: Call, new: int, spare: int) -> list[Call
         return tensor.index_select(axis, torch.arange(count, device=tensor.device) % tensor.shape[axis])
 
     tokens, mask, position, keys, values, position_ids, keep, encoded = call.args
+    generator = torch.Generator().manual_seed(new)
     return [
         Call(
             (
-                repeated(tokens, 1, new),
+                _tokens(decoder.text_config, (len(tokens), new), generator).to(tokens.device),
                 functional.pad(mask, (0, _LONG_EXAMPLE - mask.shape[1]), value=1),
                 torch.full_like(position, _LONG_EXAMPLE - new - spare),
                 *([repeated(one, 0, _LONG_EXAMPLE) for one in some] for some in (keys, values)),
                 None if position_ids is None else repeated(position_ids, 1, new),
-                keep,
+                None if keep is None else keep + (new - len(keep)),
                 encoded,
             ),
             {},

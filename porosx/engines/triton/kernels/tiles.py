@@ -89,10 +89,16 @@ def for_gemm(
         m, n, k, split_k, _, stages, _ = tile
         return (m + n) * k * split_k * itemsize * max(1, stages - 1) <= target.shared_bytes
 
+    def rank(tile: Tile) -> tuple[float, int]:
+        """Of equals the deeper pipeline, where a long sum has an SM to itself."""
+        alone = parts * math.ceil(rows / tile[0]) * math.ceil(filters / tile[1]) <= target.sm_count
+        deep = alone and depth >= 2048 and tile[-1] != POINTERS
+        return _cycles(tile, parts, rows, filters, depth, target), -tile[5] * deep
+
     splits = depth >= 256 and itemsize > 1
     usable = (tile for tile in _TILES if (use_tma or tile[-1] == POINTERS) and (tile[3] == 1 or splits))
     distinct = filter(fits, dict.fromkeys(map(fitted, usable)))
-    ranked = sorted(distinct, key=lambda tile: _cycles(tile, parts, rows, filters, depth, target))
+    ranked = sorted(distinct, key=rank)
     if use_tma and rows * filters * depth >= _SIZABLE and depth >= 256:  # There pointers seldom win.
         surplus = [tile for tile in ranked if tile[-1] == POINTERS][2:]
         return [tile for tile in ranked if tile not in surplus][: MAX_CANDIDATES - 1]
