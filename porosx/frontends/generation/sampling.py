@@ -155,7 +155,7 @@ class Sampler:
         scores = self._ranked(scores)
         if self._slot.records:
             with contextlib.suppress(ImportError, EngineError):  # A loaded module needs no Triton.
-                return self._append_in_kernels(state, scores.contiguous(), last and last.values)
+                return self._append_in_kernels(state, scores.contiguous(), last.values if last else None)
         return self._append(state, last(state.sequences, scores) if last else scores)
 
     def _ranked(self, scores: Tensor) -> Tensor:

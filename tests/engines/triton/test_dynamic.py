@@ -197,9 +197,12 @@ def test_tma_does_not_store_past_the_rows_of_a_part(device, monkeypatch):
 
 
 def test_an_arena_may_grow_with_the_shapes(device, monkeypatch):
+    def sums(x, axis):  # On a GPU ATen would round each partial sum to float16.
+        return x.float().cumsum(axis).to(x.dtype)
+
     def program(x, weight):
-        joined = torch.cat([F.linear(x, weight), x.tanh().cumsum(0) / 8])
-        return F.linear(joined, weight), joined[x.shape[0] :].cumsum(1)
+        joined = torch.cat([F.linear(x, weight), sums(x.tanh(), 0) / 8])
+        return F.linear(joined, weight), sums(joined[x.shape[0] :], 1)
 
     sizes, fitted = [], growing.fitted
     monkeypatch.setattr(growing, "fitted", lambda *given: sizes.append(fitted(*given)) or sizes[-1])
