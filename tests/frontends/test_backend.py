@@ -155,6 +155,16 @@ def test_a_write_through_a_const_pointer_is_seen(hashed, monkeypatch):
         torch._foreach_mul_([torch.ones(2)], 3)
 
 
+def test_weights_are_compared_on_every_call_where_an_optimiser_could_write_unseen(hashed, monkeypatch):
+    weight, cpu = torch.ones(4), torch.device("cpu")
+    assert foreach.writes_are_seen(cpu)
+    monkeypatch.setattr(torch, "_fused_adam_", lambda *args, **kwargs: None)
+    monkeypatch.setattr(weights, "writes_are_seen", foreach.writes_are_seen.__wrapped__)
+    with pytest.warns(porosx.PorosWarning, match="optimisers"):
+        assert weights.fingerprint([weight]) == weights.fingerprint([weight])
+    assert len(hashed) == 2
+
+
 def test_every_bit_of_a_weight_counts(device, hashed, monkeypatch):
     monkeypatch.setattr(weights, "_BATCH_BYTES", 8192)
     tensors = [torch.zeros(size, dtype=torch.uint8, device=device) for size in (3, 20_001, 4096)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from porosx.utils.compat import is_cow_tensor
+from porosx.utils.compat import is_cow_tensor, lazy_clone
 
 _MULTI_TENSOR = ("_foreach_", "_fused_", "_amp_")
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -34,6 +34,23 @@ def report_writes() -> torch.library.Library:
             if written:
                 library.impl(full, functools.partial(_run, op, written), "BackendSelect", with_keyset=True)
     return library
+
+
+@functools.cache
+def writes_are_seen(device: torch.device) -> bool:
+    """Whether they do end it on this device, by trying one of each family."""
+    report_writes()
+    settings: dict[str, Any] = {"lr": 1, "beta1": 0.5, "beta2": 0.5, "weight_decay": 0, "eps": 1}
+    try:
+        scaled, stepped, *rest, count = (torch.ones(1, dtype=torch.float32, device=device) for _ in range(6))
+        for tensor in (scaled, stepped):
+            lazy_clone(tensor)
+        torch._foreach_mul_([scaled], 2)
+        lists = ([one] for one in (stepped, *rest))
+        torch._fused_adam_(*lists, [], [count], **settings, amsgrad=False, maximize=False)  # type: ignore[call-overload]
+    except RuntimeError:
+        return False
+    return not (is_cow_tensor(scaled) or is_cow_tensor(stepped))
 
 
 def _run(op: Any, written: list[tuple[int, str]], keys: Any, /, *args: Any, **kwargs: Any) -> Any:

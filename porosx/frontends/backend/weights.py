@@ -21,7 +21,7 @@ import xxhash
 
 from porosx.cuda.driver import gpu_setup
 from porosx.errors import warn
-from porosx.frontends.backend.foreach import report_writes
+from porosx.frontends.backend.foreach import writes_are_seen
 from porosx.process import lock
 from porosx.utils.compat import is_cow_tensor, lazy_clone, storage_use_count
 
@@ -71,7 +71,7 @@ def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]
     for weight in weights:
         holders[weight.untyped_storage()].append(weight)
     with _hashing:
-        report_writes()
+        seen = all(writes_are_seen(storage.device) for storage in holders)
         versions = {storage: list(map(_version_of, some)) for storage, some in holders.items()}
         kept: dict[torch.UntypedStorage, dict[tuple[int, int], bytes]] = {
             s: vars(s).get(_DIGEST, {}) if is_cow_tensor(some[0]) else {} for s, some in holders.items()
@@ -80,7 +80,7 @@ def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]
         unknown = [storage for storage in holders if storage not in known]
         for storage in unknown:
             vars(storage).pop(_DIGEST, None)
-        private = [storage for storage in unknown if _is_private(holders[storage])]
+        private = [storage for storage in unknown if seen and _is_private(holders[storage])]
         in_graph = private and _user_has_cuda_graphs()
         marked = [] if in_graph else [storage for storage in private if _mark(holders[storage][0])]
         for device in {storage.device for storage in marked if storage.device.type == "cuda"}:
@@ -97,6 +97,7 @@ def _watch(weights: Sequence[torch.Tensor]) -> dict[torch.UntypedStorage, bytes]
             if in_graph
             else "their memory is also held by a state_dict(), a DLPack array or another process"
         )
+        cause = cause if seen else "this release of PyTorch lets optimisers write to them unseen"
         warn(f"each call compares the weights with those that were compiled, and waits for that: {cause}")
     return found
 
