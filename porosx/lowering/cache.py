@@ -20,7 +20,7 @@ from torch import fx
 from porosx import ir
 from porosx.engines import Engine
 from porosx.errors import OptionError, warn
-from porosx.ir import aliasing
+from porosx.ir import aliasing, digests
 from porosx.report.records import Check
 from porosx.utils import atomic
 
@@ -48,14 +48,19 @@ def key_for(engine: Engine, contents: Iterable[str | torch.Tensor]) -> str:
     options = [getattr(engine.options, name) for name in _BUILD_OPTIONS]
     versions = (_source_digest(), torch.__version__, engine.name, engine.version(), engine.fingerprint())
     digest = xxhash.xxh3_128(repr((versions, options, engine.care)).encode())
+    on_gpu = []
     for item in contents:
         if isinstance(item, str):
             digest.update(item.encode())
             continue
         digest.update(repr((item.dtype, item.shape, item.device.type)).encode())
-        dense = item.detach().cpu().to_dense().resolve_conj().resolve_neg()
-        dense = dense.dequantize() if dense.is_quantized else dense
-        digest.update(aliasing.as_bytes(dense).numpy().data)
+        dense = item.detach().to_dense().resolve_conj().resolve_neg()
+        run = aliasing.as_bytes(dense.dequantize() if dense.is_quantized else dense)
+        if run.is_cpu:
+            digest.update(run.numpy().data)
+        else:
+            on_gpu.append(run)
+    digest.update(b"".join(digests.on_device(on_gpu)))
     return digest.hexdigest()
 
 

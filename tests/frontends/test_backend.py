@@ -10,6 +10,7 @@ from torch import nn
 
 import porosx
 from porosx.frontends.backend import backend, dispatch, foreach, variants, weights
+from porosx.ir import digests
 from porosx.utils.compat import is_cow_tensor
 
 
@@ -166,7 +167,7 @@ def test_weights_are_compared_on_every_call_where_an_optimiser_could_write_unsee
 
 
 def test_every_bit_of_a_weight_counts(device, hashed, monkeypatch):
-    monkeypatch.setattr(weights, "_BATCH_BYTES", 8192)
+    monkeypatch.setattr(digests, "_BATCH_BYTES", 8192)
     tensors = [torch.zeros(size, dtype=torch.uint8, device=device) for size in (3, 20_001, 4096)]
     seen = [weights.fingerprint(tensors)]
     for which, at in [(0, 2), (1, 0), (1, 8191), (1, 8199), (1, 20_000), (2, 7), (2, 4095)]:

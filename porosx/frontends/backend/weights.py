@@ -9,11 +9,10 @@ Version counters back that up, in case a kernel writes through a pointer that it
 from __future__ import annotations
 
 import ctypes
-import functools
 import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +21,11 @@ import xxhash
 from porosx.cuda.driver import gpu_setup
 from porosx.errors import warn
 from porosx.frontends.backend.foreach import writes_are_seen
+from porosx.ir.digests import on_device
 from porosx.process import lock
 from porosx.utils.compat import is_cow_tensor, lazy_clone, storage_use_count
 
 _WATCHED = ("cuda",)
-_ROW_BYTES, _BATCH_BYTES = 4096, 16 << 20
 _DIGEST = "_porosx_digest"
 """On a storage, so that every graph sees it. It holds for as long as the storage is copy-on-write, and is
 kept under the `_version_of` each tensor that was hashed."""
@@ -130,40 +129,5 @@ def _user_has_cuda_graphs() -> bool:
 
 
 def _hash_on_device(storages: Sequence[torch.UntypedStorage]) -> dict[torch.UntypedStorage, bytes]:
-    """Each row of 32-bit words becomes its product with a random 64-bit key, which the host hashes further.
-
-    Two rows that differ have the same product with a probability of at most 2⁻³².
-    """
-    hashes = {storage: xxhash.xxh3_128() for storage in storages}
-    for device in {storage.device for storage in storages}:
-        key, zeros = _key().to(device), torch.zeros(_ROW_BYTES, dtype=torch.uint8, device=device)
-        for batch in _batches([storage for storage in storages if storage.device == device]):
-            padded = [one for _, piece in batch for one in (piece, zeros[: -len(piece) % _ROW_BYTES])]
-            sums = (torch.cat(padded).view(torch.int32).view(-1, len(key)) * key).sum(1).cpu().numpy()
-            for storage, piece in batch:
-                rows = -(-len(piece) // _ROW_BYTES)
-                hashes[storage].update(sums[:rows].data)
-                sums = sums[rows:]
-    return {storage: one.digest() for storage, one in hashes.items()}
-
-
-def _batches(
-    storages: Sequence[torch.UntypedStorage],
-) -> Iterator[list[tuple[torch.UntypedStorage, torch.Tensor]]]:
-    """Small storages together and large ones in pieces, as bytes."""
-    batch, size = [], 0
-    for storage in storages:
-        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        for piece in whole.split(_BATCH_BYTES):
-            batch.append((storage, piece))
-            if (size := size + len(piece)) >= _BATCH_BYTES:
-                yield batch
-                batch, size = [], 0
-    if size:
-        yield batch
-
-
-@functools.cache
-def _key() -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(-(2**63), 2**63 - 1, (_ROW_BYTES // 4,), generator=generator, device="cpu")
+    runs = [torch.empty(0, dtype=torch.uint8, device=one.device).set_(one) for one in storages]
+    return dict(zip(storages, on_device(runs), strict=True))
