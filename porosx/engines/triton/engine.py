@@ -40,7 +40,12 @@ class TritonEngine(Engine):
         return f"launch plan 2 for torch {release} on {torch.cuda.get_device_name(self.device)}"
 
     def fingerprint(self) -> str:
-        return "" if self.standalone_plans else "external weights"
+        return f"standalone {self.standalone_plans}, exhaustive {self._exhaustive}"
+
+    @property
+    def _exhaustive(self) -> bool:
+        """Whether every candidate is timed. The order in which they are offered suits 16-bit layers."""
+        return bool(self.options.autotune or self.options.quantize)
 
     def supports(self, node: fx.Node) -> str | None:
         if node.target in quantization.REFERENCES:
@@ -103,7 +108,7 @@ class TritonEngine(Engine):
         with torch.no_grad(), torch.cuda.device(self.device):
             fused = fusion.fuse(segment)
             fused.meta["untimed"] = fused.meta.get("untimed") or not self.times_kernels
-            plan = tuning.build(fused, Target.of(self.device), self.device, old=old)
+            plan = tuning.build(fused, Target.of(self.device), self.device, None, old, self._exhaustive)
             return plan.to_bytes(() if self.standalone_plans else ir.constants(segment))
 
     def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:

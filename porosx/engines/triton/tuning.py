@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 
 from porosx.cuda import timing
 from porosx.engines.triton import planner
-from porosx.engines.triton.compiler import KernelCompiler
+from porosx.engines.triton.compiler import KernelCompiler, digest_of
 from porosx.engines.triton.executor import TritonExecutable
 from porosx.engines.triton.plan import Kernel, Plan, Target
 from porosx.engines.triton.recorder import Call, Launch, Recorder, Work
@@ -21,7 +22,9 @@ from porosx.errors import EngineError
 _LIBRARY_HANDICAP = 1.04
 """A library's kernel overlaps with neither of its neighbours, which timing it alone does not show."""
 _LARGE = 32 << 20  # bytes
-_rankings: dict[tuple[torch.device, Target], dict[Hashable, list[Hashable]]] = {}
+_SHORTLISTED, _SHORTLIST = ("gemm", "attention"), 2
+"""These kernels take several times as long to compile as others, and are offered with the likeliest first."""
+_rankings: dict[tuple[torch.device, Target, bool], dict[Hashable, list[Hashable]]] = {}
 """Parts of one model, and models of one family, have many layers in common."""
 
 
@@ -41,12 +44,14 @@ def build(
     device: torch.device,
     compiler: KernelCompiler | None = None,
     old: Plan | None = None,
+    exhaustive: bool = True,
 ) -> Plan:
     """The plan of a fused graph. If `untimed`, or without a GPU, each layer takes the first that fits.
 
-    Only what differs from the `old` plan is tuned and compiled.
+    Only what differs from the `old` plan is tuned and compiled. Unless it is `exhaustive`, a layer times
+    only the kernels on some layer's shortlist.
     """
-    rankings, earlier = _rankings.setdefault((device, target), {}), old.choices if old else {}
+    rankings, earlier = _rankings.setdefault((device, target, exhaustive), {}), old.choices if old else {}
     if graph.meta.get("untimed"):
         rankings = _AsOffered()
     compiler = compiler or KernelCompiler(target, old.kernels if old else ())
@@ -59,7 +64,7 @@ def build(
         recorder = Recorder(target, device, choices, sizes)
         schedule = planner.record(graph, recorder)
         if recorder.untuned:  # A choice may change a layout, and with it a later problem.
-            rankings |= _rank(recorder, compiler)
+            rankings |= _rank(recorder, compiler, exhaustive)
             continue
         compiled = compiler.compile(one for one in recorder.work if isinstance(one, Launch))
         failed = {one.choice: reason for one, reason in compiled.items() if isinstance(reason, str)}
@@ -80,14 +85,24 @@ def _usable(compiled: dict[Launch, Kernel | str]) -> dict[Launch, Kernel]:
     return {launch: kernel for launch, kernel in compiled.items() if not isinstance(kernel, str)}
 
 
-def _rank(recorder: Recorder, compiler: KernelCompiler) -> dict[Hashable, list[Hashable]]:
+def kernels_to_time(recorder: Recorder, compiler: KernelCompiler, exhaustive: bool) -> dict[Launch, Kernel]:
+    """Those of the untuned candidates that are compiled, and fit. What one layer compiles, all may time."""
+    launches, wanted = [], set()
+    for problem, candidates in recorder.untuned.items():
+        kinds = Counter[object]()
+        for name, work in candidates.items():
+            own = [one for one in work if isinstance(one, Launch)]
+            kinds[kind := (type(name), len(own) < len(work))] += 1
+            launches += own
+            if exhaustive or kinds[kind] <= _SHORTLIST or cast(Any, problem)[0][0] not in _SHORTLISTED:
+                wanted.update(map(digest_of, own))
+    return _usable(compiler.compile(one for one in launches if digest_of(one) in wanted))
+
+
+def _rank(recorder: Recorder, compiler: KernelCompiler, exhaustive: bool) -> dict[Hashable, list[Hashable]]:
     if recorder.device.type != "cuda":
         return {problem: list(candidates) for problem, candidates in recorder.untuned.items()}
-    everything = (
-        one for candidates in recorder.untuned.values() for work in candidates.values() for one in work
-    )
-    kernels = _usable(compiler.compile(one for one in everything if isinstance(one, Launch)))
-    rankings = {}
+    kernels, rankings = kernels_to_time(recorder, compiler, exhaustive), {}
     for problem, candidates in recorder.untuned.items():
         fitting = {
             name: work

@@ -28,7 +28,7 @@ def compiled(monkeypatch):
         names.append(launch.kernel.fn.__name__)
         return Kernel(names[-1], b"cubin", 0, 0, 0, [], compiler.digest_of(launch))
 
-    def rank(recorder, _):
+    def rank(recorder, *_):
         return {problem: list(candidates)[::-1] for problem, candidates in recorder.untuned.items()}
 
     monkeypatch.setattr(InterpretedFunction, "cache_key", property(lambda f: f.fn.__name__), raising=False)
