@@ -87,7 +87,7 @@ def _usable(compiled: dict[Launch, Kernel | str]) -> dict[Launch, Kernel]:
 
 def kernels_to_time(recorder: Recorder, compiler: KernelCompiler, exhaustive: bool) -> dict[Launch, Kernel]:
     """Those of the untuned candidates that are compiled, and fit. What one layer compiles, all may time."""
-    launches, wanted = [], set()
+    launches, wanted = [], set[str]()
     for problem, candidates in recorder.untuned.items():
         kinds = Counter[object]()
         for name, work in candidates.items():
