@@ -1,4 +1,4 @@
-"""The speed of quantised models on a GPU, against the Triton engine in float16.
+"""The speed of quantised models on a GPU, against `autotune` in float16.
 
 The weights are random, so the budget is set aside. `benchmarks.quantization` measures accuracy.
 """
@@ -30,7 +30,7 @@ def run(name: str, format: str, worker: pool.Worker) -> None:
     spec, batch = CASES[name]
     model, options = spec.build("cuda"), porosx.PorosOptions(engine="triton", use_fp16=True)
     example, *calls = (spec.inputs("cuda", seed, batch=batch) for seed in range(5))
-    wide, start = porosx.compile(model, [example], options), worker.clock()
+    wide, start = porosx.compile(model, [example], options.replace(autotune=True)), worker.clock()
     options = options.replace(quantize=format, calibration=calls[1:], tolerance=1.0)
     compiled = porosx.compile(model, [example], options)
     print(compiled.report)

@@ -39,6 +39,7 @@ _FIGURES = {
     "compile_seconds": ("Compile time with empty caches, s", ".1f"),
     "megabytes": ("GPU memory, MiB", ".0f"),
     "host_microseconds": ("Host time a call, µs", ".0f"),
+    "median_host_microseconds": ("Host time of the median call, µs", ".0f"),
 }
 _NOISE = 0.03
 

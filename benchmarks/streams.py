@@ -163,7 +163,7 @@ def run(name: str, variant: str, count: int, worker: pool.Worker) -> None:
     examples: list[Any] = [stream.spec.inputs(device, **sizes) for sizes in stream.examples]
     if variant.startswith("static"):
         call = calls[_COMPARED + int(variant.removeprefix("static"))]
-        compiled = _porosx(model, [call], engine="triton")
+        compiled = _porosx(model, [call], engine="triton", autotune=True)
         with worker.alone():
             return worker.record(milliseconds=timing.measure(compiled, [call], 0.05).milliseconds)
     reference, start = accuracy.Reference(model, calls[:: count // 8]), worker.clock()

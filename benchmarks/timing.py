@@ -27,7 +27,9 @@ class Timing:
     milliseconds: float
     """A call, in a stream of calls: the median of several rounds."""
     host_microseconds: float
-    """Until a call returns, without waiting for the GPU."""
+    """Until a call returns, without waiting for the GPU: the mean of a burst that follows a wait."""
+    median_host_microseconds: float
+    """The same for the median call, which leaves out the first ones, on a core that has been idle."""
 
 
 def wait() -> None:
@@ -49,14 +51,15 @@ def measure(model: Callable[..., Any], calls: Sequence[Inputs], seconds: float) 
     """Time a warm `model` for about `seconds`, taking `calls` in turn."""
     arguments = itertools.cycle([((), each) if isinstance(each, dict) else (each, {}) for each in calls])
 
-    def loop(count: int) -> tuple[float, float]:
+    def loop(count: int) -> tuple[list[float], float]:
         wait()
-        start = time.perf_counter()
+        ends = [time.perf_counter()]
         for args, kwargs in itertools.islice(arguments, count):
             model(*args, **kwargs)
-        returned = time.perf_counter()
+            ends.append(time.perf_counter())
         wait()
-        return (returned - start) / count, (time.perf_counter() - start) / count
+        total = time.perf_counter() - ends[0]
+        return [after - before for before, after in itertools.pairwise(ends)], total / count
 
     _await_idle_gpu()
     loop(1)
@@ -65,7 +68,8 @@ def measure(model: Callable[..., Any], calls: Sequence[Inputs], seconds: float) 
     bursts = [loop(_BURST) for _ in range(_ROUNDS)] if count > 2 * _BURST else rounds
     return Timing(
         1e3 * statistics.median(total for _, total in rounds),
-        1e6 * statistics.median(host for host, _ in bursts),
+        1e6 * statistics.median(statistics.mean(hosts) for hosts, _ in bursts),
+        1e6 * statistics.median(host for hosts, _ in bursts for host in hosts),
     )
 
 
