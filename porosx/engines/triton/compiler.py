@@ -74,6 +74,9 @@ def digest_of(launch: Launch) -> str:
 
 
 class KernelCompiler:
+    _has_begun = False
+    """Triton first hashes its own library, once in a process. Threads that began together would each do so."""
+
     def __init__(self, target: Target, known: Iterable[Kernel] = ()) -> None:
         self._target = target
         self._compiled: dict[str, Kernel | str] = {kernel.digest: kernel for kernel in known}
@@ -82,9 +85,9 @@ class KernelCompiler:
         """Each launch's kernel, or why it has none on this target."""
         keys = {one: digest_of(one) for one in launches}
         new = {key: one for one, key in keys.items() if key not in self._compiled}
-        if new and not self._compiled:  # Triton first hashes its own library, which each thread would repeat.
-            key, first = new.popitem()
-            self._compiled[key] = self._compile(first)
+        if new and not KernelCompiler._has_begun:
+            key = min(new, key=lambda key: len(new[key].args))  # Likely the quickest.
+            self._compiled[key], KernelCompiler._has_begun = self._compile(new.pop(key)), True
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             self._compiled.update(zip(new, threads.map(self._compile, new.values()), strict=True))
         for key, one in new.items():  # In some Python releases `ast.parse` can fail beside another thread's.
