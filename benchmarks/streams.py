@@ -107,8 +107,7 @@ def _buckets(model: nn.Module, examples: list[Arguments]) -> Function:
     """Inductor under a CUDA graph for each power of two of the batch and of the length."""
     compiled, graphs = _inductor(model, examples), {}
     for shape in ((2**rows, 2**columns) for rows in range(6) for columns in range(4, 9)):
-        with torch.device("cuda"):
-            graphs[shape] = peers.Graphed(compiled, _padded(*shape))
+        graphs[shape] = peers.Graphed(compiled, tuple(one.cuda() for one in _padded(*shape)))
 
     def run(ids: Tensor, mask: Tensor) -> Tensor:
         batch, length = ids.shape

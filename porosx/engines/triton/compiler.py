@@ -75,7 +75,7 @@ def digest_of(launch: Launch) -> str:
 
 class KernelCompiler:
     _has_begun = False
-    """Triton first hashes its own library, once in a process. Threads that began together would each do so."""
+    """Triton first hashes its own library, once in a process. Threads that began together would all do so."""
 
     def __init__(self, target: Target, known: Iterable[Kernel] = ()) -> None:
         self._target = target
