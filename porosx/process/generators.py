@@ -112,6 +112,7 @@ def _functions(module: Any) -> list[str]:
 
 
 class _PrivateDraws(OperatorOverride):
+    passes_on_simple_ops = True
     has_drawn = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import operator
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,7 @@ from typing import Any, Self
 import torch
 
 from porosx.process.forking import reentrant_lock, undoing
-from porosx.utils.compat import TorchDispatchMode, allows_numbers, tree_leaves
+from porosx.utils.compat import OpOverload, TorchDispatchMode, allows_numbers, tree_leaves
 
 _lock = reentrant_lock()
 _proxies: dict[tuple[types.ModuleType, str], _ThreadProxy] = {}
@@ -105,6 +106,8 @@ class OperatorOverride(TorchDispatchMode):
     """A dispatch mode that leaves alone the process-wide flags by which other modes turn Dynamo off."""
 
     supports_higher_order_operators = True
+    passes_on_simple_ops = False
+    """Whether it has nothing to do for a view, nor for a pointwise op that draws no random number."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -139,6 +142,39 @@ class OperatorOverride(TorchDispatchMode):
         below = functools.reduce(lambda a, b: a | b, keys) & torch._C._dispatch_keyset_full_after(python)
         with self:
             return op.redispatch(below, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def overrides_on_demand() -> Iterator[Callable[..., Any]]:
+    """Sets aside this thread's modes that pass on simple ops, since a mode takes longer than most kernels.
+
+    It gives a function that calls an op, under them unless it is simple. Other modes keep them all in place.
+    """
+    modes = _modes()
+    if not modes or not all(getattr(mode, "passes_on_simple_ops", False) for mode in modes):
+        yield operator.call
+        return
+
+    def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_simple(op):
+            return op(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode)
+            return op(*args, **kwargs)
+
+    _set_modes([])
+    try:
+        yield call
+    finally:
+        _set_modes(modes)
+
+
+@functools.cache
+def _is_simple(op: Any) -> bool:
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
+        return False
+    return (op.is_view or torch.Tag.pointwise in op.tags) and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def with_tensors(op: Any, args: Any) -> Any:

@@ -33,6 +33,8 @@ def exact_float32() -> Iterator[None]:
 class WithoutTF32(OperatorOverride):
     """cuDNN's convolutions take an argument for it. Other products run in float64 where TF32 is on."""
 
+    passes_on_simple_ops = True
+
     def __init__(self, device_type: str) -> None:
         super().__init__()
         self._device_type = device_type

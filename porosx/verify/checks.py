@@ -93,7 +93,8 @@ class Verifier:
     def capture(self) -> Check:
         """The captured graphs, run op by op, against the original: the same kernels, so the same numbers."""
         with exact_float32():
-            check = self._whole(interpreted(self.captured, ir.execute), low=None, tf32=False, is_capture=True)
+            forward = interpreted(self.captured, reference.run_unchanged)
+            check = self._whole(forward, low=None, tf32=False, is_capture=True)
             if check.verdict == "mismatch" and self.captured.shell is not None:
                 # A shell still runs code that may read a clock or a file. A lone graph would have frozen it.
                 again = self._whole(self.captured.original, low=None, tf32=False)

@@ -11,8 +11,8 @@ from torch import fx
 from porosx import ir
 from porosx.passes.lower_precision import needing_float32
 from porosx.passes.outer_products import is_outer_product
-from porosx.process import exact_float32
-from porosx.utils.compat import tree_leaves, tree_map, tree_map_only
+from porosx.process import exact_float32, overrides_on_demand
+from porosx.utils.compat import tree_map_only
 
 LOW = (torch.float16, torch.bfloat16)
 _RANKING = {
@@ -50,6 +50,12 @@ def ranks(node: fx.Node) -> bool:
     )
 
 
+def run_unchanged(graph: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> list[Any]:
+    """The graph at its own types."""
+    with overrides_on_demand() as call:
+        return ir.execute(graph, inputs, lambda node, args, kwargs: call(node.target, *args, **kwargs))
+
+
 def run_exact(
     graph: fx.GraphModule,
     inputs: Sequence[torch.Tensor],
@@ -60,11 +66,11 @@ def run_exact(
 
     def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
         before(node, args, kwargs)
-        result = _call_wide(node, args, kwargs)
+        result = _call_wide(call, node, args, kwargs)
         after(node, result)
         return result
 
-    with exact_float32():
+    with exact_float32(), overrides_on_demand() as call:
         return ir.execute(graph, [widen(tensor) for tensor in inputs], step)
 
 
@@ -90,17 +96,15 @@ def run_rounded(
 
     def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
         if not isinstance(node.target, ir.OpOverload) or node.target._schema.is_mutable:
-            return _call_wide(node, args, kwargs)
+            return _call_wide(call, node, args, kwargs)
         if ir.is_product(node):
             bits = _TF32_BITS if tf32 and not is_outer_product(node) else _FLOAT32_BITS
-            args = tree_map(
-                lambda real, fake: rounded(node, real, fake, bits), _plain(args), _plain(ir.value(node.args))
-            )
-        result = _call_wide(node, args, kwargs)
+            args = _with_fakes(lambda real, fake: rounded(node, real, fake, bits), args, ir.value(node.args))
+        result = _call_wide(call, node, args, kwargs)
         if ranks(node):
-            other = _call_wide(node, (_untied(args[0], generator), *args[1:]), kwargs)
+            other = _call_wide(call, node, (_untied(args[0], generator), *args[1:]), kwargs)
             result = other if isinstance(other, torch.Tensor) else (result[0], other[1])
-        if isinstance(result, torch.Tensor) and any(map(_aliases(result), tree_leaves(args))):
+        if isinstance(result, torch.Tensor) and _lies_in(result.untyped_storage().data_ptr(), args):
             return result
         if isinstance(result, torch.Tensor):
             return rounded(node, result, node.meta["val"], _FLOAT32_BITS)
@@ -110,40 +114,42 @@ def run_rounded(
             )
         return result
 
-    with exact_float32():
+    with exact_float32(), overrides_on_demand() as call:
         return ir.execute(graph, [widen(tensor) for tensor in inputs], step)
 
 
-def _plain(args: Any) -> Any:
-    return [_plain(arg) for arg in args] if isinstance(args, tuple | list) else args
+def _with_fakes(function: Callable[[Any, Any], Any], real: Any, fake: Any) -> Any:
+    if isinstance(real, tuple | list):
+        return [_with_fakes(function, *pair) for pair in zip(real, fake, strict=True)]
+    return function(real, fake)
 
 
-def _aliases(result: torch.Tensor) -> Callable[[Any], bool]:
-    address = result.untyped_storage().data_ptr()
-    return lambda other: isinstance(other, torch.Tensor) and other.untyped_storage().data_ptr() == address
+def _lies_in(address: int, arg: Any) -> bool:
+    if isinstance(arg, tuple | list):
+        return any(_lies_in(address, one) for one in arg)
+    return isinstance(arg, torch.Tensor) and arg.untyped_storage().data_ptr() == address
 
 
-def _call_wide(node: fx.Node, args: Any, kwargs: Any) -> Any:
-    if "attention" in ir.op_name(
-        node
-    ):  # On a GPU its float32 kernel faults on a view that starts off 16 bytes.
+def _call_wide(call: Callable[..., Any], node: fx.Node, args: Any, kwargs: Any) -> Any:
+    # On a GPU its float32 kernel faults on a view that starts off 16 bytes.
+    if "attention" in ir.op_name(node):
         args, kwargs = tree_map_only(
             torch.Tensor, lambda x: x.clone() if x.data_ptr() % 16 else x, (args, kwargs)
         )
     target: Any = node.target
     if not isinstance(target, ir.OpOverload):
-        return target(*args, **kwargs)
+        return call(target, *args, **kwargs)
     if target.namespace == "aten" and target is not torch.ops.aten.view.dtype:
         written = args[:1] if target._schema.is_mutable else ()
         args, kwargs = fx.node.map_aggregate((args[len(written) :], kwargs), widen)
-        return target(*written, *args, **kwargs)
+        return call(target, *written, *args, **kwargs)
     # Nothing is known about this op, so it gets the types that it was traced with.
-    typed = tree_map(
+    typed = _with_fakes(
         lambda real, fake: real.to(fake.dtype) if isinstance(real, torch.Tensor) else real,
-        _plain(args),
-        _plain(ir.value(node.args)),
+        args,
+        ir.value(node.args),
     )
-    return tree_map_only(torch.Tensor, widen, target(*typed, **kwargs))
+    return tree_map_only(torch.Tensor, widen, call(target, *typed, **kwargs))
 
 
 def _keep_bits(tensor: torch.Tensor, bits: int) -> torch.Tensor:

@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from porosx.process import exact_float32
+from porosx.process import exact_float32, preserved_generators
 from porosx.process.precision import WithoutTF32
+from porosx.verify import reference
+from tests.support.graphs import graph_of
 
 LAYERS = {
     "convolution": lambda: (nn.Conv2d(64, 64, 3), (4, 64, 16, 16)),
@@ -48,3 +50,17 @@ def test_cudnns_attention_runs_in_float32(device, causal):
     wide = [one if one is None else one.float() for one in (query, key, value, bias)]
     expected = torch.ops.aten.scaled_dot_product_attention(*wide, 0.0, causal, scale=0.3, enable_gqa=True)
     assert torch.equal(got, expected.bfloat16())
+
+
+@pytest.mark.parametrize("run", [reference.run_unchanged, reference.run_exact])
+def test_a_reference_keeps_the_overrides_for_products_and_draws(run, monkeypatch):
+    seen, dispatch = [], WithoutTF32.__torch_dispatch__
+    monkeypatch.setattr(WithoutTF32, "__torch_dispatch__", lambda *a: seen.append(a[1]) or dispatch(*a))
+    x = torch.randn(3, 3)
+    graph = graph_of(lambda x: nn.functional.rrelu(x.sin() @ x.t(), training=True) + torch.rand(3), x)
+    before = torch.get_rng_state()
+    with WithoutTF32("cpu") as mode, preserved_generators():
+        run(graph, [x])
+        assert WithoutTF32.active() is mode
+    assert torch.equal(torch.get_rng_state(), before)
+    assert torch.ops.aten.mm.default in seen and torch.ops.aten.sin.default not in seen
