@@ -43,6 +43,9 @@ def relative_error(got: Any, expected: Any) -> float:
     if not expected.is_floating_point():
         return float((got != expected).double().mean())
     got, expected = got.double(), expected.double()
+    difference, scale = float((got - expected).norm()), float(expected.norm())
+    if math.isfinite(difference) and scale < _MASKED * 1e3:  # So no element is to be ignored.
+        return difference / scale if scale else difference
     masked = (expected <= -_MASKED * 1e3) & (got <= -_MASKED) & (expected.abs().amin() < _MASKED)
     ignored = expected.isnan() | masked | (expected.isinf() & (got == expected))
     difference = float((got - expected).masked_fill(ignored, 0).norm())
