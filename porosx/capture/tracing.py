@@ -252,6 +252,7 @@ def _is_right_at(graph: fx.GraphModule, point: Point) -> bool:
     def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
         if not isinstance(node.target, ir.OpOverload):
             return node.target(*args, **kwargs)  # type: ignore[operator]
+        args, kwargs = fakes.lift(args, kwargs)
         run = functools.partial(fakes.call, node.target, args, kwargs)
         result = remembered(fakes.mode, node.target, args, kwargs, run)
         found = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]

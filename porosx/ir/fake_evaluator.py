@@ -73,8 +73,12 @@ class FakeEvaluator:
             self.read.add(storage(real))
         return real
 
+    def lift(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A call's arguments, with fakes for the model's own tensors."""
+        return fx.node.map_aggregate((tuple(args), dict(kwargs)), self._lift)
+
     def call(self, op: ir.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), self._lift)  # type: ignore[misc]
+        args, kwargs = self.lift(args, kwargs)
         return self._run(traceable(op, args), args, kwargs)
 
     def mark(self, origin: ir.Origin | None) -> None:
