@@ -49,9 +49,10 @@ _ARITHMETIC = {
     *(Tensor.add, Tensor.sub, Tensor.mul, Tensor.div, Tensor.neg, Tensor.pow, Tensor.mean, Tensor.to),
     *(Tensor.float, Tensor.contiguous, Tensor.view, Tensor.reshape, Tensor.transpose, Tensor.permute),
     *(Tensor.unsqueeze, Tensor.expand, Tensor.__getitem__, torch.rsqrt, torch.cat, torch.addmm, F.silu),
-    F.scaled_dot_product_attention,
+    *(Tensor.index_copy_, F.scaled_dot_product_attention),
 }
 """The rest of a transformer's layer. Only on symbolic sizes is tracing these slower than the cache."""
+_LEAVES = (type(None), bool, int, float, torch.dtype, torch.SymInt)
 _READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__}
 _FLAG_TESTS = {Tensor.__getitem__, Tensor.__eq__, Tensor.eq}
 _CONVERSIONS = {"numpy", "__array__", "__dlpack__", "__format__", "__complex__"}
@@ -153,11 +154,19 @@ class RecordingMode(TorchFunctionMode):
         last = next(iter(reversed(self._graph.nodes)), None)
         self._in_python = False
         try:
-            result = self._call(func, *tree_map_only(Tensor, self._tracer.constant, (args, kwargs)))
+            result = self._call(func, self._lift(args), self._lift(kwargs) if kwargs else {})
             self._annotate(last)
         finally:
             self._in_python = True
         return result
+
+    def _lift(self, value: Any) -> Any:
+        """With fakes for the model's own tensors. The usual arguments are spared a slow `tree_map`."""
+        if isinstance(value, Tensor):
+            return self._tracer.constant(value)
+        if type(value) in (tuple, list):
+            return type(value)(map(self._lift, value))
+        return value if type(value) in _LEAVES else tree_map_only(Tensor, self._tracer.constant, value)
 
     def _is_constant(self, tensor: Tensor) -> bool:
         with self._tracer.suspended():

@@ -11,7 +11,7 @@ from torch.fx.experimental import proxy_tensor
 
 from porosx import ir
 from porosx.ir.aliasing import storage
-from porosx.ir.fake_tensors import TensorMetadata, undispatched
+from porosx.ir.fake_tensors import TensorMetadata, as_exprs, undispatched
 from porosx.passes.editing import new_symbols
 from porosx.utils.compat import (
     DisableTorchFunction,
@@ -50,8 +50,8 @@ class TraceCache:
         """With `symbolic`, sizes that are the same formula count as the same."""
         self._recorder, self._mode, self.symbolic = recorder, mode, symbolic
         self._calls: dict[Hashable, _CachedCall] = {}
-        self._metas: dict[tuple[int, torch.dtype], torch.Tensor] = {}
-        """A meta tensor in each storage that a symbolic replay has given out."""
+        self._no_ops: set[Hashable] = set()
+        """The calls of `contiguous` that left no node. On symbolic sizes, finding that out is slow."""
 
     def call(
         self,
@@ -73,9 +73,13 @@ class TraceCache:
             key = key, tuple(map(memory.index, memory)), tuple(map(operands.index, operands))
             if key in self._calls:
                 return self._replay(self._calls[key], tensors, operands)
-        metas, last = _formulas(list(map(self._metadata, tensors))), self._last()
+            if key in self._no_ops:
+                return tensors[0]
+        metas, last = as_exprs(list(map(self._metadata, tensors))), self._last()
         result = run()
         node = before = self._last()
+        if node is last and function is torch.Tensor.contiguous and result is tensors[0]:
+            self._no_ops.add(key)
         while before is not last and (before is node or (self.symbolic and _is_about_sizes(before))):
             before = before.prev
         if node is last or before is not last or not self._is_ordinary(result):
@@ -85,12 +89,12 @@ class TraceCache:
         if self._recorder.tensor_tracker[result].proxy.node is not node:
             return result
         with DisableTorchFunction():
-            now = _formulas(list(map(self._metadata, tensors)))
+            now = as_exprs(list(map(self._metadata, tensors)))
             intact = metas == now and memory == list(map(storage, tensors))
             viewed = memory.index(storage(result)) if storage(result) in memory else None
         same = [index for index, tensor in enumerate(tensors) if tensor is result]
         meta = self._metadata(result)
-        if intact and meta and (views if viewed is not None else _formulas(meta.offset) == 0):
+        if intact and meta and (views if viewed is not None else as_exprs(meta.offset) == 0):
             assert isinstance(node.target, ir.OpOverload)
             with undispatched(), proxy_tensor.disable_proxy_modes_tracing():
                 first = meta.meta(None) if self.symbolic and viewed is None else None
@@ -125,14 +129,11 @@ class TraceCache:
 
     def _replay_symbolic(self, cached: _CachedCall, viewed: FakeTensor | None, node: fx.Node) -> FakeTensor:
         """Other ways to make a tensor work its bytes out again, which takes as long as tracing does."""
-        with undispatched(), proxy_tensor.disable_proxy_modes_tracing():
+        with undispatched():
             if viewed is None:
                 meta = lazy_clone(cached.first)
-            elif (base := self._metas.get((storage(viewed), cached.meta.dtype))) is None:
-                meta = cached.meta.meta(viewed.untyped_storage())
             else:
-                meta = base.as_strided(*cached.meta[:3])
-            self._metas[storage(meta), meta.dtype] = meta
+                meta = cached.meta.symbolic_meta(viewed.untyped_storage())
             result, node.meta["val"] = (FakeTensor(self._mode, meta, cached.meta.device) for _ in range(2))
         result = viewed if viewed is not None and cached.returned else result
         proxy = proxy_tensor._ProxyTensor(fx.Proxy(node, self._recorder), None)
@@ -170,7 +171,7 @@ class TraceCache:
                 return torch.SymInt, value.node.expr
             if self._is_ordinary(value) and (meta := self._metadata(value)):
                 tensors.append(value)
-                return _formulas(meta) if self.symbolic else meta
+                return as_exprs(meta) if self.symbolic else meta
             raise _Uncacheable
 
         if is_any_autocast_enabled():
@@ -180,13 +181,6 @@ class TraceCache:
         except _Uncacheable:
             return None
         return (function, described, torch.get_default_dtype()) if tensors else None
-
-
-def _formulas(value: Any) -> Any:
-    """With each symbolic size as its formula, which compares without a guard."""
-    if isinstance(value, tuple | list):
-        return tuple(map(_formulas, value))
-    return value.node.expr if type(value) is torch.SymInt else value
 
 
 def _is_about_sizes(node: fx.Node) -> bool:

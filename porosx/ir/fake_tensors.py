@@ -72,6 +72,18 @@ class TensorMetadata(NamedTuple):
         empty = torch.empty(0, dtype=self.dtype, device="meta")
         return empty.set_(storage, self.offset, self.shape, self.strides)
 
+    def symbolic_meta(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """As `meta`, with no arithmetic on the sizes, which is slow and which a tracer would record."""
+        empty = torch.empty(0, dtype=self.dtype, device="meta")
+        return empty.set_(storage, 0, (0,), (1,)).as_strided(self.shape, self.strides, self.offset)
+
+
+def as_exprs(value: Any) -> Any:
+    """With each symbolic size as its formula, which compares without a guard."""
+    if isinstance(value, tuple | list):
+        return tuple(map(as_exprs, value))
+    return value.node.expr if type(value) is torch.SymInt else value
+
 
 class FastFakeMode(FakeTensorMode):
     """Leaves views of fixed sizes to PyTorch's kernels, where its base class works them out in Python."""

@@ -76,6 +76,7 @@ class Attending(nn.Module):
         y = self.linear(x).view(x.shape[0], 2, 3).transpose(0, 1)
         y[..., 1:].mul_(2)
         z = torch.cat([-y[..., 1:], y[..., :1]], -1).transpose(0, 1).reshape(x.shape[0], -1).contiguous()
+        z = z.index_copy_(1, torch.arange(2), x[:, 2:4]) + x.t().contiguous().t()
         return z.unsqueeze_(0).squeeze_(0) * 2 + x.to(torch.float32) + x[x[:, 0] > 0].sum()
 
 
