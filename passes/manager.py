@@ -64,7 +64,7 @@ def run_passes(
         if on_pass is not None:
             on_pass(name)
         try:
-            with plain_arithmetic(), size_oblivious():
+            with plain_arithmetic(), size_oblivious(), ir.caching_results(graph):
                 one(graph, context)
             _check(graph, expected)
         except Exception as error:

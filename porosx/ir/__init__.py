@@ -36,6 +36,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from porosx.calls.signature import ShapeRange
 from porosx.ir.fake_tensors import fake_of, remembered
+from porosx.ir.result_cache import ResultCache
 from porosx.process import may_draw, preserved_generators
 from porosx.utils import compat
 from porosx.utils.compat import FakeTensorMode, enable_python_dispatcher, tree_leaves
@@ -182,6 +183,16 @@ def fake_mode(graph: fx.GraphModule) -> FakeTensorMode:
     return graph.meta["fake_mode"]
 
 
+@contextlib.contextmanager
+def caching_results(graph: fx.GraphModule) -> Iterator[None]:
+    """Inside, `add_call` works out each distinct call on symbolic sizes only once."""
+    graph.meta["results"] = ResultCache(fake_mode(graph))
+    try:
+        yield
+    finally:
+        graph.meta.pop("results", None)
+
+
 def add_call(
     graph: fx.GraphModule, op: Callable[..., Any], *args: Any, like: fx.Node | None = None, **kwargs: Any
 ) -> fx.Node:
@@ -192,7 +203,9 @@ def add_call(
         with mode, enable_python_dispatcher():
             return op(*fakes, **named)
 
-    result = remembered(mode, op, fakes, named, run)
+    cache = graph.meta.get("results")
+    compute = functools.partial(cache.call, op, fakes, named, run) if cache else run
+    result = remembered(mode, op, fakes, named, compute)
     node = graph.graph.call_function(op, args, kwargs)
     node.meta["val"] = result
     if like is not None and origin(like) is not None:

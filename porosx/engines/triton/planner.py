@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,10 @@ from porosx.engines.triton.recorder import Call, Descriptor, Launch, Recorder, W
 from porosx.engines.triton.symbolic import MAX_ADDRESSES, RangeEnv, VariesError, always, largest, varies
 from porosx.errors import EngineError
 from porosx.ir.aliasing import storage
+from porosx.ir.fake_tensors import as_exprs
+from porosx.ir.result_cache import ResultCache
 from porosx.ir.symbols import as_formula
+from porosx.process.overrides import OperatorOverride
 from porosx.utils.compat import enable_python_dispatcher, tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
@@ -47,6 +50,17 @@ class Schedule:
     """Steps that may run in any order, and so share no memory."""
 
 
+class _CachedResults(OperatorOverride):
+    """Layers repeat their views and buffers, as a layer's candidates do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cache = ResultCache()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._cache.call(op, args, kwargs or {}, lambda: op(*args, **kwargs or {}))
+
+
 def record(graph: fx.GraphModule, recorder: Recorder) -> Schedule:
     """With dynamic shapes all runs on one stream."""
     if recorder.sizes is None:
@@ -54,7 +68,8 @@ def record(graph: fx.GraphModule, recorder: Recorder) -> Schedule:
         _assign_streams(graph, steps, len(recorder.work), schedule)
         return schedule
     with enable_python_dispatcher():  # Only there can meta tensors have symbolic sizes.
-        schedule, _ = _record(graph, recorder)
+        with _CachedResults():
+            schedule, _ = _record(graph, recorder)
         schedule.addressed = _addressed(schedule, recorder.work)
         read_sizes_from_table(recorder, recorder.sizes, schedule.addressed)
     schedule.streams, schedule.waits = [0] * len(recorder.work), [[] for _ in recorder.work]
@@ -77,14 +92,15 @@ def _record(graph: fx.GraphModule, recorder: Recorder) -> tuple[Schedule, dict[f
     values: dict[fx.Node, Any] = dict(zip(ir.placeholders(graph), schedule.inputs, strict=True))
     values |= {node: recorder.constant(ir.attribute(node)) for node in graph.graph.find_nodes(op="get_attr")}
     destinations, steps = Destinations(graph), dict[fx.Node, range]()
+    addressable = functools.partial(_addressable, recorder, {})
     for node in ir.calls(graph):
         start = len(recorder.work)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if isinstance(node.target, FusedOp):
-            args, kwargs = tree_map_only(torch.Tensor, lambda x: _addressable(recorder, x), (args, kwargs))
+            args, kwargs = tree_map_only(torch.Tensor, addressable, (args, kwargs))
             values[node] = node.target(recorder, *args, **kwargs, out=destinations.of(node))
         else:
-            values[node] = _unfused(recorder, node, args, kwargs)
+            values[node] = _unfused(recorder, node, args, kwargs, addressable)
         steps[node] = range(start, len(recorder.work))
         if recorder.sizes and isinstance(values[node], torch.Tensor):
             pairs = zip(values[node].shape, node.meta["val"].shape, strict=True)
@@ -98,27 +114,31 @@ def _record(graph: fx.GraphModule, recorder: Recorder) -> tuple[Schedule, dict[f
         )
         shared = storage(result) in taken and not isinstance(node.target, Update)
         if shared or not whole or result.is_conj() or result.is_neg():
-            result = copy(recorder, _addressable(recorder, result), empty(result.shape, result.dtype))
+            result = copy(recorder, addressable(result), empty(result.shape, result.dtype))
         schedule.outputs.append(result)
         taken.add(storage(result))
     return schedule, steps
 
 
-def _addressable(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
+def _addressable(recorder: Recorder, spans: dict[Hashable, int], tensor: torch.Tensor) -> torch.Tensor:
     """The kernels' offsets have 32 bits, which a small view of a large tensor can pass."""
-    if largest(span(tensor)) < 2**31:
+    if (layout := as_exprs((tensor.shape, tensor.stride()))) not in spans:
+        spans[layout] = largest(span(tensor))
+    if spans[layout] < 2**31:
         return tensor
     dense = empty(tensor.shape, tensor.dtype)
     recorder.call(aten.clone.default, [tensor], {"memory_format": torch.contiguous_format}, dense)
     return dense
 
 
-def _unfused(recorder: Recorder, node: fx.Node, args: Any, kwargs: Any) -> Any:
+def _unfused(
+    recorder: Recorder, node: fx.Node, args: Any, kwargs: Any, addressable: Callable[..., Any]
+) -> Any:
     op: Any = node.target
     if not isinstance(op, ir.OpOverload) or not ir.tensors(node):
         return op(*args, **kwargs)
     if op is aten.reshape.default and is_float(node):
-        return reshape(recorder, _addressable(recorder, args[0]), args[1])
+        return reshape(recorder, addressable(args[0]), args[1])
     if "attention" in ir.op_name(node):  # Some of its kernels fault on a view that starts off 16 bytes.
         args = tree_map_only(
             torch.Tensor,

@@ -23,8 +23,10 @@ from porosx.calls.signature import Range
 from porosx.errors import EngineError
 from porosx.ir.aliasing import storage
 from porosx.ir.fake_tensors import FastFakeMode
+from porosx.ir.result_cache import ResultCache
 from porosx.ir.symbols import Point, evaluate, sample_points
 from porosx.passes.editing import aten, symbols
+from porosx.passes.manager import copy_graph
 from porosx.passes.mark_ranges import input_symbols, span_of
 from porosx.utils.compat import FakeTensor, ValueRanges, enable_python_dispatcher, tree_map
 
@@ -198,22 +200,25 @@ def over_range(segment: fx.GraphModule) -> fx.GraphModule | None:
     mode, bases = FastFakeMode(shape_env=env, allow_fallback_kernels=False), dict[int, torch.Tensor]()
     kinds = dict(zip(ir.SYMBOLIC, (int, float, bool), strict=True))
 
+    @functools.lru_cache(maxsize=None, typed=True)
+    def number(expr: sympy.Expr, kind: type) -> Any:
+        return env.number(expr.xreplace(names), kind)
+
     def copy(value: Any) -> Any:
         if isinstance(value, ir.SYMBOLIC):
-            return env.number(value.node.expr.xreplace(names), kinds[type(value)])
+            return number(value.node.expr, kinds[type(value)])
         if not isinstance(value, torch.Tensor):
             return value
         base = bases.setdefault(storage(value), torch.empty(2**48, dtype=value.dtype, device="meta"))
         shape, strides = (list(map(copy, sizes)) for sizes in (value.shape, value.stride()))
         return FakeTensor(mode, base.view(value.dtype).as_strided(shape, strides), value.device)
 
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(segment.graph, {}))
+    module = copy_graph(segment)
+    module.meta = {"fake_mode": mode, "sizes": env, "results": ResultCache(mode)}
+    module.graph.output_node().meta.clear()
     with enable_python_dispatcher():
-        for node in graph.nodes:
+        for node in module.graph.nodes:
             node.meta["val"] = tree_map(copy, node.meta.get("val"))
-    module = fx.GraphModule(segment, graph)
-    module.meta.update(fake_mode=mode, sizes=env)
     return module
 
 
