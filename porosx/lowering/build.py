@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from torch import fx
 from porosx import ir
 from porosx.engines import Engine, Executable, Session
 from porosx.errors import summary
+from porosx.ir.aliasing import is_unknown, written
 from porosx.lowering.cache import EngineCache, Entry, key_of, plan_digest
 from porosx.partition import Partitioner, Piece, SizeOf, extract
 from porosx.report.records import Check
@@ -236,11 +239,21 @@ def _boundary_values(
         for node in piece.nodes:  # A value may be written later, so it is taken when it is first read.
             readers[node] = [(number, used) for used in node.all_input_nodes if used in pending]
             pending.difference_update(node.all_input_nodes)
+    needs_run = not _reads_only_inputs(graph, pieces, readers)
     runs = []
     for sample in samples:
-        with ir.preserving([graph], device):
-            runs.append(_run_and_record(graph, pieces, readers, sample))
+        with ir.preserving([graph], device) if needs_run else contextlib.nullcontext():
+            runs.append(_run_and_record(graph, pieces, readers, sample, needs_run))
     return [[run[number] for run in runs] for number in range(len(pieces))]
+
+
+def _reads_only_inputs(
+    graph: fx.GraphModule, pieces: Sequence[Piece], readers: dict[fx.Node, list[tuple[int, fx.Node]]]
+) -> bool:
+    """Whether the pieces take nothing but the graph's inputs, before any op could have written to them."""
+    sources = (one.tensor if isinstance(one, SizeOf) else one for piece in pieces for one in piece.inputs)
+    rest = itertools.dropwhile(lambda node: not (written(node) or is_unknown(node)), ir.calls(graph))
+    return all(source.op == "placeholder" for source in sources) and not any(map(readers.get, rest))
 
 
 def _run_and_record(
@@ -248,9 +261,15 @@ def _run_and_record(
     pieces: Sequence[Piece],
     readers: dict[fx.Node, list[tuple[int, fx.Node]]],
     sample: Sequence[torch.Tensor],
+    needs_run: bool,
 ) -> list[list[torch.Tensor]]:
     taken: dict[tuple[int, fx.Node], torch.Tensor] = {}
-    shapes = {node: tensor.shape for node, tensor in zip(ir.placeholders(graph), sample, strict=True)}
+    given = dict(zip(ir.placeholders(graph), sample, strict=True))
+    shapes = {node: tensor.shape for node, tensor in given.items()}
+
+    def take(number: int, used: fx.Node, value: torch.Tensor) -> None:
+        dtype = used.meta["val"].dtype
+        taken[number, used] = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
     def watch(node: fx.Node, args: Any, kwargs: Any) -> None:
         if readers.get(node):
@@ -260,14 +279,17 @@ def _run_and_record(
             fx.node.map_aggregate((args, kwargs), real.append)
             values = {n: value for n, value in zip(symbolic, real, strict=True) if isinstance(n, fx.Node)}
             for number, used in readers[node]:
-                dense = {"copy": True, "memory_format": torch.contiguous_format}
-                taken[number, used] = values[used].to(used.meta["val"].dtype, **dense)
+                take(number, used, values[used])
 
     def note_shape(node: fx.Node, result: Any) -> None:
         if isinstance(result, torch.Tensor):
             shapes[node] = result.shape
 
-    reference.run_exact(graph, [tensor.clone() for tensor in sample], watch, note_shape)
+    if needs_run:
+        reference.run_exact(graph, [tensor.clone() for tensor in sample], watch, note_shape)
+    else:
+        for number, used in itertools.chain(*readers.values()):
+            take(number, used, given[used])
     return [
         [
             torch.zeros(
