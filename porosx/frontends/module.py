@@ -132,10 +132,11 @@ class PorosModule(nn.Module):
     def _dry_run(self, call: Call) -> Any:
         """A call outside any CUDA graph, so that the ops that PyTorch runs can be watched."""
         compiled, (tensors, structure) = self._compiled, call.flatten()
-        with plain_inference(compiled.device), compiled.preserved():
-            for program in compiled.programs if compiled.shell is None else ():
-                if program.signature.mismatch(tensors, structure) is None:
+        for program in compiled.programs if compiled.shell is None else ():
+            if program.signature.mismatch(tensors, structure) is None:
+                with plain_inference(compiled.device), compiled.graphs_preserved():
                     return program.bind(lambda part: part.session())(tensors)
+        with plain_inference(compiled.device), compiled.preserved():
             compiled.reload()
             return None if compiled.original is None else call.run(compiled.original)
 

@@ -109,6 +109,14 @@ def test_warmup_alone_climbs_the_range_within_its_conditions(device):
     assert len(shapes) >= 10 and not any(columns % 4 for _, columns in shapes)
 
 
+def test_warmup_of_a_graph_restores_its_state_without_a_snapshot_of_the_model(device, monkeypatch):
+    module = compiled(Scaled().to(device).eval(), torch.randn(2, 4, device=device))
+    with monkeypatch.context() as patch:
+        patch.setattr(module._compiled.source, "snapshot", None)
+        module.warmup()
+    assert module.stats.engine_calls and module.calls == 0
+
+
 def test_a_constant_output_belongs_to_the_caller(device):
     class Table(nn.Linear):
         def forward(self, x):
