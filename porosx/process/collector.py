@@ -34,14 +34,18 @@ def keeping_young() -> Iterator[Callable[[], Any]]:
     The youngest generation is collected as usual. The function frees every cycle of the block's objects.
     Full collections would otherwise take about a tenth of a compile.
     """
-    if sys.version_info >= (3, 14) or not _owner.acquire(blocking=False):  # 3.14 has other generations.
+    if sys.version_info >= (3, 14):  # It has other generations.
         yield gc.collect
         return
-    thresholds, before = gc.get_threshold(), _promotions()
+    before = _promotions()
 
     def collect() -> None:
         gc.collect(1 if _promotions() == before else 2)
 
+    if not _owner.acquire(blocking=False):
+        yield collect
+        return
+    thresholds = gc.get_threshold()
     try:
         with undoing(lambda: gc.set_threshold(*thresholds)):
             gc.set_threshold(thresholds[0], _NEVER, _NEVER)

@@ -1,6 +1,7 @@
 import gc
 import mmap
 import platform
+import sys
 import time
 import weakref
 from pathlib import Path
@@ -24,6 +25,14 @@ def test_a_cycle_is_freed_whatever_collection_it_has_survived(generation):
         del cycle
         collect()
         assert alive() is None
+
+
+def test_a_nested_block_frees_its_cycles_without_a_full_collection():
+    with keeping_young(), keeping_young() as collect:
+        alive, full = weakref.ref(Cycle()), gc.get_stats()[2]["collections"]
+        collect()
+        assert alive() is None
+        assert gc.get_stats()[2]["collections"] == full or sys.version_info >= (3, 14)
 
 
 def test_the_thresholds_are_restored_after_nesting_and_an_error():

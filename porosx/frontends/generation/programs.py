@@ -28,7 +28,7 @@ from porosx.frontends.generation.limits import Limits
 from porosx.frontends.generation.slots import Slot, Work
 from porosx.frontends.generation.step import CrossAttentionCache
 from porosx.options import PorosOptions
-from porosx.process import compile_lock, exact_float32
+from porosx.process import compile_lock, exact_float32, keeping_young
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled
 from porosx.runtime.dispatch import Dispatcher
@@ -79,6 +79,7 @@ class Programs:
         compiled = self._compiled
         with (
             compile_lock,
+            keeping_young(),
             torch.inference_mode(False),
             plain_inference(compiled.device),
             torch.cuda.device(compiled.device.index if compiled.device.type == "cuda" else -1),
