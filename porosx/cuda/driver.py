@@ -127,6 +127,17 @@ def return_stream(stream: torch.cuda.ExternalStream) -> None:
 
 
 @contextlib.contextmanager
+def allocating_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """New tensors come from that stream's segments, and the current stream may use them afterwards.
+
+    The allocator hands out a freed block at once, while its own stream may still have work queued on it.
+    """
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream(stream.device).wait_stream(stream)
+
+
+@contextlib.contextmanager
 def side_streams(count: int) -> Iterator[list[torch.cuda.ExternalStream]]:
     """Streams to fork to from the current one. There are none unless it is private, and not yet forked.
 

@@ -230,7 +230,7 @@ class Replayer:
                 self._recordings.popitem(last=False)
         with gpu_setup:  # A first run loads kernels.
             run = make()
-            with torch.cuda.stream(self._workspace.stream):  # Or its buffers could pin the caller's blocks.
+            with driver.allocating_on(self._workspace.stream):  # Or they could pin the caller's blocks.
                 recording = _CapturedCall(run, inputs, self._written)
             results = recording.warm_up(inputs, self._workspace.stream)
         try:

@@ -85,7 +85,7 @@ class GpuSlot(Slot):
 
     def _allocate(self, count: int, dtype: torch.dtype) -> Tensor:
         """In the private stream's segments, so that it keeps none of the caller's reserved."""
-        with torch.cuda.stream(self._workspace.stream):
+        with driver.allocating_on(self._workspace.stream):
             return super()._allocate(count, dtype)
 
     def record(self, work: Work, recordable: bool = True) -> Work:

@@ -10,6 +10,8 @@ import torch
 import porosx
 from porosx import PorosOptions, PorosWarning, ir
 from porosx.frontends.backend import backend, variants
+from porosx.frontends.generation.slots import GpuSlot
+from porosx.runtime.stats import Stats
 from tests.support.language_models import cache_in, prompts, tiny, tiny_whisper, transformers
 
 pytestmark = pytest.mark.gpu
@@ -89,6 +91,17 @@ def test_sampling_growth_threads_saving_and_misses():
     for one in (module, loaded):
         with pytest.warns(PorosWarning, match="output_hidden_states"):
             assert_alike(model, one, **call, output_hidden_states=True)
+
+
+def test_new_memory_does_not_meet_a_fetch_that_is_under_way():
+    slot = GpuSlot(torch.device("cuda", torch.cuda.current_device()), Stats(), True)
+    column = torch.arange(6, device="cuda").view(3, 2)[:, 0]  # It is fetched through a dense copy.
+    slot.fetch(column)()
+    with torch.cuda.stream(slot._workspace.stream):
+        torch.cuda._sleep(100_000_000)
+    fetched = slot.fetch(column)
+    mask = slot.tensor("mask", (3,), torch.long).fill_(7)
+    assert fetched().tolist() == [0, 2, 4] and mask.tolist() == [7, 7, 7]
 
 
 def test_an_index_outside_a_table_raises_and_leaves_the_gpu_usable():
