@@ -171,7 +171,7 @@ def run(case: str, runner: str, worker: pool.Worker, **changes: int) -> None:
     timed(generate, call, 1)
     firsts, wholes = [], []
     with worker.alone():
-        timing._await_idle_gpu()
+        timing.await_idle_gpu()
         while len(wholes) < 5 and (len(wholes) < 2 or sum(wholes) < 1e3 * _TIMED_SECONDS):
             wholes.append(timed(generate, call, count)[0])
             firsts.append(timed(generate, call, 1)[0])

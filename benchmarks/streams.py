@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import random
 import statistics
 import sys
@@ -178,8 +179,13 @@ def run(name: str, variant: str, count: int, worker: pool.Worker) -> None:
     if variant in PEERS:  # Its first sights can take minutes, for which no other job should be stopped.
         _seconds(function, calls)
     with worker.alone():
+        timing.await_idle_gpu()
         if variant in OURS:
-            worker.record(first_sight=1e3 * max(_seconds(function, [call]) for call in calls))
+            collections, sights = gc.get_stats()[-1]["collections"], []
+            for call in calls:
+                sights.append(1e3 * _seconds(function, [call]))
+            collections = gc.get_stats()[-1]["collections"] - collections
+            worker.record(first_sight=max(sights), first_sights=sights, full_collections=collections)
         passes = [_seconds(function, calls)]
         passes += [_seconds(function, calls) for _ in range(_PASSES - 1) if passes[0] < 0.5]
         worker.record(milliseconds=1e3 * statistics.median(passes) / count)

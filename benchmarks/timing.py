@@ -37,7 +37,7 @@ def wait() -> None:
         torch.cuda.synchronize()
 
 
-def _await_idle_gpu() -> None:
+def await_idle_gpu() -> None:
     """Stopped jobs may have queued much work. Until it is done, ours has to wait for its turns."""
     quick, deadline = 0, time.perf_counter() + _DRAIN_SECONDS
     while torch.cuda.is_initialized() and quick < 30 and (start := time.perf_counter()) < deadline:
@@ -61,7 +61,7 @@ def measure(model: Callable[..., Any], calls: Sequence[Inputs], seconds: float) 
         total = time.perf_counter() - ends[0]
         return [after - before for before, after in itertools.pairwise(ends)], total / count
 
-    _await_idle_gpu()
+    await_idle_gpu()
     loop(1)
     count = max(1, round(seconds / _ROUNDS / loop(2)[1]))
     rounds = [loop(count) for _ in range(_ROUNDS)]
