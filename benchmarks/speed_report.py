@@ -147,16 +147,14 @@ def chart(results: dict[str, Any], path: Path) -> None:
     panels = {
         f"batch {batch}": [n for n, case in MAIN_CASES.items() if case.batch == batch] for batch in (1, 32)
     }
-    panels = {
-        title: found
-        for title, names in (panels | {"workloads": WORKLOAD_CASES}).items()
-        if (found := [n for n in names if n in cases])
-    }
+    for title, held_out in (("other families", False), ("held out", True)):
+        panels[title] = [n for n, case in WORKLOAD_CASES.items() if (case.model in HELD_OUT) == held_out]
+    panels = {title: found for title, names in panels.items() if (found := [n for n in names if n in cases])}
     colours = dict(zip((*_PEERS, *_OURS), _COLOURS, strict=True))
     labels = [
         label for label in _labels(cases) if label in colours and label not in (_EAGER, _TORCH_TENSORRT[0])
     ]
-    figure = Figure(figsize=(12, 0.8 + 2.6 * len(panels)), layout="constrained")
+    figure = Figure(figsize=(12, 0.8 + 2.2 * len(panels)), layout="constrained")
     for axes, (title, names) in zip(
         figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
     ):
@@ -168,8 +166,8 @@ def chart(results: dict[str, Any], path: Path) -> None:
             bars = axes.bar(places, heights, width, label=label, color=colours[label])
             axes.bar_label(bars, [f"{height:.1f}" if height else "–" for height in heights], fontsize=6)
         axes.set_xticks(range(len(names)), [CASES[name].model for name in names], fontsize=8)
-        axes.set_ylabel(f"{title}: × the fastest peer")
+        axes.set_ylabel(title)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"Speed in fp16 on {results['machine'].split(',')[0]} (higher is better)")
+    figure.suptitle(f"Speed against the fastest peer, in fp16 on {results['machine'].split(',')[0]}")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path)
