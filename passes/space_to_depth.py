@@ -6,6 +6,8 @@ Tensor cores take channels 16 at a time, and so idle on an image's 3. Valid wher
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,9 +28,12 @@ def space_to_depth(graph: fx.GraphModule, context: PassContext) -> None:
     memory = Memory(graph)
     for node in ir.calls(graph):
         layer = Layer.of(node, memory)
-        if layer is not None and _is_heavy_stem(layer) and _uses_tensor_cores(node, context):
+        if layer is None or not is_heavy_stem(layer) or not _uses_tensor_cores(node, context):
+            continue
+        sides, out = (list(map(static, one.meta["val"].shape[2:])) for one in (layer.input, node))
+        if None not in sides:
             with graph.graph.inserting_before(node):
-                replace(node, _rewrite(graph, layer))
+                replace(node, on_blocks(layer, sizes(graph, layer.input)[0], sides, out))
 
 
 def _uses_tensor_cores(node: fx.Node, context: PassContext) -> bool:
@@ -37,25 +42,20 @@ def _uses_tensor_cores(node: fx.Node, context: PassContext) -> bool:
     return (tf32 or dtype == torch.float16) and context.supports(node) is None
 
 
-def _is_heavy_stem(layer: Layer) -> bool:
+def is_heavy_stem(layer: Layer) -> bool:
     if not layer.is_dense_convolution or layer.per_axis("stride") != [2, 2] or min(layer.kernel) < 3:
-        return False
-    if any(static(size) is None for size in layer.input.meta["val"].shape[2:]):
         return False
     return layer.weight.shape[1] <= CHANNELS and layer.channels * math.prod(layer.kernel) >= MIN_WORK
 
 
-def _rewrite(graph: fx.GraphModule, layer: Layer) -> fx.Node:
-    _, channels, height, width = layer.input.meta["val"].shape
+def on_blocks(layer: Layer, batch: Any, sides: Sequence[Any], out: Sequence[Any]) -> fx.Node:
+    """The layer's new form, at the graph's insertion point. `out` has the sides of its result."""
+    graph, (height, width) = layer.graph, sides
     top, left = layer.per_axis("padding")
     # The blocks that the kernel, grown to an even size, passes over.
-    rows, columns = (
-        int(size) + (kernel - 1) // 2
-        for size, kernel in zip(layer.node.meta["val"].shape[2:], layer.kernel, strict=True)
-    )
-    spare = CHANNELS - int(channels)
-    padding = [left, 2 * columns - int(width) - left, top, 2 * rows - int(height) - top, 0, spare]
-    batch = sizes(graph, layer.input)[0]
+    rows, columns = (size + (kernel - 1) // 2 for size, kernel in zip(out, layer.kernel, strict=True))
+    spare = CHANNELS - layer.weight.shape[1]
+    padding = [left, 2 * columns - width - left, top, 2 * rows - height - top, 0, spare]
     blocks = layer.input
     for op, argument in (
         (aten.constant_pad_nd.default, padding),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from itertools import accumulate
 from typing import Any
@@ -24,9 +25,13 @@ from porosx.engines.triton.patterns import (
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of
 from porosx.engines.triton.spellings import respell
+from porosx.engines.triton.symbolic import VariesError, varies
 from porosx.engines.triton.view_rewrites import rewrite_views
 from porosx.ir.quantization import LINEAR, rounding_of
 from porosx.passes.editing import PERMUTES, aten, permutation, repeat_on, replace, source
+from porosx.passes.layers import Layer
+from porosx.passes.memory import Memory
+from porosx.passes.space_to_depth import is_heavy_stem, on_blocks
 
 _CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
@@ -35,6 +40,8 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 def rewrite(graph: fx.GraphModule) -> None:
     respell(graph)
     rewrite_views(graph)
+    if "sizes" in graph.meta:
+        _stems_on_blocks(graph)
     for node in list(ir.calls(graph)):
         name = ir.op_name(node)
         if name in ("aten::addmm", "aten::mm", "aten::matmul") and is_float(node):
@@ -57,6 +64,17 @@ def rewrite(graph: fx.GraphModule) -> None:
         graph.graph.eliminate_dead_code()
         for node in [one for one in ir.calls(graph) if one.target in LINEARS]:
             rule(graph, node)
+
+
+def _stems_on_blocks(graph: fx.GraphModule) -> None:
+    """`space_to_depth` for sides that vary, which that pass leaves. Here their formulas cost no op."""
+    memory = Memory(graph)
+    for node in list(ir.calls(graph)):
+        if (layer := Layer.of(node, memory)) and is_float(node) and is_heavy_stem(layer):
+            batch, _, *sides = fake(layer.input).shape
+            if varies(*sides):
+                with graph.graph.inserting_before(node), contextlib.suppress(VariesError):
+                    replace(node, on_blocks(layer, batch, sides, fake(node).shape[2:]))
 
 
 def _cast_integers(graph: fx.GraphModule, node: fx.Node) -> None:

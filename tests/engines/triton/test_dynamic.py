@@ -106,6 +106,7 @@ IMAGES = {
         lambda x: F.pad(x, [1, 2, 0, 1]).roll((3, -1), (2, 3)).flip(2)[..., 1::2].relu(),
         [],
     ),
+    "unpadded": (lambda x, w: F.conv2d(x, w).relu(), [(16, 8, 2, 3)]),
     "tokens": (lambda x, w: F.linear(x.flatten(2).mT, w)[:, -1], [(16, 8)]),
     "stacked": (lambda x, w: torch.cat([F.conv2d(x, w), x.tanh()], 2), [(8, 8, 1, 1)]),
 }
@@ -119,6 +120,17 @@ def test_images_of_any_size(device, name):
     channels = 8 if name in IMAGES else PROGRAMS[name][1][0][1]
     _, plan, _ = check(device, function, [("n", channels, "h", "w")], constants, **SIDES, target=HOPPER)
     assert not plan.unfused
+
+
+@pytest.mark.parametrize("channels, taps, padding", [(3, 7, 3), (3, 3, 0), (1, 4, 1), (4, 5, 1)])
+def test_a_heavy_stem_reads_blocks_of_any_image(device, channels, taps, padding):
+    def stem(x, weight, bias):
+        return F.conv2d(x, weight, bias, 2, padding).relu()
+
+    constants = [(64, channels, taps, taps), (64,)]
+    names, plan, _ = check(device, stem, [("n", channels, "h", "w")], constants, **SIDES, target=HOPPER)
+    assert names[:2] == ["LayoutTransform", "Gemm"] and not plan.unfused
+    assert (64, 16 * ((taps + 1) // 2) ** 2) in [one.shape for one in plan.constants]
 
 
 def ids(n, t):

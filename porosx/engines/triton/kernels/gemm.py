@@ -18,7 +18,7 @@ from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.implicit_gemm import implicit_gemm
 from porosx.engines.triton.kernels.pointwise import copy, dense, pitched, pointwise
 from porosx.engines.triton.recorder import Recorder, empty
-from porosx.engines.triton.symbolic import varies
+from porosx.engines.triton.symbolic import always, varies
 
 FEW_CHANNELS = 4
 """With up to this many channels, an image is read in place, in whatever layout and type."""
@@ -103,9 +103,9 @@ class Gemm(FusedOp):
         """Whether a row of taps is one run of memory, which loads faster than its few channels do."""
         assert self.window is not None
         taps, stride, padding, dilation, out = (axes[-1] for axes in self.window)
-        if varies(*x.shape[1:]) or self.groups > 1 or x.ndim != 4 or not FEW_CHANNELS < x.shape[-1] <= 16:
+        if self.groups > 1 or x.ndim != 4 or not FEW_CHANNELS < x.shape[-1] <= 16:
             return False
-        plain = (stride, padding, dilation, out) == (1, 0, 1, x.shape[2] - taps + 1)
+        plain = (stride, padding, dilation) == (1, 0, 1) and always(out == x.shape[2] - taps + 1)
         return plain and taps > 1 and x.stride()[-2:] == (x.shape[-1], 1)
 
     def _by_rows_of_taps(self, recorder: Recorder, x: torch.Tensor, views: list[torch.Tensor]) -> None:
