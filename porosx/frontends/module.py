@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import gc
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -128,6 +129,7 @@ class PorosModule(nn.Module):
                     # Only the optimum is called often enough to get a CUDA graph to itself.
                     made = made_up(call, signature, binder, device, self._dry_run)
                     warm_up(compiled, self._served, [made], 1 if rung else _WARM_UP_CALLS)
+        gc.collect()  # Compiling has put a full collection off, and it would stall a request.
 
     def _dry_run(self, call: Call) -> Any:
         """A call outside any CUDA graph, so that the ops that PyTorch runs can be watched."""

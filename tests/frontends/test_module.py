@@ -1,4 +1,5 @@
 import copy
+import gc
 import warnings
 
 import pytest
@@ -107,6 +108,13 @@ def test_warmup_alone_climbs_the_range_within_its_conditions(device):
     shapes = [call.args[0].opt_shape for call in ladder(module._compiled.signatures[0], 2)]
     assert (shapes[0], shapes[1], shapes[-1]) == ((2, 12), (1, 8), (6, 64))
     assert len(shapes) >= 10 and not any(columns % 4 for _, columns in shapes)
+
+
+def test_warmup_alone_leaves_no_full_collection_for_a_request(device):
+    module = compiled(Scaled().to(device).eval(), torch.randn(2, 4, device=device))
+    before = gc.get_stats()[-1]["collections"]
+    module.warmup()
+    assert gc.get_stats()[-1]["collections"] > before
 
 
 def test_warmup_of_a_graph_restores_its_state_without_a_snapshot_of_the_model(device, monkeypatch):

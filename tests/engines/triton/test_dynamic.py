@@ -16,7 +16,8 @@ from tests.support.small import assert_near
 pytest.importorskip("triton")
 
 from porosx.engines.triton import growing
-from porosx.engines.triton.kernels import tiles
+from porosx.engines.triton.kernels import gemm, tiles
+from porosx.engines.triton.recorder import Recorder
 from tests.engines.triton.harness import AMPERE, HOPPER, planned
 from tests.engines.triton.test_fusion import OPS
 
@@ -131,6 +132,25 @@ def test_a_heavy_stem_reads_blocks_of_any_image(device, channels, taps, padding)
     names, plan, _ = check(device, stem, [("n", channels, "h", "w")], constants, **SIDES, target=HOPPER)
     assert names[:2] == ["LayoutTransform", "Gemm"] and not plan.unfused
     assert (64, 16 * ((taps + 1) // 2) ** 2) in [one.shape for one in plan.constants]
+
+
+def test_split_k_serves_any_image_while_its_sums_have_room(device, monkeypatch):
+    def residual(x, weight, bias):
+        x = F.conv2d(x, weight, padding=1)
+        return (F.conv2d(x, weight, bias, padding=1) + x).relu()
+
+    def splits():
+        constants = [(32, 32, 3, 3), (32,)]
+        _, plan, _ = check(device, residual, [("n", 32, "h", "w")], constants, **SIDES, target=HOPPER)
+        return any(list(getattr(one, "shape", ()))[1:] == [3, 32] for step in plan.steps for one in step.args)
+
+    split = tiles.SplitK(tiles._SPLIT_TILES[1], 3)
+    monkeypatch.setattr(gemm, "_LIBRARY_FROM", 0)
+    monkeypatch.setattr(Recorder, "_fastest", lambda self, problem, offered, run: offered[-1])
+    monkeypatch.setattr(tiles, "with_split_k", lambda others, *problem: [*others[:1], split])
+    assert splits()
+    monkeypatch.setattr(gemm, "_MAX_SUMS", 3 * 14 * 14 * 32 * 2)
+    assert not splits()
 
 
 def ids(n, t):

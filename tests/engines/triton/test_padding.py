@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
+from porosx.engines.triton.kernels import gemm, tiles
+from porosx.engines.triton.recorder import Recorder
 from tests.engines.triton.harness import HOPPER
 from tests.engines.triton.test_dynamic import check, mask
 
@@ -54,6 +56,16 @@ def test_packing_changes_no_result(device, name):
         device, function, [("n", "t", 16), mask], CONSTANTS, **sizes, target=HOPPER, tolerance=3e-3
     )
     assert ("Starts" in names) == (name in PACKED) and not plan.unfused
+
+
+def test_split_k_adds_up_the_packed_rows(device, monkeypatch):
+    monkeypatch.setattr(gemm, "_LIBRARY_FROM", 0)
+    monkeypatch.setattr(Recorder, "_fastest", lambda self, problem, offered, run: offered[-1])
+    split = tiles.SplitK(tiles._SPLIT_TILES[1], 2)
+    monkeypatch.setattr(tiles, "with_split_k", lambda others, *problem: [*others[:1], split])
+    names, plan, _ = check(device, mean_pooled, [("n", "t", 16), mask], CONSTANTS, **TOKENS, tolerance=3e-3)
+    assert "Starts" in names
+    assert any(list(getattr(one, "shape", ()))[1:] == [2, 48] for step in plan.steps for one in step.args)
 
 
 def test_the_padding_is_never_read(device):

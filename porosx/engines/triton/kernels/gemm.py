@@ -18,7 +18,7 @@ from porosx.engines.triton.kernels.epilogue import Epilogue
 from porosx.engines.triton.kernels.implicit_gemm import implicit_gemm
 from porosx.engines.triton.kernels.pointwise import copy, dense, pitched, pointwise
 from porosx.engines.triton.recorder import Recorder, empty
-from porosx.engines.triton.symbolic import always, varies
+from porosx.engines.triton.symbolic import always, largest, varies
 
 FEW_CHANNELS = 4
 """With up to this many channels, an image is read in place, in whatever layout and type."""
@@ -26,6 +26,8 @@ _MIN_GROUP_N = 32
 _LIBRARY = ()
 _LIBRARY_FROM = 2**29
 """Multiply-adds. Below, a library's kernel and an epilogue of its own take longer than one of ours."""
+_MAX_SUMS = 2**24
+"""Of split-K over a range of shapes, whose buffer must fit the largest."""
 
 
 def _merge_groups(weight: torch.Tensor, groups: int) -> tuple[torch.Tensor, int]:
@@ -164,9 +166,9 @@ class Gemm(FusedOp):
             return None
 
         narrow = x.dtype == weight.dtype != torch.float32
-        plain = gate is None and self.groups == 1 and narrow and vec_in == self._per_load and tma.can_map(x)
+        plain = gate is None and self.groups == 1 and narrow and vec_in == self._per_load
         itemsize = (x if self.weight_dtype else weight).itemsize
-        mapped = plain and target.is_hopper
+        mapped = plain and target.is_hopper and tma.can_map(x)
 
         def candidates() -> list[Tile | tiles.SplitK]:
             size = (recorder.expected(parts), recorder.expected(rows), group_n, depth)
@@ -177,11 +179,14 @@ class Gemm(FusedOp):
                 found = tiles.with_tma_convolutions(
                     found, size[1], filters, channels, depth, self._fold(x), target, itemsize
                 )
-            if not plain or vec_out < 8 or varies(rows) or rows * filters * depth < _LIBRARY_FROM:
+            if not plain or vec_out < 8 or size[1] * filters * depth < _LIBRARY_FROM:
                 return [*found]
-            split = tiles.with_split_k(found, rows, filters, depth, target, itemsize, by_patches)
+            split = tiles.with_split_k(found, size[1], filters, depth, target, itemsize, by_patches)
+            if varies(rows):  # The second kernel can be timed only if its offsets need no sizes.
+                room = all(one.is_contiguous() for one in views) * _MAX_SUMS // (largest(rows) * filters)
+                return [one for one in split if not isinstance(one, tiles.SplitK) or one.splits <= room]
             usual = not self.weight_dtype and (window is None or window.is_symmetric(x.shape[1:-1]))
-            return [*split, _LIBRARY] if usual else split
+            return [*split, _LIBRARY] if usual and tma.can_map(x) else split
 
         geometry = window and window._replace(padding=())
         cost = (self.epilogue.cost(views), self.epilogue.dtype, x.dtype, weight.dtype)
