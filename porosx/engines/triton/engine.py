@@ -103,19 +103,28 @@ class TritonEngine(Engine):
         return self._build(segment, _without_constants(plan))
 
     def _build(self, segment: fx.GraphModule, old: Plan | None) -> bytes:
-        from porosx.engines.triton import fusion, tuning  # These import Triton, which loading does not need.
+        from porosx.engines.triton import tuning  # It imports Triton, which loading does not need.
 
         with torch.no_grad(), torch.cuda.device(self.device):
-            fused = fusion.fuse(segment)
-            fused.meta["untimed"] = fused.meta.get("untimed") or not self.times_kernels
+            fused = self._fused(segment)
             plan = tuning.build(fused, Target.of(self.device), self.device, None, old, self._exhaustive)
             return plan.to_bytes(() if self.standalone_plans else ir.constants(segment))
 
+    def _fused(self, segment: fx.GraphModule) -> fx.GraphModule:
+        from porosx.engines.triton import fusion
+
+        fused = fusion.fuse(segment)
+        fused.meta["untimed"] = fused.meta.get("untimed") or not self.times_kernels
+        fused.meta["copies nothing"] = not self.standalone_plans  # That would cost C++ host time.
+        if self.options.autotune and (sizes := fused.meta.get("sizes")):
+            sizes.scales = (*sizes.scales, 2, 1 / 2)
+        return fused
+
     def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
-        from porosx.engines.triton import fusion, refit
+        from porosx.engines.triton import refit
 
         with torch.no_grad(), torch.cuda.device(self.device):
-            return refit.refit(fusion.fuse(new), _without_constants(plan), self.device).to_bytes()
+            return refit.refit(self._fused(new), _without_constants(plan), self.device).to_bytes()
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
         return self.load_with(plan, ())

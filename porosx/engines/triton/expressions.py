@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.engines.triton.kernels.integers import NO_FRACTION
 from porosx.engines.triton.kernels.pointwise import MAX_ROW_LENGTH
 from porosx.engines.triton.patterns import (
     COMPARISONS,
@@ -28,8 +29,6 @@ from porosx.passes.editing import aten, source
 _MAX_STRIDED_LENGTH = 1024
 """Of a reduction over another axis than the last, which holds several rows at once."""
 _COMPARISONS = {f"aten::{name}": sign for name, sign in COMPARISONS.items()}
-_NO_FRACTION = 3 * 2**22
-"""A float32 near it is a whole number, so adding it rounds, with ties to even."""
 
 
 class Expression(NamedTuple):
@@ -224,16 +223,14 @@ class Quantize:
     def __call__(self, x: Any, step: Any) -> Expression:
         if self.dtype != torch.int8:
             return _op("{}.to(tl.float8e4nv).to(tl.float32)")(self._steps(x, step))
-        return _sub(_add(self._steps(x, step), _NO_FRACTION), _NO_FRACTION - self.shift)
+        return _sub(_add(self._steps(x, step), NO_FRACTION), NO_FRACTION - self.shift)
 
     def stored(self, x: Any, step: Any) -> Expression:
         """The same once it is cast to `dtype`, without a GPU's slow conversions."""
         if self.dtype != torch.int8:
             return self._steps(x, step)
-        odd = self.shift % 2  # Added before rounding, it would move the ties.
-        zero = _NO_FRACTION + self.shift - odd
-        whole = _within(_add(_mul(x, _div(1, step)), zero), zero + self.low, zero + self.high)
-        return _op(f"{{}}.to(tl.int32, bitcast=True) + {odd}")(whole)
+        settings = f'{self.low}, {self.high}, {self.shift}, hopper and stage != "transpose"'
+        return _op(f"to_int8({{}}, {settings})")(_mul(x, _div(1, step)))
 
     def _steps(self, x: Any, step: Any) -> Expression:
         return _within(_mul(x, _div(1, step)), self.low, self.high)

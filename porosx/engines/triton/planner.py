@@ -70,16 +70,16 @@ def record(graph: fx.GraphModule, recorder: Recorder) -> Schedule:
     with enable_python_dispatcher():  # Only there can meta tensors have symbolic sizes.
         with _CachedResults():
             schedule, _ = _record(graph, recorder)
-        schedule.addressed = _addressed(schedule, recorder.work)
+        schedule.addressed = _addressed(schedule, recorder.work, bool(graph.meta.get("copies nothing")))
         read_sizes_from_table(recorder, recorder.sizes, schedule.addressed)
     schedule.streams, schedule.waits = [0] * len(recorder.work), [[] for _ in recorder.work]
     return schedule
 
 
-def _addressed(schedule: Schedule, work: Sequence[Work]) -> list[int]:
-    """A plan that updates an input copies none, but for what TMA reads, whose address is in a descriptor."""
+def _addressed(schedule: Schedule, work: Sequence[Work], asked: bool) -> list[int]:
+    """If asked, or if it updates an input, a plan copies only what TMA addresses, through a descriptor."""
     inputs, outputs = (list(map(storage, some)) for some in (schedule.inputs, schedule.outputs))
-    if set(inputs).isdisjoint(outputs):
+    if set(inputs).isdisjoint(outputs) and not asked:
         return []
     used = {storage(tensor) for one in work for tensor in tensors_of(one)}
     launches = (one for one in work if isinstance(one, Launch))
@@ -93,6 +93,7 @@ def _record(graph: fx.GraphModule, recorder: Recorder) -> tuple[Schedule, dict[f
     values |= {node: recorder.constant(ir.attribute(node)) for node in graph.graph.find_nodes(op="get_attr")}
     destinations, steps = Destinations(graph), dict[fx.Node, range]()
     addressable = functools.partial(_addressable, recorder, {})
+    outputs, returned = set(ir.outputs(graph)), dict[fx.Node, torch.Tensor]()
     for node in ir.calls(graph):
         start = len(recorder.work)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -106,18 +107,22 @@ def _record(graph: fx.GraphModule, recorder: Recorder) -> tuple[Schedule, dict[f
             pairs = zip(values[node].shape, node.meta["val"].shape, strict=True)
             if not all(always(found == captured) for found, captured in pairs):
                 raise VariesError(f"the shape of {node.name} has no one formula over the range")
+            if node in outputs and not _is_whole(value := values[node]):  # Its buffer is then free sooner.
+                returned[node] = copy(recorder, addressable(value), empty(value.shape, value.dtype))
     taken = {*map(storage, schedule.inputs), *recorder.constants}
     for node in ir.outputs(graph):
-        result = values[node]
-        whole = (
-            result.is_contiguous() and result.numel() * result.itemsize == result.untyped_storage().nbytes()
-        )
-        shared = storage(result) in taken and not isinstance(node.target, Update)
-        if shared or not whole or result.is_conj() or result.is_neg():
+        result = returned.get(node, values[node])
+        if (storage(result) in taken and not isinstance(node.target, Update)) or not _is_whole(result):
             result = copy(recorder, addressable(result), empty(result.shape, result.dtype))
         schedule.outputs.append(result)
         taken.add(storage(result))
     return schedule, steps
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    """Whether its buffer's bytes are its values in order."""
+    plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return plain and tensor.numel() * tensor.itemsize == tensor.untyped_storage().nbytes()
 
 
 def _addressable(recorder: Recorder, spans: dict[Hashable, int], tensor: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,7 @@ from porosx.engines.triton.patterns import (
     has_few_rows,
     is_constant_or_none,
     is_float,
+    is_layout_op,
     only_user,
 )
 from porosx.engines.triton.pointwise_fusion import epilogue_of
@@ -236,7 +237,7 @@ def merge_parallel_linears(graph: fx.GraphModule) -> None:
     for node in list(graph.graph.nodes):
         kinds: dict[Any, list[fx.Node]] = {}
         for user in node.users:
-            if _is_bare_linear(user) and user.args[0] is node:
+            if _is_bare_linear(user) and user.args[0] is node and not _is_only_returned(user):
                 kinds.setdefault(rounding_of(user) if user.target is LINEAR else (), []).append(user)
         for rounding, layers in kinds.items():
             if len(layers) > 1:
@@ -262,6 +263,12 @@ def _merge(graph: fx.GraphModule, layers: list[fx.Node], rounding: tuple[Any, ..
             layer.replace_all_uses_with(ir.add_call(graph, aten.slice.Tensor, merged, -1, end - width, end))
     for layer in layers:
         graph.graph.erase_node(layer)
+
+
+def _is_only_returned(node: fx.Node) -> bool:
+    """Such a result needs a buffer of its own, so merging its layer would hold it twice."""
+    moves = (user for user in node.users if user.op != "output")
+    return all(is_layout_op(user) and _is_only_returned(user) for user in moves)
 
 
 def _is_bare_linear(node: fx.Node) -> bool:

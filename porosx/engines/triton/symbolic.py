@@ -62,6 +62,8 @@ class RangeEnv(ShapeEnv):
         """Of a step over a cache, whose kernels are chosen by this alone: a symbol, or a product of some."""
         self.usual_rows: Sequence[int] = (1, 2)
         """The numbers of them that kernels are chosen for."""
+        self.scales: Sequence[float] = (1, 4, 1 / 4, 16, 1 / 16)
+        """Of any other graph's tuning points: their volumes over the optimum's."""
         self.bounds: dict[sympy.Symbol, sympy.Expr] = {}
         """The host takes a size that only the GPU knows to be its bound."""
         self.ratios = torch.tensor([[0, 1]] * MAX_TERMS, dtype=torch.int32, device="cpu")
@@ -118,7 +120,7 @@ class RangeEnv(ShapeEnv):
         return {symbol: span for symbol, span in self.ranges.items() if symbol not in self.bounds}
 
     def tuning_points(self) -> list[Point]:
-        """The optimum, and shapes with a sixteenth to sixteen times its volume where the range has them."""
+        """The optimum, and the shapes of the other `scales` where the range has them."""
         if self.rows is not None:
             *others, longest = sorted(self.measured, key=lambda name: self.ranges[name].max)
             usual = {name: one.min if name in others else one.opt for name, one in self.given.items()}
@@ -126,12 +128,12 @@ class RangeEnv(ShapeEnv):
             counts = dict.fromkeys(min(max(low, rows), high) for rows in self.usual_rows)
             return [self._half_padded(usual | {longest: count}) for count in counts]
         points: list[Point] = []
-        for scale in (1, 4, 1 / 4, 16, 1 / 16):
+        for scale in self.scales:
             growth = scale ** (1 / len(self.given))
             point = {
                 name: min(max(round(one.opt * growth), one.min), one.max) for name, one in self.given.items()
             }
-            if all(not 0.5 < self.volume(point) / self.volume(old) < 2 for old in points):
+            if all(not 0.6 < self.volume(point) / self.volume(old) < 1.6 for old in points):
                 points.append(self._half_padded(point))
         return points
 

@@ -64,10 +64,11 @@ class Launcher:
         return functools.partial(self.launch, steps, grids)
 
 
-def planned(graph, device, target=AMPERE, donated=(), growing=False):
+def planned(graph, device, target=AMPERE, donated=(), growing=False, copies=True):
     """The names of the fused graph's ops, its plan after a round trip through bytes, and a session."""
     device = torch.empty(0, device=device).device
     fused = fusion.fuse(graph)
+    fused.meta["copies nothing"] = not copies
     names = [
         ir.op_name(n) if isinstance(n.target, ir.OpOverload) else type(n.target).__name__
         for n in ir.calls(fused)

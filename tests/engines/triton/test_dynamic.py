@@ -244,6 +244,20 @@ def test_an_arena_may_grow_with_the_shapes(device, monkeypatch):
     assert len(sizes) == 2 and sizes[0].arena_bytes < sizes[1].arena_bytes < plan.arena_bytes / 50
 
 
+def test_results_that_are_only_returned_are_held_once(device):
+    def cached(x, *weights):
+        return tuple(F.linear(x, one).unflatten(2, (2, 8)).transpose(1, 2) for one in weights)
+
+    x = torch.randn(2, 9, 16).to(device, torch.half)
+    weights = [torch.randn(16, 16).to(x) for _ in range(6)]
+    graph = graph_of(cached, x, constants=weights, ranges={0: {0: (1, 4), 1: (1, 256)}})
+    _, plan, session = planned(graph, device, HOPPER, growing=True, copies=False)
+    assert plan.arena_bytes <= 2 * (4 * 256 * 16 * 2)
+    for given in (x, x[:1, 2:]):
+        for got, expected in zip(session([given]), cached(given, *weights), strict=True):
+            assert_near(got, expected, 2e-3)
+
+
 def test_a_size_is_found_from_axes_that_are_formulas_of_it(device):
     def halves(x):
         return x[..., ::2] + 1, x[..., ::3] + 2

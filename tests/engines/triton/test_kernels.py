@@ -134,6 +134,21 @@ def test_split_k_across_programs(device, tile, monkeypatch):
         assert any(list(getattr(one, "shape", ()))[1:2] == [3] for step in plan.steps for one in step.args)
 
 
+def test_a_gather_reads_its_table_once_for_four_parts_of_a_batch(device, monkeypatch):
+    offers = []
+    monkeypatch.setattr(
+        Recorder, "_fastest", lambda self, _, offered, run: offers.append(offered) or offered[-1]
+    )
+    check(
+        device,
+        lambda x, y: F.pad(x, [1, 0, 2, 1]).flip(3) + y,
+        [(8, 3, 10, 20), (8, 3, 13, 21)],
+        [],
+        "LayoutTransform",
+    )
+    assert [(512, 1), (512, 4)] in offers
+
+
 def test_split_k_is_offered_only_to_a_deep_layer_of_few_tiles():
     def offered(*size):
         found = tiles.for_gemm(1, *size, H100, 2, False)

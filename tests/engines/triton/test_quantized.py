@@ -193,7 +193,7 @@ def test_rounding_joins_the_kernels_before_it_for_any_shape(device):
     def block(x, *held):
         normal = F.layer_norm(x, [32])
         both = [LINEAR(normal, *held, *signed).view(*x.shape[:2], 4, 8) for _ in range(2)]
-        return LINEAR(F.gelu(LINEAR(normal, *held, *signed)), *held, *signed) + x, *both
+        return LINEAR(F.gelu(LINEAR(normal, *held, *signed)), *held, *signed) + x, torch.cat(both, 3)
 
     ranges = {"n": (1, 4), "t": (1, 40)}
     names, plan, _ = check(

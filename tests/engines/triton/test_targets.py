@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from porosx.ir.quantization import CONV, LINEAR, Rounding
+from porosx.ir.quantization import CONV, FAKE_QUANTIZE, LINEAR, Rounding
 from tests.engines.triton.programs import PROGRAMS
 from tests.support.graphs import graph_of
 
@@ -36,6 +36,7 @@ LARGE = [
 
 def in_8_bits(format, x, *held):
     rounding = Rounding(format, "static", 0.1, 128)
+    x = F.max_pool2d(FAKE_QUANTIZE(x, *rounding), 3, 1, 1)
     y = CONV(x, *held[:3], *rounding, [1, 1], [1, 1], [1, 1], 1).permute(0, 2, 3, 1)
     return LINEAR(y, *held[3:], *rounding)
 

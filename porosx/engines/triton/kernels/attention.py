@@ -82,7 +82,7 @@ def _attention(
     """`kv_group` query heads share each head of keys and values. `spans` has each tile's keys, if not all.
 
     With `padding` the mask is one row of at most so many booleans, whose closed ends are skipped.
-    With `row_spans` closed tiles are skipped, and the mask is not read for open ones.
+    With `row_spans` closed tiles are skipped, and open ones have a second loop, which reads no mask.
     With `starts` all but the mask are packed, and each sequence has its own length.
     """
     log2_e: tl.constexpr = 1.4426950408889634
@@ -128,38 +128,46 @@ def _attention(
         firsts = tl.load(own)
         key_start = tl.maximum(tl.min(firsts), 0) // tile_k * tile_k  # While tiles are timed they are noise.
         key_end = tl.minimum(key_end, tl.max(tl.load(own + 1)))
-        open_start, open_end = tl.max(firsts), tl.min(tl.load(own + 2))
-    for k0 in range(key_start, key_end, tile_k):
-        key = k0 + tl.arange(0, tile_k)
-        present = (key[:, None] < keys) & (d < size)
-        scores = tl.dot(query, tl.load(k + key[:, None] * multiple(k_row, 8), present, 0.0).T) * (
-            scale * log2_e
-        )
-        if row_spans is not None:
-            if (k0 < open_start) | (k0 + tile_k > open_end):
-                place = batch * mask_batch + row * mask_row + key[None, :] * mask_column
-                seen = tl.load(mask + place, (row < queries) & (key[None, :] < keys), 0)
-                scores = tl.where(seen != 0, scores, -float("inf"))
-        elif mask is not None:
-            offset = multiple(pair // mask_heads * mask_batch + pair % mask_heads * mask_head, mask_vec)
-            offset += row * mask_row + key[None, :] * mask_column
-            given = tl.load(mask + offset, (row < queries) & (key[None, :] < keys), 0)
-            if mask.dtype.element_ty.is_floating():
-                bias = given.to(tl.float32)
-                # The least finite bias must stay finite when it is scaled.
-                scores += tl.where((bias < -1e38) & (bias > -float("inf")), -1e38, bias) * log2_e
-            else:
-                scores = tl.where(given != 0, scores, -float("inf"))
-        if causal:
-            scores = tl.where(key[None, :] <= row, scores, -float("inf"))
-        if ragged:
-            scores = tl.where(key[None, :] < keys, scores, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        safe_max = tl.where(new_max == -float("inf"), 0.0, new_max)
-        probs, rescale = tl.exp2(scores - safe_max[:, None]), tl.exp2(row_max - safe_max)
-        values = tl.load(v + key[:, None] * multiple(v_row, 8), present, 0.0)
-        acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None])
-        row_sum, row_max = row_sum * rescale + tl.sum(probs, 1), new_max
+        open_start = tl.maximum(tl.cdiv(tl.max(firsts), tile_k) * tile_k, key_start)
+        open_keys = tl.maximum(tl.minimum(tl.min(tl.load(own + 2)), key_end) - open_start, 0)
+        open_keys = open_keys // tile_k * tile_k
+        key_end -= open_keys
+    for all_open in tl.static_range(1 if row_spans is None else 2):
+        if all_open:
+            key_start, key_end = open_start, open_start + open_keys
+        for k0 in range(key_start, key_end, tile_k):
+            key = k0 + tl.arange(0, tile_k)
+            if row_spans is not None and not all_open:
+                key += tl.where(k0 < open_start, 0, open_keys)
+            present = d < size if all_open else (key[:, None] < keys) & (d < size)
+            scores = tl.dot(query, tl.load(k + key[:, None] * multiple(k_row, 8), present, 0.0).T) * (
+                scale * log2_e
+            )
+            if row_spans is not None:
+                if not all_open:
+                    place = batch * mask_batch + row * mask_row + key[None, :] * mask_column
+                    seen = tl.load(mask + place, (row < queries) & (key[None, :] < keys), 0)
+                    scores = tl.where(seen != 0, scores, -float("inf"))
+            elif mask is not None:
+                offset = multiple(pair // mask_heads * mask_batch + pair % mask_heads * mask_head, mask_vec)
+                offset += row * mask_row + key[None, :] * mask_column
+                given = tl.load(mask + offset, (row < queries) & (key[None, :] < keys), 0)
+                if mask.dtype.element_ty.is_floating():
+                    bias = given.to(tl.float32)
+                    # The least finite bias must stay finite when it is scaled.
+                    scores += tl.where((bias < -1e38) & (bias > -float("inf")), -1e38, bias) * log2_e
+                else:
+                    scores = tl.where(given != 0, scores, -float("inf"))
+            if causal:
+                scores = tl.where(key[None, :] <= row, scores, -float("inf"))
+            if ragged:
+                scores = tl.where(key[None, :] < keys, scores, -float("inf"))
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            safe_max = tl.where(new_max == -float("inf"), 0.0, new_max)
+            probs, rescale = tl.exp2(scores - safe_max[:, None]), tl.exp2(row_max - safe_max)
+            values = tl.load(v + key[:, None] * multiple(v_row, 8), present, 0.0)
+            acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None])
+            row_sum, row_max = row_sum * rescale + tl.sum(probs, 1), new_max
     acc *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]  # A query that sees no key gets zeros.
     column = head * size + d
     epilogue("store", acc, None, operands, first + row, column, row < queries, d < size, heads * size, hopper)

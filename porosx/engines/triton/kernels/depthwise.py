@@ -23,6 +23,7 @@ from porosx.engines.triton.kernels.common import (
     multiple,
     wait_for_inputs,
 )
+from porosx.engines.triton.kernels.integers import maximum
 from porosx.engines.triton.kernels.pointwise import pitched
 from porosx.engines.triton.recorder import Recorder
 
@@ -112,7 +113,7 @@ def _depthwise(
                     if weight is not None:
                         acc += value.to(tl.float32) * factors[(y - index * stride_y) // dilation_y]
                     else:
-                        acc = tl.maximum(acc, value, tl.PropagateNan.ALL)
+                        acc = maximum(acc, value, hopper)
                 updated += (acc,)
             accs = updated
     for index in tl.static_range(tile_h):

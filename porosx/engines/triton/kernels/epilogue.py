@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
 from porosx.engines.triton.kernels.activations import activate
 from porosx.engines.triton.kernels.generated import jit, size_loads
+from porosx.engines.triton.kernels.integers import beside, to_int8
 from porosx.engines.triton.symbolic import Int, source_of
 
 _TEMPLATE = """
@@ -26,29 +25,20 @@ def {{name}}(stage: tl.constexpr, acc, early, operands, row, column, row_ok, col
     else:
         inside = row_ok & column_ok
         {lines}
-        if stage == "store":
+        if stage != "compute":
             tl.store(operands[0] + ({offset}), value.to(operands[0].dtype.element_ty), {mask})
         return value
 """
 _COSTLY = ("silu", "gelu", "sigmoid", "tanh", "exp", "erf")
 
 
-@triton.jit
-def beside(integers: tl.tensor, acc: tl.tensor, hopper: tl.constexpr) -> tl.tensor:
-    """As float32. An op that takes `acc` too has Triton move them to its layout as bytes, not as floats."""
-    if hopper:
-        operands = [integers.to(tl.int32), acc]
-        return tl.inline_asm_elementwise("cvt.rn.f32.s32 $0, $1;", "=f,r,f", operands, tl.float32, True, 1)
-    else:
-        return integers.to(tl.float32)
-
-
 class Epilogue(NamedTuple):
     """A program over `x0`, a kernel's float32 result, and the further operands `x1`, `x2` and so on.
 
     A kernel calls the function of `_TEMPLATE`, with the indices of its tile and their masks.
-    The stage "store" does it all, and "compute" leaves the storing to the kernel. "load" only returns the
-    operands, to be passed later as `early`, so that a kernel can hide their latency.
+    The stage "store" does it all, as does "transpose" for a tile whose threads hold neighbouring rows.
+    "compute" leaves the storing to the kernel. "load" only returns the operands, to be passed later as
+    `early`, so that a kernel can hide their latency.
     """
 
     dtype: torch.dtype
@@ -113,9 +103,8 @@ class Epilogue(NamedTuple):
             "mask": mask,
         }
         sizes = "\n    ".join(size_loads(" ".join(fields.values()), f"operands[{len(tensors)}]"))
-        return list(tensors), jit(
-            "epilogue", _TEMPLATE.format(sizes=sizes, **fields), activate=activate, beside=beside
-        )
+        source = _TEMPLATE.format(sizes=sizes, **fields)
+        return list(tensors), jit("epilogue", source, activate=activate, beside=beside, to_int8=to_int8)
 
 
 def _whole(offset: str) -> str:

@@ -173,7 +173,7 @@ class Gemm(FusedOp):
         def candidates() -> list[Tile | tiles.SplitK]:
             size = (recorder.expected(parts), recorder.expected(rows), group_n, depth)
             found = tiles.for_gemm(*size, target, itemsize, by_tma := mapped and x.ndim == 2 and vec_out == 8)
-            if by_tma and self.epilogue.cost(views)[0]:
+            if by_tma and (itemsize == 1 or self.epilogue.cost(views)[0]):
                 found = tiles.with_early_loads(found, size[1], filters, depth, itemsize)
             if by_patches := bool(mapped and window and x.ndim > 2 and set(window.stride) == {1}):
                 found = tiles.with_tma_convolutions(

@@ -36,15 +36,20 @@ from porosx.ir import aliasing
 def _gather(
     x: Pointer, table: Pointer, operands: Blocks, epilogue: tl.constexpr,
     vectors: Size, period: Size, step: Size,
-    vec: tl.constexpr, tile: tl.constexpr, hopper: tl.constexpr,
+    vec: tl.constexpr, tile: tl.constexpr, parts: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program has a tile in each of the `parts` of so many `vectors`, and reads the table once for all."""
     vector, within = tl.program_id(0) * tile + tl.arange(0, tile)[:, None], tl.arange(0, vec)[None, :]
     start = tl.load(table + vector % period)
     offset = start * vec + vector // period * multiple(step, vec) + within
     wait_for_inputs(hopper)
-    value = tl.load(x + offset, (vector < vectors) & (start >= 0), 0.0).to(tl.float32)
-    index, real = vector * vec + within, vector < vectors
-    epilogue("store", value, None, operands, vector, index, real, real, 0, hopper)
+    real, apart = vector < vectors, vectors // period * multiple(step, vec)
+    values: Blocks = ()
+    for part in tl.static_range(parts):
+        values += (tl.load(x + (offset + part * apart), real & (start >= 0), 0.0),)
+    for part in tl.static_range(parts):
+        index = (vector + part * vectors) * vec + within
+        epilogue("store", values[part].to(tl.float32), None, operands, vector, index, real, real, 0, hopper)
 
 
 class _GatherTable(NamedTuple):
@@ -135,13 +140,16 @@ class LayoutTransform(FusedOp):
     ) -> torch.Tensor:
         count = tensors[0].numel()
         views, starts = [one.permute(order) for one in tensors], recorder.constant(table.starts)
-        sizes = (count // table.vec, len(starts), table.step, table.vec)
+        vectors, vec = count // table.vec, table.vec
 
-        def run(tile: int) -> None:
-            bound = self.epilogue.bind(views, len(order), recorder.tuning)
-            recorder.launch(_gather, math.ceil(count / tile), x, starts, *bound, *sizes, tile // table.vec)
+        def run(choice: tuple[int, int]) -> None:
+            (tile, parts), bound = choice, self.epilogue.bind(views, len(order), recorder.tuning)
+            sizes = (vectors // parts, len(starts), table.step, vec, tile // vec, parts)
+            recorder.launch(_gather, math.ceil(count / parts / tile), x, starts, *bound, *sizes)
 
-        recorder.choose(("gather", sizes[0], table.vec, x.dtype, self.epilogue.cost(views)), [512, 2048], run)
+        # A thread's single elements lie too far apart in a larger tile.
+        larger = (512, 4) if vec == 1 and vectors % (4 * len(starts)) == 0 else (2048, 1)
+        recorder.choose(("gather", vectors, vec, x.dtype, self.epilogue.cost(views)), [(512, 1), larger], run)
         return tensors[0]
 
     def _table(self, x: torch.Tensor, order: list[int], device: torch.device) -> _GatherTable | _Strided:

@@ -106,11 +106,12 @@ def for_gemm(
 
 
 def with_early_loads(others: list[Tile], rows: int, filters: int, depth: int, itemsize: int) -> list[Tile]:
-    """For a layer with a residual. A shallow one waits for memory, which more programs on an SM hide."""
+    """For a layer with a residual, or in 8 bits. A shallow one waits for memory, which small tiles hide."""
     k = min(128 // itemsize, max(32, triton.next_power_of_2(depth)))
     if rows * filters * depth < _SIZABLE or depth > 2 * k:
         return others
-    return [*others[:-1], (128, 64, k, 1, 4, math.ceil(depth / k), TMA_EARLY)]
+    shapes = [(128, 64), (64, 128), (64, 64)] if itemsize == 1 else [(128, 64)]
+    return [*others[: -len(shapes)], *((m, n, k, 1, 4, math.ceil(depth / k), TMA_EARLY) for m, n in shapes)]
 
 
 def with_split_k(

@@ -111,7 +111,8 @@ def _tma_convolution(
     down, across = top + place // tile_w, left + place % tile_w
     m, inside = (plane * height + down) * width + across, (down < height) & (across < width)
     result += tl.load(bias + n, (n < filters) & (part == 0), 0.0)
-    epilogue("store", result, None, operands, m * splits + part, n, inside, n < filters, filters, hopper)
+    stage: tl.constexpr = "transpose" if swapped else "store"
+    epilogue(stage, result, None, operands, m * splits + part, n, inside, n < filters, filters, hopper)
 
 
 def can_map(tensor: torch.Tensor) -> bool:
