@@ -20,7 +20,8 @@ from porosx.errors import CaptureError
 from porosx.ir.aliasing import storage
 from porosx.ir.captured import Trace
 from porosx.ir.fake_evaluator import FakeEvaluator
-from porosx.ir.fake_tensors import fake_of, remembered
+from porosx.ir.fake_tensors import fake_of
+from porosx.ir.result_cache import ResultCache
 from porosx.ir.shape_functions import shape_function
 from porosx.ir.symbols import Point, SymbolicSizes, evaluate
 from porosx.process import isolated_trace, quiet
@@ -239,7 +240,7 @@ def _trace_at(
 def _is_right_at(graph: fx.GraphModule, point: Point) -> bool:
     """Whether, at these sizes, the graph runs and each tensor has the shape that its symbols promise."""
     fakes = FakeEvaluator()
-    known: dict[Any, int | None] = {}
+    results, known = ResultCache(fakes.mode, symbolic=False), dict[Any, int | None]()
 
     def concrete(size: Any) -> int | None:
         if isinstance(size, int):
@@ -254,7 +255,7 @@ def _is_right_at(graph: fx.GraphModule, point: Point) -> bool:
             return node.target(*args, **kwargs)  # type: ignore[operator]
         args, kwargs = fakes.lift(args, kwargs)
         run = functools.partial(fakes.call, node.target, args, kwargs)
-        result = remembered(fakes.mode, node.target, args, kwargs, run)
+        result = results.call(node.target, args, kwargs, run)
         found = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         for promised, tensor in zip(ir.tensors(node), found, strict=True):
             for size, actual in zip(map(concrete, promised.shape), tensor.shape, strict=True):

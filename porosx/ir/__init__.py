@@ -35,7 +35,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from porosx.calls.signature import ShapeRange
-from porosx.ir.fake_tensors import fake_of, remembered
+from porosx.ir.fake_tensors import fake_of
 from porosx.ir.result_cache import ResultCache
 from porosx.process import may_draw, preserved_generators
 from porosx.utils import compat
@@ -205,7 +205,7 @@ def add_call(
 
     cache = graph.meta.get("results")
     compute = functools.partial(cache.call, op, fakes, named, run) if cache else run
-    result = remembered(mode, op, fakes, named, compute)
+    result = ResultCache(mode, symbolic=False).call(op, fakes, named, compute)
     node = graph.graph.call_function(op, args, kwargs)
     node.meta["val"] = result
     if like is not None and origin(like) is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +23,6 @@ _VIEWS = {
     *(aten.permute.default, aten.transpose.int, aten.t.default, aten.unsqueeze.default),
     *(aten.slice.Tensor, aten.select.int),
 }
-_PLAIN = (type(None), int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
-_MOST_REMEMBERED = 1 << 14
 _Storages = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]
 _STORAGES: weakref.WeakKeyDictionary[FakeTensorMode, _Storages] = weakref.WeakKeyDictionary()
 
@@ -101,70 +99,6 @@ class FastFakeMode(FakeTensorMode):
             return None
         numbers = (number for arg in rest for number in (arg if isinstance(arg, list | tuple) else [arg]))
         return TensorMetadata.of(tensor) if all(n is None or type(n) is int for n in numbers) else None
-
-
-class _Result(NamedTuple):
-    metadata: TensorMetadata
-    source: int | None
-    """Which of the op's tensors it shares memory with."""
-    is_source: bool
-    nbytes: int
-
-
-_results: dict[Any, _Result] = {}
-
-
-def remembered(
-    mode: FakeTensorMode, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Callable[[], Any]
-) -> Any:
-    """`run()`, which calls `op` on fakes, unless a call on tensors of the same metadata has shown its result.
-
-    A model repeats its layers, and a refit all of them. A fake mode's own cache is ten times slower.
-    """
-    if getattr(op, "namespace", None) != "aten" or op._schema.is_mutable or _autocasts():
-        return run()
-    tensors: list[torch.Tensor] = []
-
-    def describe(arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
-            return tuple(map(describe, arg))
-        if isinstance(arg, _PLAIN):
-            return repr(arg)
-        if not (metadata := _ordinary(mode, arg)):
-            raise KeyError
-        tensors.append(arg)
-        return metadata
-
-    try:
-        key: Any = (op, describe([args, *kwargs.items()]), torch.get_default_dtype())
-    except KeyError:
-        return run()
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    key += (*((storages.index(one), one.nbytes()) for one in storages),)
-    if known := _results.get(key):
-        if known.source is None:
-            return known.metadata.fake(mode, torch.UntypedStorage(known.nbytes, device="meta"))
-        return tensors[known.source] if known.is_source else known.metadata.fake(mode, storages[known.source])
-    result = run()
-    if metadata := _ordinary(mode, result):
-        if len(_results) >= _MOST_REMEMBERED:
-            _results.clear()
-        storage = result.untyped_storage()
-        itself = [index for index, tensor in enumerate(tensors) if tensor is result]
-        source = itself[0] if itself else storages.index(storage) if storage in storages else None
-        _results[key] = _Result(metadata, source, bool(itself), storage.nbytes())
-    return result
-
-
-def _autocasts() -> bool:
-    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-
-
-def _ordinary(mode: FakeTensorMode, value: Any) -> TensorMetadata | None:
-    """None unless it is a fake of this mode that its metadata describes in full."""
-    is_plain = type(value) is FakeTensor and value.fake_mode is mode and value.constant is None
-    metadata = TensorMetadata.of(value) if is_plain else None
-    return metadata if metadata and type(value.untyped_storage().nbytes()) is int else None
 
 
 def dense_fake(

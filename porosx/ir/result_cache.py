@@ -1,4 +1,4 @@
-"""The results of ops on symbolic sizes, which PyTorch works out in Python, at up to a millisecond each."""
+"""The results of ops on fake tensors, which PyTorch works out in Python, at up to a millisecond each."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from porosx.ir.fake_tensors import TensorMetadata, as_exprs, undispatched
 from porosx.utils.compat import FakeTensor, FakeTensorMode, is_any_autocast_enabled, lazy_clone
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_MOST_SHARED = 1 << 14
 
 
 class _Uncacheable(Exception):
@@ -28,15 +29,21 @@ class _Result(NamedTuple):
     """A meta tensor like a result that has memory of its own."""
 
 
+_shared: dict[Hashable, _Result] = {}
+
+
 class ResultCache:
     """For fakes of one mode, or with none for meta tensors. Sizes of one formula count as the same.
 
     It serves one stretch of work, during which the settings of the shape environment stay as they are.
+    Unless it is `symbolic` it has only fixed sizes, and shares its results with all others of that kind:
+    a model repeats its layers, and a refit all of them. A fake mode's own cache is ten times slower.
     """
 
-    def __init__(self, mode: FakeTensorMode | None = None) -> None:
-        self._mode = mode
-        self._results: dict[Hashable, _Result] = {}
+    def __init__(self, mode: FakeTensorMode | None = None, *, symbolic: bool = True) -> None:
+        if len(_shared) >= _MOST_SHARED:
+            _shared.clear()
+        self._mode, self._symbolic, self._results = mode, symbolic, {} if symbolic else _shared
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Callable[[], Any]) -> Any:
         """`run()`, which calls `op`, unless a call on tensors of the same metadata has shown its result."""
@@ -75,7 +82,7 @@ class ResultCache:
             return tuple([self._describe(one, tensors) for one in value])
         if type(value) in _PLAIN:
             return repr(value)
-        if type(value) is torch.SymInt:
+        if type(value) is torch.SymInt and self._symbolic:
             return value.node.expr
         if metadata := self._metadata(value):
             first = next((index for index, tensor in enumerate(tensors) if tensor is value), None)
@@ -88,7 +95,9 @@ class ResultCache:
             is_plain = type(value) is torch.Tensor and value.is_meta
         else:
             is_plain = type(value) is FakeTensor and value.fake_mode is self._mode and value.constant is None
-        return TensorMetadata.of(value, symbolic=True) if is_plain else None
+        if not is_plain or not (self._symbolic or type(value.untyped_storage().nbytes()) is int):
+            return None
+        return TensorMetadata.of(value, symbolic=self._symbolic)
 
 
 @functools.cache

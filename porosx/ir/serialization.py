@@ -15,7 +15,8 @@ from porosx.errors import FileError
 from porosx.ir import engine_call
 from porosx.ir.arithmetic import ARITHMETIC, number_type
 from porosx.ir.fake_evaluator import FakeEvaluator
-from porosx.ir.fake_tensors import dense_fake, remembered
+from porosx.ir.fake_tensors import dense_fake
+from porosx.ir.result_cache import ResultCache
 from porosx.process import quiet
 from porosx.utils.compat import size_oblivious
 
@@ -175,7 +176,9 @@ def infer_values(graph: fx.GraphModule) -> None:
             args, kwargs = ir.value(node.args), ir.value(node.kwargs)
             if isinstance(node.target, ir.OpOverload):
                 run = functools.partial(fakes.call, node.target, args, kwargs)
-                node.meta["val"] = remembered(fakes.mode, node.target, args, kwargs, run)
+                node.meta["val"] = ResultCache(fakes.mode, symbolic=False).call(
+                    node.target, args, kwargs, run
+                )
             else:
                 node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 

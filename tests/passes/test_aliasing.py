@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from porosx import ir
-from porosx.ir import aliasing, fake_tensors
+from porosx.ir import aliasing, fake_tensors, result_cache
 from tests.support.graphs import graph_of
 from tests.support.rewrites import nodes
 
@@ -97,7 +97,7 @@ def test_a_remembered_fake_value_shares_memory_as_a_computed_one_does(op, rest, 
             shared = aliasing.storage(found) == aliasing.storage(source)
             yield fake_tensors.TensorMetadata.of(found), found is source, shared
 
-    monkeypatch.setattr(fake_tensors, "_results", {})
+    monkeypatch.setattr(result_cache, "_shared", {})
     computed = list(results())
-    assert len(fake_tensors._results) == 2 and list(results()) == computed
+    assert len(result_cache._shared) == 2 and list(results()) == computed
     assert computed[0][0].dtype == (torch.float32 if rest and type(rest[0]) is float else torch.int64)
