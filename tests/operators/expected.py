@@ -24,14 +24,14 @@ ONLY_ON_GPU = {"aten._scaled_dot_product_efficient_attention"}
 NOT_IN_ONNX = {
     "loses precision": "erfc expm1 log1p logaddexp",
     "wrong for some values": "atan2 xlogy isclose",
-    "has no form": "fmax fmin hypot std var median",
+    "has no form": "fmax fmin hypot median",
     "through floats": "prod",
 }
 HARD_DECLINED = {
     "onnxruntime": NOT_IN_ONNX | {"no CPU kernel for it on uint8": "neg __lshift__ __rshift__"},
     "openvino": {
         **NOT_IN_ONNX,
-        "has no form": "fmax fmin hypot std var median cummax adaptive_max_pool2d",
+        "has no form": "fmax fmin hypot median cummax adaptive_max_pool2d",
         "not exact": "floor_divide remainder fmod div",
         "set long_to_int": "add sub mul neg to",
         "through float32": ...,

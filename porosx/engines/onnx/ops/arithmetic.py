@@ -241,6 +241,8 @@ def on_numbers(function: Any, args: list[Any], result: DataType) -> Value:
         return cast(first, result)
     if function is torch.sym_ite:
         return where(args[0], cast(args[1], result), cast(args[2], result))
+    if function is round and args[1:] == [None]:
+        args = args[:1]
     if function not in _ON_NUMBERS:
         raise Unsupported(f"ONNX has no form of {getattr(function, '__name__', function)} on sizes")
     floats = any(is_float(arg) if isinstance(arg, Value) else isinstance(arg, float) for arg in args)

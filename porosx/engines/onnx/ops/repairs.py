@@ -129,6 +129,16 @@ def _sigmoid(plain: Plain, x: Value) -> Value:
     return op.Reciprocal(op.Add(op.Exp(op.Neg(x)), _number(x, 1)))
 
 
+def _mean_of_none(plain: Plain, x: Value, *args: Any) -> Value:
+    """The kernels give 0."""
+    return op.Where(op.Equal(op.Size(x), cast(0, DataType.INT64)), _number(x, math.nan), plain(x, *args))
+
+
+def _may_be_empty(node: fx.Node) -> bool:
+    shapes = ir.shape_range(node)
+    return shapes is None or 0 in shapes.min
+
+
 def _whole_sum(plain: Plain, x: Value, *args: Any) -> Value:
     """The kernel adds in float64, which is exact on parts of few bits."""
     rest, base, sums = cast(x, DataType.INT64), cast(2**_PART_BITS, DataType.INT64), []
@@ -172,6 +182,8 @@ def repair_of(node: fx.Node, runtime: str) -> Repair | None:
     if not any(tensor.is_floating_point() for tensor in read):
         wide = name == "sum" and ir.tensors(node)[0].dtype in _WIDE and read[0].dtype in _WIDE
         return _whole_sum if wide and runtime == "onnxruntime" else None
+    if name in ("mean", "var") and _may_be_empty(node.all_input_nodes[0]):
+        return _mean_of_none
     repair = _ON_FLOATS[runtime].get(name)
     # A gate needs no relative precision near 0, and a product spreads a NaN along its row by itself.
     if repair is _sigmoid and node.users and all(bare_name(user) == "mul" for user in node.users):

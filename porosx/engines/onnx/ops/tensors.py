@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from typing import Any
@@ -80,6 +81,38 @@ def amax(x: Value, dims: list[int], keepdim: bool) -> Value:
 @translation(aten.amin)
 def amin(x: Value, dims: list[int], keepdim: bool) -> Value:
     return op.ReduceMin(x, vector(dims) if dims else None, keepdims=int(keepdim))
+
+
+@translation(torch.ops.prims.var.default)
+def var(x: Value, dims: list[int] | None, correction: float | None, output_dtype: Any) -> Value:
+    axes = vector(dims or list(range(len(sizes(x)))))
+    centred = op.Sub(x, op.ReduceMean(x, axes))
+    result = op.ReduceMean(op.Mul(centred, centred), axes, keepdims=0)
+    if correction == 0:
+        return result
+    count = op.ReduceProd(op.Cast(op.Gather(op.Shape(x), axes), to=x.dtype), keepdims=0)
+    freedom = op.Sub(count, cast(1 if correction is None else correction, x.dtype))
+    return op.Mul(result, op.Div(count, op.Max(freedom, cast(0, x.dtype))))
+
+
+def pieces(x: Value, dim: int, lengths: list[Any]) -> list[Value]:
+    """A split whose places vary. The last piece takes the rest."""
+    ends = list(itertools.accumulate((cast(one, DataType.INT64) for one in lengths[:-1]), op.Add))
+    bounds = [vector([one]) for one in (0, *ends, sys.maxsize)]
+    return [op.Slice(x, start, end, [dim]) for start, end in itertools.pairwise(bounds)]
+
+
+def split(x: Value, size: Any, dim: int, count: int) -> list[Value]:
+    return pieces(x, dim, size if isinstance(size, list) else [size] * count)
+
+
+def chunk(x: Value, chunks: int, dim: int, count: int) -> list[Value]:
+    """It may give fewer pieces than `chunks`, which ONNX's own split cannot."""
+    length = op.Add(op.Gather(op.Shape(x), dim), cast(chunks - 1, DataType.INT64))
+    return split(x, op.Div(length, cast(chunks, DataType.INT64)), dim, count)
+
+
+VARYING_SPLITS = {aten.split: split, aten.split_with_sizes: split, aten.chunk: chunk}
 
 
 @translation(aten.scaled_dot_product_attention)

@@ -32,7 +32,15 @@ from porosx.engines.onnx import plans
 from porosx.engines.onnx.ops import arithmetic, planar, quantized, spatial, tensors  # noqa: F401 (for their translations)
 from porosx.engines.onnx.ops.limits import bare_name
 from porosx.engines.onnx.ops.repairs import FUSED_WITH_CONVOLUTIONS, repair_of
-from porosx.engines.onnx.ops.values import TRANSLATIONS, Unsupported, cast, computed_type, op, stored_type
+from porosx.engines.onnx.ops.values import (
+    TRANSLATIONS,
+    Unsupported,
+    cast,
+    computed_type,
+    op,
+    sizes,
+    stored_type,
+)
 
 aten = torch.ops.aten
 OPSET = 18
@@ -159,6 +167,9 @@ class Translator:
         arguments = self._promoted(node)
         if name := _FROM_FRONT.get(packet):
             arguments[name] = tensors.never_negative(arguments[name])
+        if packet in tensors.VARYING_SPLITS and sizes(arguments["self"])[arguments["dim"]] is None:
+            x, size, dim = arguments.values()
+            return tensors.VARYING_SPLITS[packet](x, size, dim, len(node.meta["val"]))
         plain = TRANSLATIONS.get(target) or TRANSLATIONS.get(packet) or _from_torch_onnx(target)
         if self.runtime == "onnxruntime" and plain in (spatial.conv, spatial.convolution):
             plain = functools.partial(plain, form=planar.conv)
