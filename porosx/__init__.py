@@ -16,6 +16,9 @@ from porosx.frontends.api import dynamo as dynamo
 from porosx.frontends.api import ts as ts
 from porosx.frontends.model import Model
 from porosx.frontends.module import PorosModule
+from porosx.frontends.peers import Device as Device
+from porosx.frontends.peers import dtype as dtype
+from porosx.frontends.peers import logging as logging
 from porosx.frontends.saving import load, save
 from porosx.options import PorosOptions
 from porosx.passes import register_pass, unregister_pass

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import re
+import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +20,41 @@ from porosx.options import FIELDS, TORCH_TENSORRT_SETTINGS, UNSAVED, PorosOption
 
 _FRONT_ENDS = ("default", "dynamo", "torch_compile", "ts", "torchscript", "fx")
 _KEYWORDS = ("module", "inputs", "options", "prewarm_inputs", "poros_options", "arg_inputs", "kwarg_inputs")
+
+_DTYPES = {
+    torch.float32: "f32 float float32",
+    torch.float16: "f16 half float16",
+    torch.float64: "f64 double float64",
+    torch.bfloat16: "bf16 bfloat16",
+    torch.int8: "i8 int8",
+    torch.uint8: "u8 uint8",
+    torch.int32: "i32 int int32",
+    torch.int64: "i64 long int64",
+    torch.bool: "b bool",
+}
+_LOG_LEVELS = ("internal_errors", "errors", "warnings", "info", "debug", "graphs")
+
+# Torch-TensorRT's `dtype.half`, and `with logging.errors():`.
+dtype = types.SimpleNamespace(**{name: one for one, names in _DTYPES.items() for name in names.split()})
+logging = types.SimpleNamespace(**dict.fromkeys(_LOG_LEVELS, contextlib.nullcontext))
+
+
+class Device:
+    """Torch-TensorRT's `Device("cuda:0")`, `Device("gpu:0")` or `Device(gpu_id=0)`."""
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        gpu_id: int = 0,
+        dla_core: int = -1,
+        allow_gpu_fallback: bool = False,
+    ) -> None:
+        self.gpu_id, self.dla_core = gpu_id, dla_core
+        if name is not None:
+            if not (found := re.fullmatch(r"(cuda|gpu|dla)(?::(\d+))?", str(name).lower())):
+                raise OptionError(f'Device takes a name such as "cuda:0", not {name!r}')
+            setattr(self, "dla_core" if found[1] == "dla" else "gpu_id", int(found[2] or 0))
 
 
 class CompileRequest(NamedTuple):
@@ -94,6 +131,8 @@ def _with_settings(options: PorosOptions, keywords: dict[str, Any]) -> PorosOpti
         close = difflib.get_close_matches(name, [*_KEYWORDS, *known], n=1, cutoff=0.8)
         if name in FIELDS + UNSAVED:
             advice = f"pass options=porosx.PorosOptions({name}=...)"
+        elif name.startswith(("example", "sample")):
+            advice = "did you mean 'inputs'?"
         elif close and not instead_of(name):
             advice = f"did you mean {close[0]!r}?"
         else:

@@ -6,6 +6,7 @@ from torch import nn
 
 import porosx
 from porosx import PorosError, PorosOptions
+from porosx.frontends import peers
 from tests.support.small import assert_near, in_torch
 
 
@@ -146,3 +147,17 @@ def test_an_onnx_file_of_fixed_shapes_brings_its_inputs(tmp_path):
 def test_other_models_need_inputs():
     with pytest.raises(PorosError, match="inputs must be given"):
         porosx.compile(Pair())
+
+
+def test_torch_tensorrts_types_devices_and_logging():
+    model, x = nn.Linear(4, 4).eval(), torch.randn(2, 4)
+    with porosx.logging.errors():
+        compiled = porosx.compile(
+            model, inputs=porosx.Input.from_tensors([x]), enabled_precisions={porosx.dtype.half}
+        )
+    assert compiled.options.use_fp16
+    torch.testing.assert_close(compiled(x), model(x), atol=1e-2, rtol=1e-2)
+    for device in (porosx.Device("cuda:1"), porosx.Device("gpu:1"), porosx.Device(gpu_id=1)):
+        assert peers.compile_request(model, [x], None, {"device": device}).options.device_id == 1
+    with pytest.raises(porosx.PorosError, match="DLA"):
+        porosx.compile(model, [x], device=porosx.Device("dla:0", allow_gpu_fallback=True))

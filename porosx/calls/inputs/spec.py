@@ -55,6 +55,17 @@ class Input:
                     f"min_shape <= opt_shape <= max_shape does not hold on axis {axis}: {self!r}"
                 )
 
+    @classmethod
+    def from_tensor(cls, t: torch.Tensor, disable_memory_format_check: bool = False) -> Input:
+        """A tensor's shape and dtype, as in Torch-TensorRT."""
+        return cls(t.shape, dtype=t.dtype)
+
+    @classmethod
+    def from_tensors(
+        cls, ts: Iterable[torch.Tensor], disable_memory_format_check: bool = False
+    ) -> list[Input]:
+        return [cls.from_tensor(t) for t in ts]
+
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         return self.min_shape, self.opt_shape, self.max_shape
