@@ -84,6 +84,17 @@ class _Adapters:
     """Whether the model without its adapters can serve the next block too."""
 
 
+class _OwnChildren(dict[str, Any]):
+    """Tools that swap layers write straight to `_modules`, where the model would never see the new one."""
+
+    taken: frozenset[str] = frozenset()
+
+    def __setitem__(self, name: str, child: Any) -> None:
+        if name in self.taken:
+            raise _refusal(f"{name} cannot be replaced through _modules", "change your own model")
+        super().__setitem__(name, child)
+
+
 class PorosModule(nn.Module):
     """The model's `forward`, compiled. Its other methods and attributes are those of a private copy."""
 
@@ -96,6 +107,8 @@ class PorosModule(nn.Module):
     def __init__(self, compiled: Compiled, report: Report, options: PorosOptions) -> None:
         super().__init__()
         self.training = False
+        self._modules = children = _OwnChildren()
+        children.taken = frozenset(compiled.source.module._modules.keys() if compiled.source else ())
         self.options = options
         self.stats = Stats()
         self._adapters = _Adapters()

@@ -365,3 +365,11 @@ def test_a_file_without_the_model_refuses_its_attributes():
         module.t = 4
     module.note = "mine"
     assert_hits(module, model)
+
+
+def test_a_layer_swapped_through_the_table_of_children_is_refused():
+    model, x = nn.Sequential(nn.Linear(4, 4)).eval(), torch.randn(2, 4)
+    compiled = porosx.compile(model, (x,))
+    with pytest.raises(porosx.PorosError, match="cannot be replaced"):
+        compiled._modules["0"] = nn.Tanh()
+    torch.testing.assert_close(compiled(x), model(x))
