@@ -114,9 +114,11 @@ def _flatten(
     if isinstance(value, tuple | list):
         return ("object", name, "sequence", (), children(value))
     if isinstance(value, enum.Enum):
-        return ("object", name, "enum", (value.name,), ())
+        is_named = value.name in kind.__members__  # A union of flags is not.
+        return ("object", name, "enum", (value.name if is_named else value.value,), ())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         keys = tuple(field.name for field in dataclasses.fields(value))
+        keys += tuple(key for key in getattr(value, "__dict__", ()) if key not in keys and key[:2] != "__")
         return ("object", name, "dataclass", keys, children(getattr(value, key) for key in keys))
     if opened is not None and isinstance(value, type):
         return ("object", _name(value), "class", (), ())
@@ -182,7 +184,9 @@ def _build_object(name: str, kind: str, keys: tuple[Any, ...], children: list[An
     if kind == "class":
         return cls
     if kind == "enum":
-        return cls[keys[0]] if isinstance(cls, enum.EnumMeta) else keys[0]
+        if not isinstance(cls, enum.EnumMeta):
+            return keys[0]
+        return cls[keys[0]] if isinstance(keys[0], str) else cls(keys[0])
     if kind == "sequence":
         return cls(children) if cls is not None and issubclass(cls, tuple | list) else tuple(children)
     if kind == "namedtuple":
@@ -249,6 +253,24 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     tensors, structure = flatten(value)
     mapped = {key: function(tensor) for key, tensor in {id(t): t for t in tensors}.items()}
     return unflatten([mapped[id(tensor)] for tensor in tensors], structure)
+
+
+def lost_attributes(value: Any, rebuilt: Any) -> Iterator[str]:
+    """The public attributes of the tensors and containers in `value` that its `unflatten`ed twin lacks."""
+    if isinstance(value, torch.Tensor):  # Those of a subclass or a weight are its owner's business.
+        yield from (key for key in vars(value) if key[:1] != "_" and type(value) is torch.Tensor)
+        return
+    if value is rebuilt:
+        return
+    ours, theirs = (getattr(one, "__dict__", {}) for one in (value, rebuilt))
+    if isinstance(value, Mapping | tuple | list):
+        for key in (key for key in ours if not str(key).startswith("_")):
+            (leaves, structure), (others, other) = map(flatten_result, (ours[key], theirs.get(key)))
+            if key not in theirs or structure != other or not all(map(operator.is_, leaves, others)):
+                yield key
+        ours, theirs = (one if isinstance(one, Mapping) else dict(enumerate(one)) for one in (value, rebuilt))
+    for key in (key for key in ours if key in theirs):
+        yield from lost_attributes(ours[key], theirs[key])
 
 
 def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from porosx.calls.inputs.domain_check import DomainCheck, Trust
 from porosx.calls.signature import Call
-from porosx.calls.structure import Structure, flatten, flatten_result
+from porosx.calls.structure import Structure, flatten, flatten_result, lost_attributes, unflatten
 from porosx.capture.objects import reachable, references
 from porosx.capture.source import Source
 from porosx.capture.state import same
@@ -58,10 +58,13 @@ def _observe(source: Source, module: nn.Module, call: Call, effects: Effects) ->
         if second != structure:  # An object that both calls return is the model's or the caller's.
             (tensors, structure), others = flatten(result), flatten(again)[0]
         effects.outputs.append(structure)
+        lost = _lost_attribute(result, tensors, structure)
         repeatable = agree([first.get(id(tensor), tensor) for tensor in tensors], others)
     state = lasting_changes(source, module, module, call) if changed else []
     if _identities(given) != contents:
         effects.python, effects.scriptable = "it changes a list or dict that is passed to it", False
+    elif lost:
+        effects.python, effects.scriptable = f"it sets the attribute {lost} on its result", False
     elif state:
         effects.python = describe(state)
         effects.scriptable &= not any(
@@ -72,6 +75,14 @@ def _observe(source: Source, module: nn.Module, call: Call, effects: Effects) ->
             describe(changed) if changed else "it gives another result each time, from Python state"
         )
         effects.scriptable &= bool(changed)
+
+
+def _lost_attribute(result: Any, tensors: Sequence[torch.Tensor], structure: Structure) -> str | None:
+    """One that the result would lack if it were built from a graph's outputs."""
+    try:
+        return next(lost_attributes(result, unflatten(tensors, structure)), None)
+    except Exception:  # Its class cannot be built so at all, which each route finds out for itself.
+        return None
 
 
 def _takes_another(source: Source, module: nn.Module, call: Call) -> bool:

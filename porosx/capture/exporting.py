@@ -7,6 +7,8 @@ That keeps recurrent layers whole, state in the model's own tensors, and only th
 from __future__ import annotations
 
 import contextlib
+import functools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,13 +19,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from porosx import ir
 from porosx.calls.assumptions import repeats
 from porosx.calls.binding import Binder
-from porosx.calls.signature import Call, Examples, Signature
+from porosx.calls.signature import Call, Examples, Signature, argument_paths
 from porosx.calls.structure import flatten_result, walk
 from porosx.capture.adapters import parameters_of
 from porosx.capture.attention import traceable_transformers
 from porosx.capture.effects import Effects, find_effects
 from porosx.capture.equivalence import Prober, Variant
-from porosx.capture.location import raised_at
+from porosx.capture.location import is_users, raised_at
+from porosx.capture.objects import references
 from porosx.capture.recording import RecordingMode
 from porosx.capture.source import Source
 from porosx.capture.tracing import Tracer, trace
@@ -48,6 +51,7 @@ def capture_export(
 ) -> Capture:
     """`module` as one region. `path` is where it sits in the model, and `state` what others write in it."""
     _check_exportable(module, effects)
+    _check_arguments(module, groups)
     state = [*effects.written, *state]
 
     def trace_once(examples: Examples, variant: Variant | None = None) -> tuple[Trace, list[str]]:
@@ -121,6 +125,22 @@ def _check_exportable(module: nn.Module, effects: Effects) -> None:
     for path, child in module.named_modules():
         if isinstance(child, torch.jit.ScriptModule):
             raise CaptureError(f"its child {path} is TorchScript")
+
+
+def _check_arguments(module: nn.Module, groups: Sequence[Examples]) -> None:
+    """A callable argument is guarded by its identity alone, so it must hold nothing that can change."""
+    for group in groups:
+        for path, part in argument_paths(group.signature.structure, list(parameters_of(module).parameters)):
+            if part[0] == "opaque" and _has_state(part[1].value):
+                raise CaptureError(f"its argument {path} has state of its own, which a graph would freeze")
+
+
+def _has_state(function: Any) -> bool:
+    if isinstance(function, types.FunctionType):
+        return bool(function.__closure__) and is_users(function.__code__.co_filename)
+    return isinstance(function, nn.Module | types.MethodType | functools.partial) or (
+        not isinstance(function, type) and any(references(function, shared=False))
+    )
 
 
 def _explain(error: Exception) -> str:

@@ -16,6 +16,7 @@ from torch import fx
 from porosx import ir
 from porosx.calls.assumptions import Assumptions
 from porosx.capture.location import is_users
+from porosx.ir.aliasing import storage, written
 
 _ASSUMED = {
     "is_contiguous": "contiguous",
@@ -51,6 +52,7 @@ class TensorReads:
 
     def __init__(self) -> None:
         self._nodes: dict[str, set[fx.Node]] = defaultdict(set)
+        self._made_dense: list[tuple[fx.Node, bool]] = []
 
     @staticmethod
     def covers(name: str) -> bool:
@@ -63,8 +65,23 @@ class TensorReads:
             self._nodes["strides"].add(node)
         self._nodes[kind].add(node)
 
+    def add_no_copy(self, node: fx.Node, has_arguments: bool) -> None:
+        """`contiguous` has returned its argument, which leaves no op. With other strides it would copy."""
+        self._made_dense.append((node, has_arguments))
+
+    def _add_written_inputs(self, graph: fx.Graph) -> None:
+        """Only a write tells an input from its copy."""
+        given = {storage(t) for node in graph.find_nodes(op="placeholder") for t in ir.tensors(node)}
+        shared = [one for one in self._made_dense if given & set(map(storage, ir.tensors(one[0])))]
+        targets = (one for node in (graph.nodes if shared else ()) for one in written(node))
+        changed = {storage(tensor) for target in targets for tensor in ir.tensors(target)}
+        for node, has_arguments in shared:
+            if changed & set(map(storage, ir.tensors(node))):
+                self.add("is_contiguous", node, has_arguments)
+
     def assumptions(self, graph: fx.Graph) -> Assumptions:
         """Layout and `requires_grad` pass from op to op, so a read counts for each input behind it."""
+        self._add_written_inputs(graph)
         inputs = graph.find_nodes(op="placeholder")
         found: dict[str, Any] = {}
         for kind, nodes in self._nodes.items():

@@ -103,8 +103,8 @@ class RecordingMode(TorchFunctionMode):
             del env.evaluate_sym_node
         if self._failure is not None:
             raise self._failure
-        self._tracer.assumptions = self._reads.assumptions(self._graph)
         with self._tracer.suspended():
+            self._tracer.assumptions = self._reads.assumptions(self._graph)
             for node, result in decisions:
                 if node.is_bool():
                     sizes.require(torch.SymBool(node if result else node.sym_not()))
@@ -123,7 +123,10 @@ class RecordingMode(TorchFunctionMode):
                     with self._tracer.suspended():
                         return func(*args, **kwargs or {})
                 self._observe(name, args, kwargs or {})
-            return self._record(func, args, kwargs or {})
+            result = self._record(func, args, kwargs or {})
+            if func is Tensor.contiguous and result is args[0] and (node := self._node(result)):
+                self._reads.add_no_copy(node, bool(kwargs))
+            return result
         except Exception as error:
             if not isinstance(error, _MISUSES) or func in _READS or name in _CONVERSIONS:
                 # `view` fails in eager for the strides that it fails for here, and `reshape` comes next.
@@ -133,8 +136,12 @@ class RecordingMode(TorchFunctionMode):
     def _observe(self, name: str, args: Any, kwargs: Mapping[str, Any]) -> None:
         if name in MEMORY_READS:
             raise CaptureError(f"it reads a tensor's {name}, which differs from call to call")
-        if isinstance(args[0], FakeTensor) and (slot := get_proxy_slot(args[0], self._recorder, None)):
-            self._reads.add(name, slot.proxy.node, len(args) > 1 or bool(kwargs))
+        if node := self._node(args[0]):
+            self._reads.add(name, node, len(args) > 1 or bool(kwargs))
+
+    def _node(self, tensor: Tensor) -> fx.Node | None:
+        slot = get_proxy_slot(tensor, self._recorder, None) if isinstance(tensor, FakeTensor) else None
+        return slot.proxy.node if slot else None
 
     def _record(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if func in _SWITCHES:

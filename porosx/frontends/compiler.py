@@ -17,7 +17,9 @@ import torch
 from porosx import ir
 from porosx.calls.binding import Binder
 from porosx.calls.inputs import concrete_calls, gather_examples, statistics, with_static_optima
+from porosx.calls.inputs.forms import input_forms
 from porosx.calls.signature import Call, Examples, Signature
+from porosx.calls.structure import flatten, lost_attributes, unflatten
 from porosx.capture import Source, captures, file_kind, model_device
 from porosx.capture.weights import named_tensors
 from porosx.cuda.driver import empty_cache
@@ -212,8 +214,21 @@ class _Job:
             is_dynamic=self.options.is_dynamic,
             float_dtype=next(floats, torch.get_default_dtype()),
         )
+        self._warn_of_attributes()
         wanted = self.options.static_optimum or self.options.autotune
         return with_static_optima(groups, self.binder) if wanted else groups
+
+    def _warn_of_attributes(self) -> None:
+        if isinstance(self.inputs, Examples):
+            return
+        for call in input_forms(self.inputs, self.binder)[0].calls:
+            given = [*call.args, *call.kwargs.values()]
+            for name in lost_attributes(given, unflatten(*flatten(given))):
+                if name in self.source.reads:
+                    return warn(
+                        f"an example has the attribute {name}, which the model may read, and it is compiled "
+                        "as if there were none. Pass that value as an argument or an item"
+                    )
 
     def _place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device) if tensor.device == self.home else tensor

@@ -42,7 +42,12 @@ def stride_dependent_inputs(captured: fx.GraphModule) -> tuple[int, ...]:
         groups |= uncertain & {memory.groups.get(target) for target in aliasing.written(node)}
         if ir.op_name(node) in _VIEW_OR_COPY:
             uncertain.add(memory.groups.get(node))
-    return tuple(i for i, node in enumerate(ir.placeholders(captured)) if memory.groups.get(node) in groups)
+    behind: set[fx.Node] = set()
+    for node in reversed(captured.graph.nodes):  # A new tensor takes its layout from the op's arguments.
+        if not ir.is_scalar(node) and (node in behind or ir.op_name(node).startswith("aten::as_strided")):
+            behind.update(node.all_input_nodes)
+    inputs = enumerate(ir.placeholders(captured))
+    return tuple(i for i, node in inputs if memory.groups.get(node) in groups or node in behind)
 
 
 def why_not_capturable(graph: fx.GraphModule, device: torch.device) -> str | None:

@@ -77,7 +77,10 @@ class Guard:
             if not isinstance(value, torch.Tensor):
                 tensors, structure = flatten((args, kwargs))
                 break
-        key = (structure, *map(_describe, tensors))
+        try:
+            key = (structure, *map(_describe, tensors))
+        except RuntimeError:
+            return Inherent("an argument is a nested tensor, which has no one shape"), tensors
         route = self._known.get(key)
         if route is None:
             learnt, tensors = self._learn(key, tensors, Call(args, kwargs))
