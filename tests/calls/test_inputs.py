@@ -116,3 +116,9 @@ def test_an_input_of_torch_tensorrt():
     ranged = theirs(min_shape=(1, 3), opt_shape=(2, 3), max_shape=(8, 3), dtype=torch.half)
     (value,) = porosx.explain(One().eval(), ranged).inputs
     assert (value.dtype, value.shape) == ("float16", ["1..8", "3"])
+
+
+@pytest.mark.parametrize("example", [torch.ones(2, 5), porosx.Input((2, 5))], ids=["tensor", "Input"])
+def test_an_example_that_torchscript_refuses_comes_with_the_reason(example):
+    with pytest.raises(porosx.PorosError, match="shapes cannot be multiplied"):
+        porosx.compile(torch.jit.script(torch.nn.Linear(4, 4).eval()), example)

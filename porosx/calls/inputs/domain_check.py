@@ -14,6 +14,7 @@ from torch import nn
 
 from porosx.calls.inputs import domains
 from porosx.calls.signature import Call
+from porosx.errors import summary
 from porosx.process import force_eager, with_tensors
 from porosx.utils.compat import TorchDispatchMode
 
@@ -40,11 +41,17 @@ class DomainCheck:
         self._seen: set[bytes] = set()
         self.refused = False
         """Whether the last call was stopped, whatever the model or TorchScript then made of the error."""
+        self._failure = ""
+
+    def reason(self, error: Exception) -> str:
+        """Why the last call failed. TorchScript drops the text of an error from a dispatch mode."""
+        text = summary(error)
+        return (self._failure or text) if text == "RuntimeError:" else text
 
     @contextlib.contextmanager
     def checking(self, trust: Trust = Trust.NOTHING) -> Iterator[None]:
         # Dynamo, met under a dispatch mode, would give up on that code for the rest of the process.
-        self.refused = False
+        self.refused, self._failure = False, ""
         with force_eager(), torch.jit.optimized_execution(False), _Mode(self, trust):
             yield
         if self.refused and trust is not Trust.ALL:
@@ -110,8 +117,13 @@ class _Mode(TorchDispatchMode):
                 return result
         if objection := self._check._objection(func, args, kwargs, self._trust):
             self._check.refused = True
-            raise DomainError(f"{domains.op_name(func).removeprefix('aten::')}: {objection}")
-        return func(*args, **kwargs)
+            self._check._failure = f"{domains.op_name(func).removeprefix('aten::')}: {objection}"
+            raise DomainError(self._check._failure)
+        try:
+            return func(*args, **kwargs)
+        except Exception as error:
+            self._check._failure = summary(error)
+            raise
 
     def _inside(self, branch: Callable[..., Any]) -> Callable[..., Any]:
         def checked(*args: Any) -> Any:

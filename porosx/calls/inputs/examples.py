@@ -16,7 +16,7 @@ from porosx.calls.inputs.forms import LEAF_TYPES, InputForm, input_forms
 from porosx.calls.inputs.spec import Input
 from porosx.calls.signature import Call, Examples, Signature, argument_paths, is_unguardable
 from porosx.calls.structure import flatten
-from porosx.errors import InputError, summary
+from porosx.errors import InputError
 from porosx.utils.compat import DisableTorchFunction
 
 # An `Input` says that any values will do, so an op of unknown domain gets them: the harmless ones first.
@@ -258,7 +258,7 @@ class _ExampleMaker:
             self._run(call.clone())  # Some models do not run under a dispatch mode.
 
     def _first_accepted(self, attempts: Iterable[tuple[Call, Trust]]) -> Call:
-        first: tuple[Call, Exception] | None = None
+        first: tuple[Call, Exception, str] | None = None
         for call, trust in attempts:
             try:
                 self._try(call, trust)
@@ -266,11 +266,11 @@ class _ExampleMaker:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                first = first or (call, error)
+                first = first or (call, error, self._domains.reason(error))
         assert first is not None
         signature = Signature.of([first[0]], self.binder.names)
         given = ", ".join(f"{t.name}: {signature.describe(t)} on {t.device}" for t in signature.tensors)
         raise InputError(
-            f"the model does not run on the example ({given}): {summary(first[1])}. "
+            f"the model does not run on the example ({given}): {first[2]}. "
             f"Give inputs that its {self.binder} accepts, with the model's dtype and device"
         ) from first[1]
