@@ -29,7 +29,7 @@ from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from porosx import ir
 from porosx.engines.onnx import plans
-from porosx.engines.onnx.ops import arithmetic, planar, quantized, spatial, tensors  # noqa: F401 (for their translations)
+from porosx.engines.onnx.ops import arithmetic, planar, quantized, spatial, tensors, vectorised  # noqa: F401 (for their translations)
 from porosx.engines.onnx.ops.limits import bare_name
 from porosx.engines.onnx.ops.repairs import FUSED_WITH_CONVOLUTIONS, repair_of
 from porosx.engines.onnx.ops.values import (
@@ -173,6 +173,8 @@ class Translator:
         plain = TRANSLATIONS.get(target) or TRANSLATIONS.get(packet) or _from_torch_onnx(target)
         if self.runtime == "onnxruntime" and plain in (spatial.conv, spatial.convolution):
             plain = functools.partial(plain, form=planar.conv)
+        elif self.runtime == "onnxruntime":
+            plain = vectorised.form(packet, plain, next(iter(arguments.values()), None))
         fused = node in self.convolved and bare_name(node) in FUSED_WITH_CONVOLUTIONS
         if not fused and (repair := repair_of(node, self.runtime)):
             return repair(plain, *arguments.values())

@@ -1,0 +1,38 @@
+"""The forms that stand in for ONNX Runtime's slow kernels give PyTorch's values."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import porosx
+
+SLOPES = torch.tensor([0.25, -1.0, 0.0])
+OPS = {
+    "PRelu": lambda x: (F.prelu(x, SLOPES), F.prelu(x, SLOPES[:1]), F.prelu(x.reshape(-1, 3), SLOPES)),
+    "Mish": lambda x: F.mish(x),
+    "Where": lambda x: (F.softplus(x), F.logsigmoid(x), F.softplus(-x.abs().clamp(max=60)).log()),
+    "Softmax": lambda x: (x.softmax(1), x.log_softmax(-3), x.softmax(0)),
+    "Resize": lambda x: [
+        F.interpolate(x, mode="bicubic", align_corners=aligned, **how)
+        for how in ({"scale_factor": 2}, {"scale_factor": (1.7, 0.6)}, {"size": (5, 23)}, {"size": (1, 1)})
+        for aligned in (False, True)
+    ],
+}
+
+
+@pytest.mark.parametrize("kernel", OPS)
+def test_values(kernel):
+    function, x = OPS[kernel], torch.randn(2, 3, 9, 10)
+    options = porosx.PorosOptions(device="CPU", unconst_ops_thres=0, require_full_compilation=True)
+    compiled = porosx.compile(function, (x,), options)
+    (part,) = compiled._compiled.programs[0].parts
+    assert kernel.encode() not in part.plan
+    wild = x * 30
+    if kernel != "Resize":
+        wild[0, 0, 0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
+        wild[0, :, 1, 0] = -math.inf
+    for given in (x, wild):
+        margin = 1e-3 if kernel == "Resize" and given is wild else 1e-5
+        torch.testing.assert_close(compiled(given), function(given), rtol=1e-5, atol=margin, equal_nan=True)
