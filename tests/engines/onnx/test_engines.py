@@ -1,4 +1,6 @@
+import logging
 from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import BufferingHandler
 
 import onnx
 import pytest
@@ -6,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
+import porosx
 from porosx import ir
 from porosx.engines.onnx.onnxruntime import OnnxRuntimeEngine
 from porosx.engines.onnx.openvino import OpenVinoEngine
@@ -253,3 +256,18 @@ def test_onnx_runtime_convolves_clips_frame_by_frame(taps, window):
     session = session_of(engine, graph)
     for shape in ((1, 2, 1, 3, 7), (3, 2, 6, 8, 7)):
         assert_runs(session, function, randn(*shape))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_translating_says_nothing(monkeypatch):
+    logged = BufferingHandler(100)
+    monkeypatch.setattr(logging.getLogger("onnx_ir._convenience"), "handlers", [logged])
+    roi_align = pytest.importorskip("torchvision.ops").roi_align
+
+    def model(x, rows, boxes):
+        return x.index_put((rows,), x.sum()), roi_align(x, boxes, 2)
+
+    call = torch.randn(2, 3, 8, 8), torch.tensor([1]), torch.tensor([[0.0, 1, 1, 7, 6]])
+    options = porosx.PorosOptions(device="CPU", unconst_ops_thres=0, require_full_compilation=True)
+    torch.testing.assert_close(porosx.compile(model, call, options)(*call), model(*call))
+    assert not logged.buffer

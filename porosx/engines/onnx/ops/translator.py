@@ -41,6 +41,7 @@ from porosx.engines.onnx.ops.values import (
     sizes,
     stored_type,
 )
+from porosx.process import muted
 
 aten = torch.ops.aten
 OPSET = 18
@@ -65,6 +66,7 @@ _FROM_FRONT = {
     ),
 }
 """The indices that PyTorch does not count from the end, as ONNX would."""
+_ATTRIBUTE_LOG = logging.getLogger("onnx_ir._convenience")  # It warns of each empty list.
 _promotions = functools.cache(TypePromotionTable)
 
 
@@ -83,7 +85,7 @@ class Translator:
     @contextmanager
     def recording(self) -> Iterator[None]:
         recorder = OpRecorder(op, {})  # type: ignore[abstract]
-        with onnxscript.evaluator.default_as(recorder):
+        with onnxscript.evaluator.default_as(recorder), muted([_ATTRIBUTE_LOG]):
             yield
         self.model.graph.extend(recorder.nodes)
         self.model.opset_imports.update(
@@ -186,6 +188,8 @@ class Translator:
         given, result = ir.arguments(node), ir.tensors(node)[0].dtype
         arguments = {name: self._convert(argument) for name, argument in given.items()}
         names = list(arguments)
+        if "sampling_ratio" in arguments:  # RoI pooling adapts at 0 as at -1, of which torch.onnx warns.
+            arguments["sampling_ratio"] = max(arguments["sampling_ratio"], 0)
         if packet in _OF_TRUTH:
             return {
                 name: cast(x, DataType.BOOL) if isinstance(x, Value) else x for name, x in arguments.items()

@@ -69,7 +69,7 @@ def _softmax(logarithm: bool, plain: Plain, x: Value, dim: int, *args: Any) -> V
 def _bicubic(plain: Plain, x: Value, size: Any, align_corners: bool, *scales: Any) -> Value:
     """Four taps along one axis at a time."""
     known = sizes(x)
-    factors = scales[0] if isinstance(scales[0], list) else [*scales, None][:2]
+    factors: list[Any] = scales[0] if isinstance(scales[0], list) else [*scales, None][:2]
     if None in known[2:] or any(isinstance(one, Value) for one in (*(size or ()), *factors)):
         return plain(x, size, align_corners, *scales)
     lengths = [length or 0 for length in known[2:]]
