@@ -29,10 +29,19 @@ from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from porosx import ir
 from porosx.engines.onnx import plans
-from porosx.engines.onnx.ops import arithmetic, planar, quantized, spatial, tensors  # noqa: F401 (for their translations)
+from porosx.engines.onnx.ops import arithmetic, planar, quantized, spatial, tensors, vectorised  # noqa: F401 (for their translations)
 from porosx.engines.onnx.ops.limits import bare_name
 from porosx.engines.onnx.ops.repairs import FUSED_WITH_CONVOLUTIONS, repair_of
-from porosx.engines.onnx.ops.values import TRANSLATIONS, Unsupported, cast, computed_type, op, stored_type
+from porosx.engines.onnx.ops.values import (
+    TRANSLATIONS,
+    Unsupported,
+    cast,
+    computed_type,
+    op,
+    sizes,
+    stored_type,
+)
+from porosx.process import muted
 
 aten = torch.ops.aten
 OPSET = 18
@@ -57,6 +66,7 @@ _FROM_FRONT = {
     ),
 }
 """The indices that PyTorch does not count from the end, as ONNX would."""
+_ATTRIBUTE_LOG = logging.getLogger("onnx_ir._convenience")  # It warns of each empty list.
 _promotions = functools.cache(TypePromotionTable)
 
 
@@ -75,7 +85,7 @@ class Translator:
     @contextmanager
     def recording(self) -> Iterator[None]:
         recorder = OpRecorder(op, {})  # type: ignore[abstract]
-        with onnxscript.evaluator.default_as(recorder):
+        with onnxscript.evaluator.default_as(recorder), muted([_ATTRIBUTE_LOG]):
             yield
         self.model.graph.extend(recorder.nodes)
         self.model.opset_imports.update(
@@ -159,9 +169,14 @@ class Translator:
         arguments = self._promoted(node)
         if name := _FROM_FRONT.get(packet):
             arguments[name] = tensors.never_negative(arguments[name])
+        if packet in tensors.VARYING_SPLITS and sizes(arguments["self"])[arguments["dim"]] is None:
+            x, size, dim = arguments.values()
+            return tensors.VARYING_SPLITS[packet](x, size, dim, len(node.meta["val"]))
         plain = TRANSLATIONS.get(target) or TRANSLATIONS.get(packet) or _from_torch_onnx(target)
         if self.runtime == "onnxruntime" and plain in (spatial.conv, spatial.convolution):
             plain = functools.partial(plain, form=planar.conv)
+        elif self.runtime == "onnxruntime":
+            plain = vectorised.form(packet, plain, next(iter(arguments.values()), None))
         fused = node in self.convolved and bare_name(node) in FUSED_WITH_CONVOLUTIONS
         if not fused and (repair := repair_of(node, self.runtime)):
             return repair(plain, *arguments.values())
@@ -173,6 +188,8 @@ class Translator:
         given, result = ir.arguments(node), ir.tensors(node)[0].dtype
         arguments = {name: self._convert(argument) for name, argument in given.items()}
         names = list(arguments)
+        if "sampling_ratio" in arguments:  # RoI pooling adapts at 0 as at -1, of which torch.onnx warns.
+            arguments["sampling_ratio"] = max(arguments["sampling_ratio"], 0)
         if packet in _OF_TRUTH:
             return {
                 name: cast(x, DataType.BOOL) if isinstance(x, Value) else x for name, x in arguments.items()
