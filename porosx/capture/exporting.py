@@ -26,7 +26,7 @@ from porosx.capture.attention import traceable_transformers
 from porosx.capture.effects import Effects, find_effects
 from porosx.capture.equivalence import Prober, Variant
 from porosx.capture.location import is_users, raised_at
-from porosx.capture.objects import references
+from porosx.capture.objects import reachable, references
 from porosx.capture.recording import RecordingMode
 from porosx.capture.source import Source
 from porosx.capture.tracing import Tracer, trace
@@ -128,11 +128,19 @@ def _check_exportable(module: nn.Module, effects: Effects) -> None:
 
 
 def _check_arguments(module: nn.Module, groups: Sequence[Examples]) -> None:
-    """A callable argument is guarded by its identity alone, so it must hold nothing that can change."""
+    """A callable argument is guarded by its identity alone, so it must hold nothing that can change.
+
+    A module with no children has no later route, so there only tensors count.
+    """
+    has_state = _has_state if any(True for _ in module.children()) else _holds_tensors
     for group in groups:
         for path, part in argument_paths(group.signature.structure, list(parameters_of(module).parameters)):
-            if part[0] == "opaque" and _has_state(part[1].value):
+            if part[0] == "opaque" and has_state(part[1].value):
                 raise CaptureError(f"its argument {path} has state of its own, which a graph would freeze")
+
+
+def _holds_tensors(function: Any) -> bool:
+    return any(isinstance(one, torch.Tensor) for _, one in reachable(function, shared=True))
 
 
 def _has_state(function: Any) -> bool:

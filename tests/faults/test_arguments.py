@@ -71,6 +71,20 @@ def test_a_plain_function_as_an_argument_is_traced(given):
     assert compiled.report.route == "export"
 
 
+def test_a_model_with_no_children_takes_a_callable_that_holds_no_tensors():
+    class Activated(nn.Module):
+        def forward(self, x, act):
+            return act(x * 2 + 3) + 1
+
+    model, x = Activated(), torch.randn(2, 4)
+    act = functools.partial(nn.functional.leaky_relu, negative_slope=0.5)
+    compiled = porosx.compile(model, (x, act), porosx.PorosOptions(unconst_ops_thres=0))
+    torch.testing.assert_close(compiled(x, act), model(x, act))
+    assert compiled.stats.engine_calls == 1
+    with pytest.raises(porosx.PorosError, match="state of its own"):
+        porosx.compile(model, (x, nn.PReLU()))
+
+
 class Scaled:
     scale = 1.0
 

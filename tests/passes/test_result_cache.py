@@ -42,7 +42,7 @@ def test_layouts_and_shared_memory_are_as_without_it(monkeypatch):
     runs, call, module = [], ResultCache.call, graph()
 
     def counting(self, op, args, kwargs, run):
-        return call(self, op, args, kwargs, lambda: runs.append(op) or run())
+        return call(self, op, args, kwargs, (lambda: runs.append(op) or run()) if self._symbolic else run)
 
     monkeypatch.setattr(ResultCache, "call", counting)
     with ir.caching_results(module):
