@@ -73,8 +73,12 @@ def _with_feedback(
     products = products.take_along_dim(order, 1).take_along_dim(order.mT, 2)
     level = products.double().diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)[:, None, None]
     # Few rows say little, and are trusted that much less.
-    damped = products / level + torch.eye(size, device=steps.device) * (_DAMPING + size / count)
-    spread = torch.linalg.cholesky(torch.linalg.inv(damped.nan_to_num(0, 0, 0)), upper=True)
+    identity = torch.eye(size, device=steps.device)
+    damped = products / level + identity * (_DAMPING + size / count)
+    inverse, singular = torch.linalg.inv_ex(damped.nan_to_num(0, 0, 0))
+    spread, indefinite = torch.linalg.cholesky_ex(inverse, upper=True)
+    # Of inputs that hardly vary only rounding errors are left. Their weights go to the nearest step.
+    spread = spread.where(((singular == 0) & (indefinite == 0))[:, None, None], identity)
     spread = (spread / spread.diagonal(dim1=1, dim2=2).unsqueeze(2)).float().mT
     steps, errors = steps.take_along_dim(order, 1).contiguous(), steps.new_zeros(steps.shape)
     for first in range(0, size, _COLUMNS_AT_ONCE):
