@@ -6,13 +6,15 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import fx
 
+from porosx.calls.inputs import Input
 from porosx.calls.inputs.batches import read_calls
 from porosx.calls.signature import Examples
+from porosx.calls.structure import flatten
 from porosx.engines import Engine
 from porosx.errors import EngineError, warn
 from porosx.frontends.module import PorosModule
@@ -40,6 +42,8 @@ class Job(Protocol):
     asked: PorosOptions
     options: PorosOptions
     """Those that were `asked`, without the tolerance."""
+    inputs: Any
+    """As the user gave them, or None for new weights."""
     device: torch.device
     engine: Engine | str
     cache: EngineCache | None
@@ -132,6 +136,16 @@ def quantize(
             "there is no calibration data, so the examples gave the ranges of activations, and other inputs "
             "may lose more accuracy. Set PorosOptions.calibration to real inputs"
         )
+    is_made_up = job.inputs is None or flatten(job.inputs, (Input,))[0]
+    if given is not None and not is_made_up and (error := search.error_beyond_calibration(module)):
+        unlike = (
+            f"in 8 bits the example has a relative error of {error:.2g}, far above the calibration data's"
+        )
+        module.report.notes.append(unlike)
+        return (
+            module,
+            f"{unlike}. If real inputs are like the example, calibrate on data that is prepared as they are",
+        )
     return module, None
 
 
@@ -140,21 +154,30 @@ def quantize_steps(compile: Callable[[PorosOptions], PorosModule], options: Poro
     if options.calibration is not None:
         warn("calibration has no effect on generate(), whose steps are quantised without data")
     module = compile(options)
-    source = module._compiled.source
-    if options.metric is None or source is None or module.report.precision != options.quantize:
+    if (reason := judge_steps(module)) is None:
         return module
-    budget = MetricBudget(options, source.module, source.preserved)
-    check = budget.check(module)
-    module.stats.reset_calls()
-    if check.verdict != "mismatch":
-        module.report.notes.append(f"quantised within {budget}, {check.detail}")
-        return module
-    reason = f"{check.detail} in 8 bits, and the budget is {budget}"
     plain = compile(options.replace(quantize=None, tolerance=None))
     wide = plain.report.precision
     plain.report.quantization = [LayerFormat(one.name, wide, reason) for one in module.report.quantization]
     warn(f"{plain.report.model} is not quantised, since {reason}. A lower tolerance quantises fewer layers")
     return plain
+
+
+def judge_steps(module: PorosModule) -> str | None:
+    """How a module that only generates misses the budget of its metric, if it does."""
+    options, compiled = module.options, module._compiled
+    if options.metric is None or compiled.source is None or module.report.precision != options.quantize:
+        return None
+    with module._staying_offloaded():
+        if not compiled.home:  # The metric's tensors are then on the device.
+            compiled.reload()
+        budget = MetricBudget(options, compiled.source.module, compiled.source.preserved)
+    check = budget.check(module)
+    module.stats.reset_calls()
+    if check.verdict == "mismatch":
+        return f"{check.detail} in 8 bits, and the budget is {budget}"
+    module.report.notes.append(f"quantised within {budget}, {check.detail}")
+    return None
 
 
 def _build(

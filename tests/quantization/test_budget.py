@@ -125,3 +125,25 @@ def test_an_onnx_file_is_not_left_in_floats_without_a_word(tmp_path):
 def test_tensorrt_says_that_it_cannot():
     with pytest.raises(porosx.PorosError, match="the tensorrt engine has no 8-bit kernels"):
         compiled(mlp().cuda(), torch.randn(4, 32, device="cuda"), quantize="int8", engine="tensorrt")
+
+
+@pytest.mark.parametrize("scale", [0, 1e-3])
+def test_calibration_that_is_unlike_the_example_gets_a_warning(scale):
+    model, x = mlp(256, 256, 16), torch.randn(64, 256)
+    data = [scale * one for one in batches(shape=x.shape)]
+    with pytest.warns(porosx.PorosWarning, match="far above the calibration data's"):
+        module = compiled(model, x, quantize="int8", calibration=data, cache_dir=None)
+    assert error(module(data[0]), model(data[0])) < 0.05 and error(module(x), model(x)) > 0.3
+
+
+def test_an_example_that_porosx_has_made_up_gets_none():
+    data = [1e-3 * one for one in batches()]
+    options = porosx.PorosOptions(quantize="int8", calibration=data, cache_dir=None)
+    assert formats(porosx.compile(mlp(), [porosx.Input((4, 32))], options)) == ["int8"] * 2
+
+
+def test_a_layer_whose_input_never_varies():
+    model, data = mlp(32, 256, 256, 16), batches(shape=(64, 32))
+    model[0].weight.zero_()
+    module = quantized(model, data)
+    assert formats(module) == ["int8"] * 3 and error(module(data[1]), model(data[1])) < 0.05

@@ -1,6 +1,7 @@
 """Each format on each engine, and what a quantised module can do."""
 
 import contextlib
+import io
 import pickle
 import weakref
 
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import porosx
 from porosx.engines.onnx import onnxruntime
+from porosx.errors import RefitError
 from porosx.lowering.quantization import calibration, search
 from tests.quantization.tools import Residual, batches, error, formats, fused_ops, mlp, quantized
 from tests.support.small import compiled, in_torch
@@ -154,6 +156,32 @@ def test_generate(drop):
     assert formats(module) == ["int8_weights" if drop else "fp32"] * 5
     assert (0.95 < metric(module) < 0.9999) == bool(drop)
     assert (module.stats.engine_calls, module.stats.misses) == (4, 0)
+
+
+def test_generate_takes_new_weights_within_its_metric():
+    from tests.support.language_models import prompts, tiny
+
+    old, new = (tiny("gpt2", seed, hidden_size=64, initializer_range=0.05) for seed in range(2))
+    call, penalty = prompts(1), [0.0]
+
+    def metric(module):
+        module(**call)
+        return 1 - penalty[0] * isinstance(module, porosx.PorosModule)
+
+    def off(module, model):
+        return error(module(**call).logits, model(**call).logits)
+
+    module = porosx.compile(old, None, {"quantize": "int8_weights", "metric": metric})
+    loaded, before, penalty[0] = porosx.load(io.BytesIO(module.save_to_buffer())), module.report.check, 0.5
+    with pytest.raises(RefitError, match=r"the metric is 0\.5 in 8 bits"):
+        module.load_state_dict(new.state_dict())
+    assert off(module, old) < 0.05 < off(module, new)
+    penalty[0] = 0.0
+    for one in (module, loaded):
+        one.load_state_dict(new.state_dict())
+        assert 1e-4 < off(one, new) < 0.05 and formats(one) == ["int8_weights"] * 5 and not one.stats.misses
+        assert one.report.check.error != before.error
+        assert any("by the metric" in note for note in one.report.notes) == (one is module)
 
 
 @pytest.mark.parametrize("shape", [(64, 32), (2, 32, 32)])

@@ -35,21 +35,27 @@ def compile_steps(model: Any, options: PorosOptions | None, *, only_plan: bool =
         compiled = Compiled(device, Binder(source.parameters), [], regions, source.module, None, source)
         compiled.home = home if home != device else None
         module = PorosModule(compiled, Report(source.name, str(device), TORCH, "fp32"), options)
-        programs, report = cast(Generator, module._generator).programs, module.report
-        parts: dict[str, Report] = {}
-
-        def build(name: str, *part: Any) -> None:
-            parts[name] = programs.build(name, *part, only_plan=only_plan)
-
-        if isinstance(reason := programs.prepare(build), str):
+        report = module.report
+        if reason := build_steps(cast(Generator, module._generator), report, only_plan=only_plan):
             if options.require_full_compilation:
                 raise PorosError(f"require_full_compilation is set, but generate() runs in PyTorch: {reason}")
             report.notes.append(f"generate() runs in PyTorch: {reason}")
-        else:
-            _merge(report, {name: parts[name] for name in (ENCODER, CROSS, STEP, DECODE) if name in parts})
     report.compile_seconds = None if only_plan else time.perf_counter() - start
     publish(report, options)
     return module
+
+
+def build_steps(generator: Generator, report: Report, *, only_plan: bool = False) -> str | None:
+    """Compile each part, and describe them in `report`. Returns why `generate` runs in PyTorch instead."""
+    programs, parts = generator.programs, dict[str, Report]()
+
+    def build(name: str, *part: Any) -> None:
+        parts[name] = programs.build(name, *part, only_plan=only_plan)
+
+    if isinstance(reason := programs.prepare(build), str):
+        return reason
+    _merge(report, {name: parts[name] for name in (ENCODER, CROSS, STEP, DECODE) if name in parts})
+    return None
 
 
 def _merge(report: Report, parts: dict[str, Report]) -> None:

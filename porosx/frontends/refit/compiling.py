@@ -81,7 +81,7 @@ def _why_no_weights_fit(old: Bundle) -> str | None:
     compiled, again = old.compiled, "compile the model again"
     if compiled.source is None and not compiled.weights:
         return f"an ONNX model or a file of format 1 has no list of its weights; {again}"
-    if old.options.quantize and not compiled.examples:
+    if old.options.quantize and compiled.signatures and not compiled.examples:
         return f"a quantised file has no calibration data for new weights; {again}"
     if rule := compiled.loading_rule:
         advice = again if compiled.original else _WITH_MODEL

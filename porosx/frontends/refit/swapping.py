@@ -5,22 +5,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import time
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
 from porosx.cuda.driver import empty_cache
-from porosx.errors import RefitError
+from porosx.errors import PorosError, RefitError, summary
 from porosx.frontends.module import PorosModule, Serving, serving_of, warm_up
+from porosx.frontends.quantizing import judge_steps
 from porosx.frontends.refit.compiling import with_state
 from porosx.frontends.refit.examples import examples_of
 from porosx.lowering.refit import NOTE
 from porosx.process import compile_lock, keeping_young, quiet, release_memory
 from porosx.runtime.compiled import Compiled
 from porosx.storage import Bundle
+
+if TYPE_CHECKING:
+    from porosx.frontends.generation.generator import Generator
 
 _retired: list[weakref.ref[Any]] = []
 """What the last swap has replaced. It should go as soon as the calls that are under way end."""
@@ -62,10 +67,7 @@ def prepared(module: PorosModule, new: Bundle) -> Serving:
     compiled = dataclasses.replace(new.compiled, generation={})
     serving = serving_of(new._replace(compiled=compiled), module.stats)
     if module._compiled.generation and (generator := serving["_generator"]):
-        new.report.notes = [note for note in new.report.notes if not note.startswith("generate: ")]
-        if isinstance(reason := generator.prepare(), str):
-            raise RefitError(f"with the new weights generate() would run in PyTorch: {reason}")
-        new.report.notes.append(f"{NOTE}the engines of generate() were rebuilt")
+        _rebuild_steps(generator, new._replace(compiled=compiled))
     if compiled.device.type == "cuda" and compiled.examples:
         calls = (group.calls[-1] for group in examples_of(compiled, lambda call: None))
         with quiet():
@@ -74,6 +76,28 @@ def prepared(module: PorosModule, new: Bundle) -> Serving:
     if compiled.device.type == "cuda":  # Calls on other streams will not wait for this one.
         torch.cuda.current_stream(compiled.device).synchronize()
     return serving
+
+
+def _rebuild_steps(generator: Generator, new: Bundle) -> None:
+    """Where they are all that a module has, they are reported on and judged as in `compile`."""
+    from porosx.frontends.generation.compiling import build_steps  # It imports transformers.
+
+    report, start, before = new.report, time.perf_counter(), new.report.compile_seconds
+    if new.compiled.signatures:
+        report.notes = [note for note in report.notes if not note.startswith("generate: ")]
+        reason = decoder if isinstance(decoder := generator.prepare(), str) else None
+    else:
+        report.notes = []
+        try:
+            reason = build_steps(generator, report)
+        except PorosError as error:
+            reason = summary(error)
+    if reason:
+        raise RefitError(f"with the new weights generate() would run in PyTorch: {reason}")
+    if not new.compiled.signatures and (reason := judge_steps(PorosModule(*new))):
+        raise RefitError(f"with the new weights {reason}; compile the model with them")
+    report.notes.append(f"{NOTE}the engines of generate() were rebuilt")
+    report.compile_seconds = (before or 0.0) + time.perf_counter() - start
 
 
 def adopt(module: PorosModule, new: Bundle) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from porosx.ir.donation import write_backs
 from porosx.ir.quantization import Kernels
 from porosx.lowering.cache import EngineCache, key_for, key_of
 from porosx.lowering.quantization.budget import Budget
-from porosx.lowering.quantization.calibration import Calibration, Graphs
+from porosx.lowering.quantization.calibration import Calibration, Graphs, results_of
 from porosx.lowering.quantization.candidates import Candidate, add_options, candidates_of, harms, retreats
 from porosx.lowering.quantization.equalization import equalize
 from porosx.lowering.quantization.speed import LayerTimer, race
@@ -27,6 +28,7 @@ from porosx.passes.manager import copy_graph
 from porosx.passes.quantize import quantize
 from porosx.process import preserved_generators
 from porosx.report.records import Check
+from porosx.verify.measure import relative_error
 
 LEAST_GAIN = 1.05
 """A layer that gains less gains nothing that a brief timing can tell."""
@@ -34,6 +36,8 @@ LEAST_SHARED_GAIN = 1.01
 """Of the whole model, of which the layers in question may be a small part."""
 MOST_LOSS = 1.1
 """8-bit weights are for decoding, so the last example may take so much longer with them."""
+_FAR_OFF, _TIMES_HELD = 0.3, 3
+"""An error that rounding does not explain, unless the held-out calls come within this factor of it."""
 _TOGETHER = "faster together with its neighbours"
 
 
@@ -101,6 +105,21 @@ class Search:
         if self.cache and isinstance(outcome, Outcome):
             self.cache.put_pieces(key, [json.dumps(dataclasses.asdict(self.choice)).encode()], None, Check())
         return outcome
+
+    def error_beyond_calibration(self, module: Any) -> float | None:
+        """The last example's error, if that shows it to lie outside the calibrated ranges."""
+
+        def error(call: Call) -> float:
+            with self.graphs.keeping_state():
+                got = results_of(module, call)
+            with self.graphs.keeping_state():
+                pairs = zip(got, results_of(self.plain, call), strict=False)
+            floats = (relative_error(*pair) for pair in pairs if pair[0].is_floating_point())
+            return max(filter(math.isfinite, floats), default=0.0)
+
+        if (found := error(self._example)) < _FAR_OFF:
+            return None
+        return found if all(found > _TIMES_HELD * error(call) for call in self.calibration.held) else None
 
     def _open(self) -> list[Candidate]:
         return [one for one in self.candidates.values() if not one.obstacle]
