@@ -5,6 +5,8 @@ The loop is the model's own method, so loading needs the model. Its weights are 
 
 from __future__ import annotations
 
+import functools
+import inspect
 import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -21,6 +23,9 @@ from porosx.storage import huggingface
 from porosx.storage.checksum import content_digest
 from porosx.storage.programs import encode as encode_program
 from porosx.storage.script_module import StoredPart
+
+_OF_LOADING = ("name_or_path",)
+"""Attributes that say where a model came from, and not what it computes."""
 
 
 def encode(compiled: Compiled, table: TensorTable) -> dict[str, Any] | None:
@@ -123,9 +128,21 @@ def _alike(module: nn.Module, fresh: nn.Module) -> bool:
     has_hooks = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
     replaced = vars(module).get("_porosx_forward", vars(module).get("forward"))
     differs = (
-        isinstance(value, torch.Tensor)
-        or (isinstance(value, int | float) and value != vars(module).get(name))
+        isinstance(value, torch.Tensor) or _setting(value) != _setting(vars(module).get(name))
         for name, value in vars(fresh).items()
-        if not name.startswith("_")
+        if not name.startswith("_") and name not in _OF_LOADING
     )
-    return type(module) is type(fresh) and not has_hooks and replaced is None and not any(differs)
+    added = vars(module).keys() - vars(fresh).keys() - {"forward"}
+    overrides = any(inspect.isfunction(getattr(type(fresh), name, None)) for name in added)
+    return type(module) is type(fresh) and not (has_hooks or overrides or any(differs)) and replaced is None
+
+
+def _setting(value: Any) -> Any:
+    """In a form that is equal for two models from one config. None for what cannot be compared."""
+    if isinstance(value, tuple | list):
+        return list(map(_setting, value))
+    if isinstance(value, functools.partial):
+        return _setting([value.func, value.args, sorted(value.keywords.items())])
+    if inspect.isroutine(value):
+        return getattr(value, "__code__", value.__qualname__)
+    return value if isinstance(value, int | float | str) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import cache_utils
 
 from porosx.calls.inputs.domain_check import DomainCheck, Trust
 from porosx.calls.signature import Call, Examples, Range, Signature
@@ -50,7 +52,7 @@ def probe(model: Any, recording: Callable[[], AbstractContextManager[None]]) -> 
             *_, (_, cache) = _conversation(model, names, eager, padded=False, positions=None)
             list(_conversation(model, names, eager))
         layers = getattr(cache, "self_attention_cache", cache).layers
-        while not getattr(layers[-1], "is_initialized", True):
+        while _is_empty(layers[-1]):
             layers.pop()
         specs = list(map(LayerSpec.of, layers))
         counts = {
@@ -79,6 +81,12 @@ def probe(model: Any, recording: Callable[[], AbstractContextManager[None]]) -> 
     )
     parts = {name: getattr(decoder.limits(), name) for name in ("chunk", "batch", "kept")}
     return decoder if whole else dataclasses.replace(decoder, **parts)
+
+
+def _is_empty(layer: Any) -> bool:
+    """It is spare, or stands for a layer that reads the keys and values of an earlier one."""
+    is_placeholder = type(layer) is getattr(cache_utils, "DummyLayer", None)
+    return is_placeholder or not getattr(layer, "is_initialized", True)
 
 
 def _depends_on_length(model: Any, names: Keywords) -> bool:
@@ -250,6 +258,18 @@ def _results(model: Any, names: Keywords, forward: Callable[..., Any], **how: An
     """Each call's tensors. What a model gives for padding is arbitrary, and left out."""
     results = (result for result, _ in _conversation(model, names, forward, **how))
     return [[result[0][:, -3:], *flatten(result.to_tuple()[1:])[0]] for result in results]
+
+
+def trials(decoder: Decoder, *, with_encoder: bool) -> list[list[Trial]]:
+    """The engines' results beside the model's, for the step and for an encoder of text."""
+    model, found = decoder.model, []
+    with contextlib.suppress(Miss):  # Then `generate` runs the model itself too.
+        both = (_results(model, decoder.names, one) for one in (decoder, functools.partial(_call, model)))
+        found.append([Trial(got, expected, None) for got, expected in zip(*both, strict=True)])
+        if with_encoder and (inputs := token_examples(model)):
+            got, expected = decoder.encode(dict(inputs)), Encoder(model.get_encoder())(inputs)
+            found.append([Trial([got[0]], [expected[0]], None)])
+    return found
 
 
 def _difference(got: list[list[Tensor]], expected: list[list[Tensor]]) -> str | None:

@@ -14,7 +14,7 @@ from transformers.cache_utils import Cache
 
 from porosx.calls.signature import Call
 from porosx.errors import warn
-from porosx.frontends.generation.building import DECODE, STEP
+from porosx.frontends.generation.building import DECODE, ENCODER, STEP, trials
 from porosx.frontends.generation.caches import Miss
 from porosx.frontends.generation.decoder import Decoder
 from porosx.frontends.generation.handover import calling, has_usual_loop, sample
@@ -25,6 +25,7 @@ from porosx.options import PorosOptions
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, miss_handler, transferring
 from porosx.runtime.stats import Stats
+from porosx.verify.measure import Trial
 
 
 class Generator:
@@ -38,6 +39,12 @@ class Generator:
     def prepare(self) -> Decoder | str:
         """The decoder, or why there is none."""
         return self.programs.prepare()
+
+    def trials(self) -> list[list[Trial]]:
+        """For each part, its results beside the model's, which must be on the device."""
+        if STEP not in self._compiled.generation or isinstance(decoder := self.prepare(), str):
+            return []
+        return trials(decoder, with_encoder=ENCODER in self._compiled.generation)
 
     def serving(self, served: Callable[..., Any]) -> Callable[..., Any]:
         """`served`, and the step for calls with a cache; for all calls, where there were no examples."""

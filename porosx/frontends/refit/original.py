@@ -10,6 +10,7 @@ from porosx.calls.structure import flatten
 from porosx.capture import Source
 from porosx.capture.weights import UNLISTED, named_tensors
 from porosx.errors import FileError, summary
+from porosx.frontends.generation import generator_of
 from porosx.frontends.refit.compiling import working_on
 from porosx.frontends.refit.examples import examples_of
 from porosx.frontends.refit.state import listing
@@ -73,8 +74,13 @@ def _compare(compiled: Compiled, source: Source, bundle: Bundle) -> Check:
     calls = [group.calls[-1] for group in examples_of(compiled, lambda call: results(source.module, call))]
     forward = serve(compiled, Stats(), "fallback")
     try:
-        trials = [Trial(results(forward, call), results(source.module, call), None) for call in calls]
+        groups = [[Trial(results(forward, call), results(source.module, call), None) for call in calls]]
+        if not compiled.signatures and (generator := generator_of(compiled, *bundle[1:], Stats())):
+            with quiet(), compiled.preserved():
+                groups += generator.trials()
     except Exception as error:  # Each model has its own way of refusing a call.
         return Check("mismatch", detail=summary(error))
     # Made-up inputs may round worse than the examples did, and another model is far further off.
-    return judge(trials, MARGIN * max(bundle.report.check.bound or 0.0, FLOORS["fp16"]))
+    floor = MARGIN * max(bundle.report.check.bound or 0.0, FLOORS["fp16"])
+    checks = [judge(trials, floor) for trials in groups]
+    return next((check for check in checks if check.verdict == "mismatch"), checks[0])

@@ -10,6 +10,7 @@ import torch
 
 import porosx
 from porosx import PorosOptions, PorosWarning
+from porosx.errors import FileError
 from porosx.frontends import compiler
 from tests.support.language_models import prompts, tiny
 
@@ -62,6 +63,31 @@ def test_a_model_that_its_config_does_not_describe_must_be_given_to_load():
     assert not hasattr(porosx.load(io.BytesIO(data)), "generate")
     loaded = porosx.load(io.BytesIO(data), model=model)
     assert torch.equal(loaded.generate(**CALL), model.generate(**CALL)) and loaded.stats.engine_calls == 6
+
+
+@pytest.mark.parametrize(("kind", "part"), [("gpt2", "transformer.h.0"), ("bart", "model.encoder.layers.0")])
+def test_load_refuses_a_model_that_has_the_weights_but_generates_otherwise(kind, part):
+    model = tiny(kind)
+    model.get_submodule(part).register_forward_pre_hook(lambda _, args: (args[0].tanh(), *args[1:]))
+    with pytest.warns(PorosWarning, match="as model="):
+        data = porosx.compile(model).save_to_buffer()
+    with pytest.raises(FileError, match="relative error"):
+        porosx.load(io.BytesIO(data), model=tiny(kind))
+    loaded = porosx.load(io.BytesIO(data), model=model)
+    assert torch.equal(loaded.generate(**CALL), model.generate(**CALL)) and not loaded.stats.misses
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [("act", "act", torch.tanh), ("act", "extra_repr", lambda: "")],
+    ids=["function", "method"],
+)
+def test_a_config_does_not_describe_what_was_assigned_later(part, name, value):
+    model = tiny("gpt_neox")
+    setattr(model.gpt_neox.layers[0].mlp.get_submodule(part), name, value)
+    module = porosx.compile(model, options=PorosOptions(verify=False))
+    with pytest.warns(PorosWarning, match="as model="):
+        assert not hasattr(reloaded(module), "generate")
 
 
 def test_importing_porosx_does_not_import_transformers():
