@@ -182,3 +182,23 @@ def test_transformers_compiled_loop_takes_the_backend_in_constant_memory(monkeyp
         assert_alike(model, SimpleNamespace(generate=generate), **on_gpu(prompts(1)), max_new_tokens=40)
     assert used[-1] - used[-30] <= 30 * 1024  # Each token's logits are kept.
     assert [(one.report.engine, one.stats.engine_calls) for one in built] == [("triton", 2 * 39)]
+
+
+def test_quantised_steps_meet_a_metric_take_new_weights_and_load_with_their_model():
+    old, new = (tiny("llama", seed, **WIDE).cuda() for seed in range(2))
+    for model in (old, new):
+        model.model.layers[0].mlp.act_fn = torch.nn.GELU().eval()
+    call = on_gpu(prompts(1))
+
+    def metric(module):
+        return float(module(**call).logits.logsumexp(-1).mean())
+
+    options = PorosOptions(quantize="int8_weights", tolerance=0.15, metric=metric, max_metric_drop=0.1)
+    module = porosx.compile(old, options=options)
+    module.load_state_dict(new.state_dict())
+    assert module.report.precision == "int8_weights" and module._compiled.offloaded
+    with pytest.warns(PorosWarning, match="as model="):
+        data = module.save_to_buffer()
+    for one in (module, porosx.load(io.BytesIO(data), model=new)):
+        assert_alike(new, one, 0.15, **call)
+        assert not one.stats.misses
