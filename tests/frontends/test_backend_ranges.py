@@ -105,6 +105,15 @@ def test_a_call_beyond_the_model_raises_its_error_and_loses_nothing(compiles):
     assert len(compiles.modules) == 1
 
 
+def test_a_size_gives_up_unused_room_when_another_grows(compiles):
+    model = Encoder(positions=600)
+    fast = torch.compile(model, backend=backend, dynamic=True)
+    for length, batch in [(9, 3), (300, 5), (300, 8), (9, 3)]:
+        compiles.check(fast, model, *text(length, batch=batch))
+    first, last = (sorted(high for _, high in one) for one in compiles.ranges)
+    assert first[0] >= 64 and last[0] <= 16 and last[1] >= 512
+
+
 def test_a_range_widens_geometrically_and_the_old_one_is_released(compiles):
     model = nn.Linear(4, 4).eval()
     fast = torch.compile(model, backend=backend, dynamic=True)

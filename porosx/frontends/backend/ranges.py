@@ -103,6 +103,7 @@ class GraphSizes:
             else:
                 top[symbol] = reached[symbol]
             top[symbol] = max(size, int(min(declared.get(symbol, top[symbol]), self._limits[symbol][1])))
+        top = self._trimmed(top, [s for s in point if s not in growing and s not in declared])
         budget = max(_GROWTH * self._volume(point), _SMALL_TENSOR)
         while growing:
             symbol = min(growing, key=top.__getitem__)
@@ -112,6 +113,14 @@ class GraphSizes:
                 top[symbol] = doubled
             else:
                 growing.remove(symbol)
+        return top
+
+    def _trimmed(self, top: Point, symbols: Sequence[sympy.Symbol]) -> Point:
+        """Room that no call has used was cheap while the other sizes were small. It may be so no longer."""
+        budget = max(_GROWTH * self._volume(self._most), _SMALL_TENSOR)
+        while self._volume(top) > budget and (spare := [s for s in symbols if top[s] // 2 >= self._most[s]]):
+            symbol = max(spare, key=lambda one: top[one] / self._most[one])
+            top = top | {symbol: top[symbol] // 2}
         return top
 
     def _volume(self, point: Point) -> float:
