@@ -54,10 +54,14 @@ class ReadSet:
         return reads
 
     def __contains__(self, name: object) -> bool:
-        if self._anything or not self._names or name in self._names or not isinstance(name, str):
+        if not isinstance(name, str) or self.spells_out(name):
             return True
         affixes = tuple(self._affixes)
         return name.startswith(affixes) or name.endswith(affixes)
+
+    def spells_out(self, name: str) -> bool:
+        """As `in`, but for the names that may be computed."""
+        return self._anything or not self._names or name in self._names
 
     def about_call(self) -> PythonReads:
         own = [code for code in self._codes if is_users(code.co_filename)]

@@ -142,6 +142,10 @@ class Guard:
             reason = signature.mismatch(tensors, structure, self._names)
             if reason is None:
                 return self._route(index, [])
+            if (places := _places(signature.structure, structure, self._names)) is not None:
+                # Flags and order may change nothing, so a tensor that does not fit is the one to name.
+                ordered = [tensors[place] for place in places]
+                reason = signature.mismatch(ordered, signature.structure, self._names) or reason
             reasons[reason] = signature.structure == structure
         for index, signature in enumerate(self._signatures):
             if signature.structure != structure and (route := self._equivalent(index, tensors, structure)):

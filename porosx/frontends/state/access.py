@@ -90,7 +90,9 @@ class ModelAccess:
         redirect, watch = self.redirect, self.watch
         why = why_not_accelerated(self.model, name, method)
         if name == "generate" and (generator := vars(module).get("_generator")):
-            if path := watch.change():
+            if module._forward_hooks or module._forward_pre_hooks:
+                why = None  # transformers' own loop then calls the module, hooks and all.
+            elif path := watch.change():
                 why = f"{path} has changed since the model was compiled"
             else:
                 with redirect.suspended():

@@ -125,6 +125,8 @@ class Dependencies:
         named = _ALWAYS_READ.union(children, () if self._covered else attributes)
         is_unknown = isinstance(owner, torch.jit.ScriptModule) and not self._scripted  # No Python ran in it.
         live = frozenset(self._live.get(id(owner), ()))
+        if "generation_config" in attributes and not self._reads.spells_out("generation_config"):
+            live |= {"generation_config"}  # `generate` reads it anew. It only ends as computed names do.
         return AttributeFilter(None if is_unknown else self._reads, named, live)
 
     def _of_table(self, owners: AttributeFilter | None, name: Any, table: Any) -> AttributeFilter | None:

@@ -288,3 +288,23 @@ def test_a_pipeline_generates_in_the_engines(compiled_once, tokenizer):
         for one in (module, model)
     )
     assert got == expected and module.stats.engine_calls == NEW
+
+
+def test_hooks_on_the_compiled_module_see_every_step(compiled_once):
+    _, module = compiled_once("llama")
+
+    def steer(_, args, result):
+        result.logits[..., 5] += 100
+
+    with module.register_forward_hook(steer):
+        assert (module.generate(**prompts(), max_new_tokens=NEW)[:, -NEW:] == 5).all()
+    assert (module.stats.engine_calls, module.stats.misses) == (NEW, 0)
+
+
+def test_every_field_of_the_generation_config_is_free_to_change():
+    model = tiny("llama")
+    module = porosx.compile(model)
+    for one in (model, module):
+        one.generation_config.return_dict_in_generate = one.generation_config.output_scores = True
+    got, expected = both(model, module, **prompts())
+    assert torch.equal(got.sequences, expected.sequences) and not module.stats.misses
