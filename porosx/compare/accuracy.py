@@ -13,7 +13,7 @@ from porosx.calls.signature import Call
 from porosx.calls.structure import flatten_result, unflatten
 from porosx.compare.result import Row
 from porosx.compare.variants import BuiltVariant, ModelVariants
-from porosx.errors import InputError, PorosError, summary
+from porosx.errors import InputError, PorosError, ShapeMissError, summary
 from porosx.lowering.quantization.budget import score
 
 Outputs = list[tuple[str, torch.Tensor]]
@@ -93,12 +93,19 @@ def add_data_errors(
         row.data_error = errors[row.variant].relative if row.variant in errors else None
 
 
-def metric_of(target: ModelVariants, built: BuiltVariant, metric: Callable[[Any], Any], name: str) -> float:
+def add_metric(target: ModelVariants, row: Row, built: BuiltVariant, metric: Callable[[Any], Any]) -> None:
     """The metric gets a module that takes and returns what the original does, whatever the variant's I/O."""
     like, structure = flatten_result(target.run(target.examples.calls[-1].clone()), (torch.Tensor,))
+    served = list[bool]()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        result = built.adapt(target.binder.canonical(args, kwargs)).run(built.function)
+        call = target.binder.canonical(args, kwargs)
+        try:
+            result = built.adapt(call).run(built.function)
+        except ShapeMissError:  # As a loader's last batch may be.
+            served.append(False)
+            return target.run(call.clone())
+        served.append(True)
         if built.adapt is Call.clone:
             return result
         pairs = zip(target.outputs(result), like, strict=True)
@@ -106,4 +113,9 @@ def metric_of(target: ModelVariants, built: BuiltVariant, metric: Callable[[Any]
 
     module = torch.nn.Module().eval()
     module.forward = forward
-    return score(metric, module, name)
+    value, misses = score(metric, module, row.variant), served.count(False)
+    row.metric = value if misses <= served.count(True) else None
+    if misses:
+        row.add_note(
+            f"{misses} of the metric's {len(served)} calls differ from the examples, and ran the original"
+        )

@@ -207,7 +207,8 @@ def _build_all(
             rows.append(Row(variant.name, reason=summary(error)))
             continue
         try:
-            row.metric = metric and accuracy.metric_of(target, built, metric, variant.name)
+            if metric:
+                accuracy.add_metric(target, row, built, metric)
         except OptionError as error:
             if not rows:
                 raise

@@ -96,6 +96,8 @@ def failing():
         ({"calibration": [torch.randn(4, 32), torch.randn(4, 31)]}, "item 1 of calibration does not fit"),
         ({"calibration": [torch.ones(4, 32, dtype=torch.int64)]}, "int64"),
         ({"calibration": torch.utils.data.TensorDataset(torch.randn(4, 32))}, "Give a DataLoader"),
+        ({"calibration": [torch.empty(4, 32, device="meta")]}, "item 0 of calibration has a meta"),
+        ({"calibration": [torch.ones(4, 31).to_sparse()]}, "item 0 of calibration does not fit"),
         ({"calibration": ["a sentence"]}, "it is a str without a tensor"),
         ({"calibration": "data.pt"}, "an iterable of calls"),
         ({"calibration": [torch.full((4, 32), math.nan)]}, "holds NaN"),

@@ -47,6 +47,18 @@ def test_a_pytorch_model_on_data_and_by_a_metric(tmp_path, monkeypatch):
     assert cells[-1][-3:-1] == pytest.approx((result.rows[-1].data_error, result.rows[-1].metric))
 
 
+@pytest.mark.parametrize(("rows", "is_scored"), [(10, True), (3, False)])
+def test_a_metric_may_end_on_a_short_batch(rows, is_scored):
+    def metric(module):
+        return sum(float(module(batch).sum()) for batch in torch.ones(rows, 32).split(4))
+
+    result = porosx.compare(mlp(), torch.randn(4, 32), metric=metric)
+    missed = [row for row in result.rows if "1 of the metric's" in row.note]
+    assert missed and all(
+        row.metric == (pytest.approx(result.rows[0].metric, rel=0.1) if is_scored else None) for row in missed
+    )
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [

@@ -25,7 +25,10 @@ def read_calls(data: Any, name: str, binder: Binder, signatures: Sequence[Signat
     for number, item in enumerate(_items(data, name)):
         problem = ""
         for signature, tensors in _readings(item, binder, signatures):
-            placed = [t.detach().to(spec.device) for t, spec in zip(tensors, signature.tensors, strict=True)]
+            if any(one.is_meta or one.is_nested for one in tensors):
+                raise InputError(f"item {number} of {name} has a meta or nested tensor; give dense values")
+            pairs = zip(tensors, signature.tensors, strict=True)
+            placed = [tensor.detach().to_dense().to(spec.device) for tensor, spec in pairs]
             mismatch = signature.mismatch(placed, signature.structure)
             pieces = _rebatched(placed, signature) if mismatch else [placed]
             if pieces and not any(signature.mismatch(piece, signature.structure) for piece in pieces):

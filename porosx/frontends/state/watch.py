@@ -253,6 +253,8 @@ class Watch:
             record = self._tensors.get(id(old))
             is_constant = storage(new) not in self._dependencies.state
             return record is not None and is_constant and checksum(new) == record.baseline
+        if isinstance(old, torch.dtype) and isinstance(new, str):  # As `save_pretrained` leaves a config.
+            return getattr(torch, new, None) is old
         if type(old) is type(new) and isinstance(old, dict):
             return list(old) == list(new) and all(map(self._equivalent, old.values(), new.values()))
         if type(old) is type(new) and isinstance(old, list | tuple):

@@ -301,6 +301,14 @@ def test_hooks_on_the_compiled_module_see_every_step(compiled_once):
     assert (module.stats.engine_calls, module.stats.misses) == (NEW, 0)
 
 
+def test_save_pretrained_is_no_change(tmp_path):
+    model = tiny("llama")
+    model.config.dtype = torch.float32
+    module = porosx.compile(model)
+    module.save_pretrained(tmp_path)
+    assert torch.equal(*both(model, module, **prompts())) and not module.stats.misses
+
+
 def test_every_field_of_the_generation_config_is_free_to_change():
     model = tiny("llama")
     module = porosx.compile(model)
