@@ -58,6 +58,17 @@ def tiny(kind, seed=0, **changes):
     return head.from_config(config).eval()
 
 
+def sharing_its_cache():
+    """Its second layer reads the keys and values of the first."""
+    if "gemma4_text" not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    torch.manual_seed(0)
+    sizes = {"global_head_dim": 8, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
+    layers = {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
+    config = transformers.AutoConfig.for_model("gemma4_text", **CONFIGS["llama"] | sizes | layers)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
 def tiny_whisper():
     """The model, and three sounds."""
     torch.manual_seed(0)

@@ -11,7 +11,15 @@ import torch
 
 import porosx
 from porosx import PorosOptions, PorosWarning
-from tests.support.language_models import CONFIGS, EXHAUSTIVE, cache_in, prompts, tiny, transformers
+from tests.support.language_models import (
+    CONFIGS,
+    EXHAUSTIVE,
+    cache_in,
+    prompts,
+    sharing_its_cache,
+    tiny,
+    transformers,
+)
 
 NEW = 8
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
@@ -44,12 +52,8 @@ def test_each_architecture_runs_every_token_in_one_engine(compiled_once, kind):
     assert len(module.report.segments) == 1 + before_steps  # So prefill and decode share their weights.
 
 
-@pytest.mark.skipif("gemma4_text" not in transformers.CONFIG_MAPPING, reason="needs a later transformers")
 def test_layers_may_share_the_keys_and_values_of_earlier_ones():
-    sizes = {"global_head_dim": 8, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
-    layers = {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
-    config = transformers.AutoConfig.for_model("gemma4_text", **CONFIGS["llama"] | sizes | layers)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = sharing_its_cache()
     module = porosx.compile(model)
     got, expected = both(model, module, **prompts(), **DETAILS)
     torch.testing.assert_close(got.logits, expected.logits, rtol=1e-3, atol=1e-4)

@@ -12,7 +12,14 @@ from porosx import PorosOptions, PorosWarning, ir
 from porosx.frontends.backend import backend, variants
 from porosx.frontends.generation.slots import GpuSlot
 from porosx.runtime.stats import Stats
-from tests.support.language_models import cache_in, prompts, tiny, tiny_whisper, transformers
+from tests.support.language_models import (
+    cache_in,
+    prompts,
+    sharing_its_cache,
+    tiny,
+    tiny_whisper,
+    transformers,
+)
 
 pytestmark = pytest.mark.gpu
 NEW = 12
@@ -62,6 +69,13 @@ def test_every_token_replays_from_graphs_that_are_recorded_once(kind):
     assert stats.engine_calls == len(calls) * (NEW + 2 * model.config.is_encoder_decoder)
     assert (stats.graph_replays, stats.graph_captures) == (len(calls) * (2 * NEW - 1), captures)
     assert not stats.misses and not stats.capture_failures and module._compiled.offloaded
+
+
+def test_layers_may_share_the_keys_and_values_of_earlier_ones():
+    model = sharing_its_cache().cuda()
+    module = porosx.compile(model)
+    assert_alike(model, module, **on_gpu(prompts()))
+    assert module.stats.engine_calls == NEW and not module.stats.misses
 
 
 def test_sampling_growth_threads_saving_and_misses():
