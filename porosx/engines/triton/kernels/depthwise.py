@@ -153,7 +153,8 @@ class Depthwise(FusedOp):
         views, x = [one.movedim(1, -1) for one in tensors], pitched(recorder, x.movedim(1, -1))
         pointers = (x, *map(recorder.constant, (self.weight, self.bias, self.scale)))
         sizes = (channels, x.stride(0), *extent, *window.out, *window.padding)
-        constants = (*window.taps, *window.stride, *window.dilation, alignment(channels, x.stride(0)))
+        vec = alignment(channels, x.stride(0), most=16 if x.itemsize == 1 else 8)
+        constants = (*window.taps, *window.stride, *window.dilation, vec)
 
         def run(tile: Tile) -> None:
             block, tile_h, warps = tile
@@ -169,7 +170,7 @@ class Depthwise(FusedOp):
                 if recorder.expected(tensors[0].numel()) < 2**19
                 else [(512, 7, 4), (512, 4, 4)]
                 if x.itemsize > 1
-                else [(1024, 2, 4), (512, 4, 4)]
+                else [(1024, 2, 4), (2048, 2, 4), (1024, 4, 4)]
             )
         recorder.choose(
             ("depthwise", *x.shape, x.dtype, window, self.weight is None, self.epilogue.cost(views)),

@@ -27,6 +27,5 @@ def size_loads(source: str, table: str, *, early: bool = False) -> list[str]:
     """The lines that define the terms of the size table which `source` uses."""
     places = dict.fromkeys(re.findall(r"\bsize(\d+)", source))
     # Past the L1 cache, which before a kernel has waited for its inputs may hold an older table.
-    # And all at once: ptxas would move some behind the test of whether the program is needed.
-    modifier = ", volatile=True" * early
+    modifier = ', cache_modifier=".cg"' * early
     return [f"size{place} = tl.load({table} + {place}{modifier})" for place in places]
