@@ -101,8 +101,11 @@ def for_gemm(
     ranked = sorted(distinct, key=rank)
     if use_tma and rows * filters * depth >= _SIZABLE and depth >= 256:  # There pointers seldom win.
         surplus = [tile for tile in ranked if tile[-1] == POINTERS][2:]
-        return [tile for tile in ranked if tile not in surplus][: MAX_CANDIDATES - 1]
-    return ranked[:MAX_CANDIDATES]
+        ranked = [tile for tile in ranked if tile not in surplus][: MAX_CANDIDATES - 1]
+    ranked = ranked[:MAX_CANDIDATES]
+    # A shortlist of two must have one of TMA's, whose deep pipeline hides weights that are in no cache.
+    mapped = [tile for tile in ranked if tile[-1] != POINTERS]
+    return list(dict.fromkeys([*ranked[:1], *mapped[:1], *ranked]))
 
 
 def with_early_loads(others: list[Tile], rows: int, filters: int, depth: int, itemsize: int) -> list[Tile]:
