@@ -149,11 +149,6 @@ def test_a_gather_reads_its_table_once_for_four_parts_of_a_batch(device, monkeyp
     assert [(512, 1), (512, 4)] in offers
 
 
-@pytest.mark.parametrize("depth", [768, 3072])
-def test_a_tile_of_tma_is_among_the_first_two(depth):
-    assert tiles.for_gemm(1, 128, 768, depth, H100, 2, True)[1][-1] == tiles.TMA
-
-
 def test_split_k_is_offered_only_to_a_deep_layer_of_few_tiles():
     def offered(*size):
         found = tiles.for_gemm(1, *size, H100, 2, False)

@@ -13,7 +13,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from porosx.engines.triton import fusion, planner, tuning
 from porosx.engines.triton.engine import TritonEngine
-from porosx.engines.triton.kernels.tiles import SplitK
+from porosx.engines.triton.kernels.tiles import TMA, SplitK, for_gemm
 from porosx.engines.triton.plan import Target
 from porosx.engines.triton.recorder import Call, Recorder
 from porosx.lowering.cache import key_for
@@ -41,6 +41,11 @@ def timed(monkeypatch):
         ]
 
     return timed
+
+
+@pytest.mark.parametrize("depth", [768, 3072])
+def test_one_of_the_first_two_tiles_loads_by_tma(depth):
+    assert for_gemm(1, 128, 768, depth, Target(90, 132, 232448), 2, True)[1][-1] == TMA
 
 
 def test_a_product_times_two_tiles_its_split_and_the_library(timed):
