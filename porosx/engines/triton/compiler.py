@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
-import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from porosx.engines.triton.executor import ALIGNMENT
 from porosx.engines.triton.plan import Kernel, Target
+from porosx.engines.triton.pool import SIZE, pool
 from porosx.engines.triton.recorder import Descriptor, Launch
-from porosx.errors import summary
+from porosx.engines.triton.worker import WARP
 from porosx.process import awaited
 
 _TYPES = {
@@ -31,7 +28,6 @@ _TYPES = {
     torch.int64: "i64",
     torch.bool: "u8",
 }
-_WARP = 32
 
 
 def run_time_arguments(launch: Launch) -> list[Any]:
@@ -80,23 +76,7 @@ def digest_of(launch: Launch) -> str:
     return f"{ASTSource(launch.kernel, *_specialise(launch)).hash()[:32]}-{launch.warps}-{launch.stages}"
 
 
-def _triton_compile(*args: Any) -> Any:
-    """In Python 3.11 `ast.parse` fails if another thread's interrupts it, and is then tried again."""
-    while True:
-        try:
-            return triton.compile(*args)
-        except Exception as error:
-            cause: BaseException = error
-            while cause.__cause__:
-                cause = cause.__cause__
-            if not (isinstance(cause, SystemError) and "AST constructor" in str(cause)):
-                raise
-
-
 class KernelCompiler:
-    _has_begun = False
-    """Triton first hashes its own library, once in a process. Threads that began together would all do so."""
-
     def __init__(self, target: Target, known: Iterable[Kernel] = ()) -> None:
         self._target = target
         self._compiled: dict[str, Kernel | str] = {kernel.digest: kernel for kernel in known}
@@ -110,33 +90,21 @@ class KernelCompiler:
         return {one: self._compiled[key] for one, key in keys.items()}
 
     def _compile_all(self, new: dict[str, Launch]) -> None:
-        if not KernelCompiler._has_begun:
-            key = min(new, key=lambda key: len(new[key].args))  # Likely the quickest.
-            self._compiled[key], KernelCompiler._has_begun = self._compile(new.pop(key)), True
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
+        new = dict(sorted(new.items(), key=lambda one: -len(one[1].args)))  # Likely the slowest first.
+        with ThreadPoolExecutor(SIZE) as threads:
             self._compiled.update(zip(new, threads.map(self._compile, new.values()), strict=True))
 
     def _compile(self, launch: Launch) -> Kernel | str:
         target, name = self._target, launch.kernel.fn.__name__
         options = {"num_warps": launch.warps, "num_stages": launch.stages, "launch_pdl": target.is_hopper}
-        options["sanitize_overflow"] = (
-            False  # Its checks are dropped later, and take a third of the front end.
-        )
-        source = ASTSource(launch.kernel, *_specialise(launch))
-        try:
-            compiled = _triton_compile(source, GPUTarget("cuda", target.capability, _WARP), options)
-        except Exception as error:  # Another candidate may suit this release of Triton.
-            return f"Triton cannot compile {name}: {summary(error.__cause__ or error)}"
-        about = compiled.metadata
-        if (
-            about.shared > target.shared_bytes
-            or about.global_scratch_size
-            or getattr(about, "tmem_size", 0) > 512
-        ):
-            return f"{name} does not fit in a block of this GPU ({about.shared} bytes of shared memory)"
-        header = re.search(r"\.entry[^(]*\(([^)]*)\)", compiled.asm["ptx"])
-        assert header is not None
-        boxes = [(one["block_size"], one["swizzle"]) for one in about.tensordesc_meta or ()]
-        threads, parameters = about.num_warps * _WARP, header[1].count(".param")
-        cubin = compiled.asm["cubin"]
-        return Kernel(about.name, cubin, threads, about.shared, parameters, boxes, digest_of(launch))
+        # Its checks are dropped later, and take a third of the front end.
+        options["sanitize_overflow"] = False
+        about = pool.get().compile_kernel((launch.kernel, *_specialise(launch)), target.capability, options)
+        if isinstance(about, str):  # Another candidate may suit this release of Triton.
+            return f"Triton cannot compile {name}: {about}"
+        shared = about["shared"]
+        if shared > target.shared_bytes or about["global_scratch_size"] or about.get("tmem_size", 0) > 512:
+            return f"{name} does not fit in a block of this GPU ({shared} bytes of shared memory)"
+        boxes = [(one["block_size"], one["swizzle"]) for one in about["tensordesc_meta"] or ()]
+        threads, digest = about["num_warps"] * WARP, digest_of(launch)
+        return Kernel(about["name"], about["cubin"], threads, shared, about["parameters"], boxes, digest)

@@ -15,6 +15,7 @@ from porosx.engines.triton import planner
 from porosx.engines.triton.compiler import KernelCompiler, digest_of
 from porosx.engines.triton.executor import TritonExecutable
 from porosx.engines.triton.plan import Kernel, Plan, Target
+from porosx.engines.triton.pool import pool
 from porosx.engines.triton.recorder import AtenCall, Launch, Recorder, Work
 from porosx.engines.triton.refit import Choices
 from porosx.errors import EngineError
@@ -54,6 +55,8 @@ def build(
     rankings, earlier = _rankings.setdefault((device, target, exhaustive), {}), old.choices if old else {}
     if graph.meta.get("untimed"):
         rankings = _AsOffered()
+    if device.type == "cuda" and not old:
+        pool.get().start()
     compiler = compiler or KernelCompiler(target, old.kernels if old else ())
     sizes = graph.meta.get("sizes")
     terms, ratios = (dict(sizes.terms), sizes.ratios.clone()) if sizes else ({}, torch.empty(0))
