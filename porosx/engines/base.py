@@ -58,6 +58,10 @@ class Executable(ABC):
         """A new session that will not compile for these shapes. Making it leaves `scratch` alone."""
         return self.session(scratch)
 
+    def growing_session(self, shared: torch.Tensor) -> Session:
+        """A session that takes turns with others, and may enlarge `shared` as its activation memory."""
+        return self.session()
+
     def session_in_place(self, donated: Mapping[int, int]) -> Session | None:
         """A session that may write each of these outputs over that input (see `ir/donation.py`)."""
         return None

@@ -63,6 +63,9 @@ class Part(Executable):
             self._run_in_torch if self.executable is None else self._guarded(self.executable.session(scratch))
         )
 
+    def growing_session(self, shared: torch.Tensor) -> Session:
+        return self._guarded(self.executable.growing_session(shared)) if self.executable else self.session()
+
     def session_in_place(self, donated: Mapping[int, int]) -> Session | None:
         session = self.executable.session_in_place(donated) if self.executable else None
         return session and self._guarded(session)

@@ -30,7 +30,8 @@ class Workspace:
         self.stats = stats
         self.stream = driver.take_stream(device.index)
         self.pool = driver.MemoryPool(device.index)
-        with driver.allocating_on(self.stream):  # Or it could pin a far larger block of the caller's.
+        # Or it could pin a far larger block of the caller's.
+        with driver.allocating_on(self.stream), torch.inference_mode(False):
             self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
         self.caller = 0
         """The stream of the call that holds the slot."""
@@ -43,10 +44,6 @@ class Runnable(Protocol):
     def bind(self, session: Callable[[Executable], Session]) -> Run: ...
 
     def bind_to(self, workspace: Workspace) -> Run: ...
-
-
-def _direct(program: Runnable) -> Run:
-    return program.bind(lambda executable: executable.session())
 
 
 class _GpuSlot:
@@ -75,7 +72,7 @@ class _GpuSlot:
 class GpuSlots:
     """Each stream sticks to one slot. Calls on one stream cannot overlap anyway, and those on several do.
 
-    Without `replay` the engines get the caller's own tensors, as a cache needs, and find their own memory.
+    Without `replay` the engines get the caller's own tensors, as a cache needs, and enlarge the buffer.
     """
 
     def __init__(
@@ -111,15 +108,18 @@ class GpuSlots:
             try:
                 run = slot.runs.get(program)
                 if run is None:
-                    run = slot.runs[program] = (
-                        program.bind_to(workspace) if self._replay else _direct(program)
-                    )
+                    run = slot.runs[program] = self._bind(program, workspace)
                 return run(inputs)
             finally:
                 if caller:
                     slot.done.record(stream)
                 else:
                     slot.unrecorded = stream
+
+    def _bind(self, program: Runnable, workspace: Workspace) -> Run:
+        if self._replay:
+            return program.bind_to(workspace)
+        return program.bind(lambda executable: executable.growing_session(workspace.scratch))
 
     def _assign(self, caller: int) -> tuple[_GpuSlot, torch.cuda.Stream]:
         with self._lock:
@@ -163,7 +163,7 @@ class CpuSlots:
         try:
             run = idle.pop()
         except IndexError:
-            run = _direct(program)
+            run = program.bind(lambda executable: executable.session())
         try:
             return run(inputs)
         finally:

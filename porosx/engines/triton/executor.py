@@ -47,10 +47,17 @@ class TritonExecutable(Executable):
     def session_in_place(self, donated: Mapping[int, int]) -> Session:
         return self.session(None, set(donated.values()))
 
+    def growing_session(self, shared: torch.Tensor, donated: Container[int] = ()) -> Session:
+        if not (self._sizes and self._grows):
+            return self.session()
+        return GrowingSession(
+            self.plan, self._sizes, lambda plan: self._fitted_session(plan, shared, donated)
+        )
+
     def session(self, scratch: torch.Tensor | None = None, donated: Container[int] = ()) -> Session:
         """`donated` has the inputs that it may write to."""
         if self._sizes and self._grows and (scratch is None or not self.scratch_bytes):
-            return GrowingSession(self.plan, self._sizes, lambda plan: self._fitted_session(plan, donated))
+            return self.growing_session(torch.empty(0, dtype=torch.uint8, device=self.device), donated)
         if self._sizes:
             return self._dynamic_session(self._sizes, scratch, donated)
         bound: dict[int, tuple[list[int], kernels.BoundKernel]] = {}
@@ -67,11 +74,16 @@ class TritonExecutable(Executable):
 
         return run
 
-    def _fitted_session(self, plan: Plan, donated: Container[int]) -> Session:
+    def _fitted_session(self, plan: Plan, shared: torch.Tensor, donated: Container[int]) -> Session:
         """Its arena starts as NaN, so that verification shows a read of what was never written."""
         fitted = copy.copy(self)
         fitted.plan = plan
-        arena = torch.full((plan.arena_bytes,), 0xFF, dtype=torch.uint8, device=self.device)
+        with torch.inference_mode(shared.is_inference()):
+            if (
+                len(shared) < plan.arena_bytes
+            ):  # The old memory stays with the sessions that were bound to it.
+                shared.set_().set_(shared.new_full((plan.arena_bytes,), 0xFF))
+            arena = shared[: plan.arena_bytes].detach()
         return fitted._dynamic_session(dynamic.Sizes(plan), arena, donated)
 
     def _dynamic_session(

@@ -60,7 +60,7 @@ class Programs:
         self._source = cast(Source, compiled.source)
         self.model: Any = self._source.module
         self._decoder: Decoder | str | None = None
-        self._dispatchers: dict[str, Dispatcher] = {}
+        self._forget_sessions()
         self._encoder_failure: str | None = None
         self._tried: set[Limits] = set()
 
@@ -139,7 +139,8 @@ class Programs:
         try:
             reason = building.build_decoder(decoder, limits, build)
         except BaseException:  # No part is of use without the others.
-            self._compiled.generation, self._dispatchers = before, {}
+            self._compiled.generation = before
+            self._forget_sessions()
             raise
         if reason:
             self._report.notes.append(
@@ -168,7 +169,7 @@ class Programs:
             one for one in self._programs(name) if not _replaces(examples.signature, one.signature, name)
         ]
         self._compiled.generation = {**self._compiled.generation, name: [*others, *part._compiled.programs]}
-        self._dispatchers = {}
+        self._forget_sessions()
         return part.report
 
     def _build_and_note(self, name: str, module: nn.Module, examples: Examples) -> None:
@@ -183,10 +184,15 @@ class Programs:
     def _programs(self, name: str) -> list[Program]:
         return self._compiled.generation.get(name, [])
 
+    def _forget_sessions(self) -> None:
+        """The parts share their slots, and so their activation memory."""
+        device = self._compiled.device
+        self._slots = GpuSlots(device, 0, self._stats, replay=False) if device.type == "cuda" else CpuSlots()
+        self._dispatchers: dict[str, Dispatcher] = {}
+
     def _run(self, name: str, *args: Any) -> Any:
-        dispatchers, device = self._dispatchers, self._compiled.device
+        dispatchers, slots = self._dispatchers, self._slots
         if name not in dispatchers:
-            slots = GpuSlots(device, 0, self._stats, replay=False) if device.type == "cuda" else CpuSlots()
             dispatchers[name] = Dispatcher(self._programs(name), slots, self._stats, _raise_miss)
         return dispatchers[name](*args)
 

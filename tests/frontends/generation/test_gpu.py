@@ -9,6 +9,7 @@ import torch
 
 import porosx
 from porosx import PorosOptions, PorosWarning, ir
+from porosx.engines.triton.executor import TritonExecutable
 from porosx.frontends.backend import backend, variants
 from porosx.frontends.generation.slots import GpuSlot
 from porosx.runtime.stats import Stats
@@ -83,6 +84,22 @@ def test_a_call_allocates_no_keys_and_values_for_cross_attention():
     before = torch.cuda.memory_allocated()
     assert torch.equal(module.generate(**call), result.sequences)
     assert torch.cuda.max_memory_allocated() - before < size
+
+
+def test_the_encoder_and_cross_attention_share_their_activation_memory(monkeypatch):
+    model, arenas, start = tiny("t5").cuda(), [], TritonExecutable._dynamic_session
+
+    def noting(self, sizes, arena, donated):
+        arenas.append(arena)
+        return start(self, sizes, arena, donated)
+
+    module = porosx.compile(model)
+    monkeypatch.setattr(TritonExecutable, "_dynamic_session", noting)
+    with torch.inference_mode():
+        assert_alike(model, module, **on_gpu(prompts(4, 64)))
+    assert arenas[0].data_ptr() == arenas[1].data_ptr()
+    for length in (300, 9, 64):
+        assert_alike(model, module, **on_gpu(prompts(4, length)))
 
 
 def test_layers_may_share_the_keys_and_values_of_earlier_ones():
