@@ -231,9 +231,12 @@ class ScriptWriter:
         specs = program.signature.tensors
         inputs = [f"input_{index}" for index in range(len(specs))]
         lines = []
-        for index, spec in enumerate(specs):
+        for index, (spec, node) in enumerate(zip(specs, ir.placeholders(program.graph), strict=True)):
+            has_no_grad = not (spec.dtype.is_floating_point or spec.dtype.is_complex)
+            as_given = has_no_grad and all(user.target is engine_call for user in node.users)
             lines.append(
-                f"{inputs[index]} = inputs[{index}].detach()"
+                f"{inputs[index]} = inputs[{index}]"
+                + ".detach()" * (not as_given)
                 + f".to({self._device(spec.device)})" * bool(self.home)
             )
         body, outputs = emitter.emit(program.graph, inputs)

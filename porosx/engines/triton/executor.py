@@ -79,10 +79,9 @@ class TritonExecutable(Executable):
         fitted = copy.copy(self)
         fitted.plan = plan
         with torch.inference_mode(shared.is_inference()):
-            if (
-                len(shared) < plan.arena_bytes
-            ):  # The old memory stays with the sessions that were bound to it.
-                shared.set_().set_(shared.new_full((plan.arena_bytes,), 0xFF))
+            if len(shared) < plan.arena_bytes:  # Other sessions keep the memory that they have.
+                shared.data = shared.new_empty(0)
+                shared.data = shared.new_full((plan.arena_bytes,), 0xFF)
             arena = shared[: plan.arena_bytes].detach()
         return fitted._dynamic_session(dynamic.Sizes(plan), arena, donated)
 

@@ -1,7 +1,6 @@
 """What a compile worker runs. It imports Triton alone, which takes a tenth of the time that torch does."""
 
 from __future__ import annotations
-
 import __future__
 
 import contextlib

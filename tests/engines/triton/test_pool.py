@@ -1,4 +1,4 @@
-"""Kernels compile in worker processes. Each case has a process of its own, where Triton does not interpret."""
+"""Kernels compile in worker processes. Each case has its own process, where Triton does not interpret."""
 
 import ast
 import io
