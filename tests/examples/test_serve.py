@@ -1,6 +1,7 @@
 """The HTTP service, started as a user starts it."""
 
 import contextlib
+import copy
 import json
 import os
 import signal
@@ -44,18 +45,18 @@ def until(condition, seconds=180):
         time.sleep(0.1)
 
 
-@pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("service"), Tagger()
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def service(request, tmp_path_factory):
+    folder, model, device = tmp_path_factory.mktemp("service"), Tagger(), request.param
     ids = porosx.Input(min_shape=(1, 2), max_shape=(4, 16), dtype=torch.int64)
     scale = porosx.Input(min_shape=(1, 1), max_shape=(4, 1))
-    porosx.save(compiled(model, (ids, scale), cache_dir=None), folder / "model.porosx")
+    module = compiled(copy.deepcopy(model).to(device), (ids, scale), cache_dir=None, use_nvidia_tf32=False)
+    porosx.save(module, folder / "model.porosx")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     url, log = f"http://127.0.0.1:{port}", folder / "log"
-    flags = (
-        f"model.porosx --weights new.safetensors --port {port} --device cpu --wait 0.1 --max-request 100000"
-    )
+    flags = f"model.porosx --weights new.safetensors --port {port} --device {device}"
+    flags += " --wait 0.1 --max-request 100000"
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
     def is_ready():
