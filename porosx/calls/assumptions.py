@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from porosx.calls.structure import flatten, has_attribute, lost_attributes, unflatten
+from porosx.calls.attributes import ANY, has_attribute, is_among, lost_attributes
+from porosx.calls.structure import flatten, unflatten
 from porosx.utils.compat import disabled_torch_dispatch, disabled_torch_function
 
 _DEFAULT_TORCH_FUNCTION = vars(torch.Tensor)["__torch_function__"].__func__
@@ -72,8 +73,9 @@ class Assumptions(NamedTuple):
                 return f"the model may ask whether {names[first]} is {names[index]}, and they are one tensor"
         for name in self.attributes:
             for index, tensor in enumerate(tensors):
-                if hasattr(tensor, name):
-                    return f"the model looks for the attribute {name}, which is set on {names[index]}"
+                if vars(tensor) if name == ANY else hasattr(tensor, name):
+                    found = next(iter(vars(tensor))) if name == ANY else name
+                    return f"the model looks for the attribute {found}, which is set on {names[index]}"
         if self.plain and (kinds := set(map(type, tensors)) - {torch.Tensor}):
             return f"the model may ask for the class of an argument, and one is a {kinds.pop().__name__}"
         if self.same and repeats(tensors) != self.same:
@@ -88,8 +90,8 @@ class Assumptions(NamedTuple):
         """As `broken`, for what holds the tensors."""
         names = self.container_attributes
         if names and has_attribute(given, names):  # The class's own constructor may have set it.
-            for name in lost_attributes(given, unflatten(*flatten(given))):
-                if name in names:
+            for name in lost_attributes(given, unflatten(*flatten(given)), names):
+                if is_among(name, names):
                     return f"the model may read the attribute {name}, which is set on an argument"
         return None
 

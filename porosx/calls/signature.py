@@ -13,7 +13,7 @@ import torch
 
 from porosx.calls import conditions
 from porosx.calls.assumptions import Assumptions
-from porosx.calls.structure import Structure, flatten, from_json, map_tensors, unflatten, walk
+from porosx.calls.structure import Structure, flatten, from_json, map_tensors, plain_numbers, unflatten, walk
 
 
 class Call(NamedTuple):
@@ -77,6 +77,8 @@ class Signature:
     """What else the sizes must satisfy, in the language of `porosx.calls.conditions`: `"d1 % 32 == 0"`."""
     assumptions: Assumptions = field(default_factory=Assumptions)
     """What the model has observed besides. `mismatch` leaves these to `broken`."""
+    untyped_numbers: bool = False
+    """A NumPy scalar counts as a Python number, as it does for TorchScript, and did in files of format 1."""
 
     @staticmethod
     def of(calls: Sequence[Call], names: Sequence[str] = ()) -> Signature:
@@ -124,7 +126,9 @@ class Signature:
         self, tensors: Sequence[torch.Tensor], structure: Structure, names: Sequence[str] = ()
     ) -> str | None:
         """How a flattened call falls outside this signature, or None if it is inside."""
-        if structure != self.structure:
+        if structure != self.structure and not (
+            self.untyped_numbers and plain_numbers(structure) == self.structure
+        ):
             return _structure_difference(self.structure, structure, names)
         if any(is_unguardable(part) for _, part in walk(structure)):
             return "an argument is an object whose contents cannot be checked"
@@ -155,7 +159,14 @@ class Signature:
 
     def broken(self, tensors: Sequence[torch.Tensor]) -> str | None:
         """How tensors that are inside this signature break its assumptions, or None."""
+        if self._assumes_only_attributes and not any(map(vars, tensors)):
+            return None
         return self.assumptions.broken(tensors, self._names)
+
+    @functools.cached_property
+    def _assumes_only_attributes(self) -> bool:
+        """As many a library's model does, whose helpers ask whether a tensor is another framework's."""
+        return not any(self.assumptions._replace(attributes=(), container_attributes=(), keyword_order=False))
 
     @functools.cached_property
     def _names(self) -> list[str]:
@@ -175,6 +186,7 @@ class Signature:
             "symbols": self.symbols,
             "conditions": self.conditions,
             "assumptions": self.assumptions.to_json(),
+            **({"untyped_numbers": True} if self.untyped_numbers else {}),
         }
 
     @staticmethod
@@ -185,7 +197,9 @@ class Signature:
         )
         symbols = {name: Range(*ends) for name, ends in data["symbols"].items()}
         assumed = Assumptions.from_json(data.get("assumptions", {}))
-        return Signature(from_json(data["structure"]), tensors, symbols, tuple(data["conditions"]), assumed)
+        untyped = data.get("untyped_numbers", "assumptions" not in data)
+        structure = from_json(data["structure"])
+        return Signature(structure, tensors, symbols, tuple(data["conditions"]), assumed, untyped)
 
 
 class Examples(NamedTuple):
@@ -198,6 +212,13 @@ class Examples(NamedTuple):
     size_oblivious: bool = False
     """Whether to trace at the optimum, and take code's own path for a size of 1 to equal its general one."""
 
+    def untyped(self) -> Examples:
+        """For a model that cannot tell a NumPy scalar from a Python number."""
+        structure = plain_numbers(self.signature.structure)
+        calls = [Call.unflatten(call.flatten()[0], structure) for call in self.calls]
+        signature = self.signature.replace(structure=structure, untyped_numbers=True)
+        return self._replace(signature=signature, calls=calls)
+
 
 def is_unguardable(part: Structure) -> bool:
     """Whether part of a call is an object whose contents could change without anyone noticing."""
@@ -209,7 +230,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def argument_paths(structure: Structure, names: Sequence[str]) -> list[tuple[str, Structure]]:
-    """Every leaf and constant of a call, with its name, such as `images[0]`."""
+    """Every leaf and constant of a call, with its name, such as `images[0]`. Numbers are Python's."""
+    return _typed_paths(plain_numbers(structure), names)
+
+
+def _typed_paths(structure: Structure, names: Sequence[str]) -> list[tuple[str, Structure]]:
     (_, args), (_, keys, values) = structure[1]
     labels = [names[index] if index < len(names) else f"args[{index}]" for index in range(len(args))]
     parts = zip([*labels, *keys], [*args, *values], strict=True)
@@ -222,7 +247,7 @@ def _structure_difference(compiled: Structure, given: Structure, names: Sequence
             return "not given"
         return "a tensor" if part[0] == "leaf" else repr(unflatten([], part))
 
-    old, new = dict(argument_paths(compiled, names)), dict(argument_paths(given, names))
+    old, new = dict(_typed_paths(compiled, names)), dict(_typed_paths(given, names))
     for path in {**old, **new}:
         if old.get(path) != new.get(path):
             return f"{path} is {show(new.get(path))}, and was {show(old.get(path))} when compiled"

@@ -4,7 +4,7 @@ A structure is a nested tuple, so it can be compared and hashed:
 
     ("leaf",)                       the next flat value
     ("value", type name, value)     a constant: None, a number, a string, a dtype, a device;
-                                    in a result, a NumPy scalar also has the name of its dtype
+                                    a NumPy scalar also has the name of its dtype
     ("tuple" | "list", children)
     ("dict", keys, children)
     ("object", "module:Class", kind, keys, children)    a named tuple, dataclass, mapping or sequence class;
@@ -121,8 +121,7 @@ def _flatten(
     if kind in (float, complex):  # As text, so that NaN equals itself and -0.0 is not 0.0.
         return ("value", kind.__name__, repr(value))
     if isinstance(value, np.number | np.bool_):
-        plain = _flatten(value.item(), leaves, leaf_types, opened)
-        return plain if opened is None else (*plain, value.dtype.name)
+        return (*_flatten(value.item(), leaves, leaf_types, opened), value.dtype.name)
     if isinstance(value, torch.dtype | torch.device):
         return ("value", kind.__name__, str(value))
 
@@ -241,7 +240,11 @@ def _build_object(name: str, kind: str, keys: tuple[Any, ...], children: list[An
     try:
         made = make(**fields) if dataclasses.is_dataclass(cls) else make(fields)
     except TypeError:
-        return fields
+        if not issubclass(cls, dict):
+            return fields
+        made = make.__new__(cls)  # Its constructor takes something else, as a `defaultdict`'s does.
+        for key, child in fields.items():
+            (OrderedDict if issubclass(cls, OrderedDict) else dict).__setitem__(made, key, child)
     if _is_record(made, fields):
         _records[cls, keys] = dict.fromkeys(vars(made))
     return made
@@ -283,41 +286,19 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return unflatten([mapped[id(tensor)] for tensor in tensors], structure)
 
 
-def has_attribute(value: Any, names: Sequence[str]) -> bool:
-    """Whether a mapping or a sequence in `value` has an attribute of its own by one of these names."""
-    if isinstance(value, torch.Tensor):
-        return False
-    attributes = getattr(value, "__dict__", {})
-    if not isinstance(value, tuple | list | Mapping):
-        return dataclasses.is_dataclass(value) and has_attribute(list(attributes.values()), names)
-    if attributes and not attributes.keys().isdisjoint(names):
-        return True
-    return any(has_attribute(one, names) for one in (value.values() if isinstance(value, Mapping) else value))
+def plain_numbers(structure: Structure) -> Structure:
+    """With a Python number in the place of each NumPy scalar."""
+    if structure[0] in ("leaf", "value", "opaque"):
+        return structure[:3]
+    return (*structure[:-1], tuple(map(plain_numbers, structure[-1])))
 
 
-def has_attribute_holders(structure: Structure) -> bool:
-    """Whether there is a mapping or a sequence whose class may take attributes."""
-    if structure[0] == "object" and structure[2] in ("mapping", "sequence"):
-        return True
-    return structure[0] not in ("leaf", "value", "opaque") and any(map(has_attribute_holders, structure[-1]))
-
-
-def lost_attributes(value: Any, rebuilt: Any) -> Iterator[str]:
-    """The public attributes of the tensors and containers in `value` that its `unflatten`ed twin lacks."""
-    if isinstance(value, torch.Tensor):  # Those of a subclass or a weight are its owner's business.
-        yield from (key for key in vars(value) if key[:1] != "_" and type(value) is torch.Tensor)
-        return
-    if value is rebuilt:
-        return
-    ours, theirs = (getattr(one, "__dict__", {}) for one in (value, rebuilt))
-    if isinstance(value, Mapping | tuple | list):
-        for key in (key for key in ours if not str(key).startswith("_")):
-            (leaves, structure), (others, other) = map(flatten_result, (ours[key], theirs.get(key)))
-            if key not in theirs or structure != other or not all(map(operator.is_, leaves, others)):
-                yield key
-        ours, theirs = (one if isinstance(one, Mapping) else dict(enumerate(one)) for one in (value, rebuilt))
-    for key in (key for key in ours if key in theirs):
-        yield from lost_attributes(ours[key], theirs[key])
+def classes_in(structure: Structure) -> Iterator[type]:
+    """Those of its containers and enumerations, other than the built-in ones."""
+    if structure[0] == "object" and (kind := _find_class(structure[1])) is not None:
+        yield kind
+    for child in () if structure[0] in ("leaf", "value", "opaque") else structure[-1]:
+        yield from classes_in(child)
 
 
 def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]]:

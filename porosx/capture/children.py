@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,12 +14,13 @@ import torch
 from torch import fx, nn
 
 from porosx import ir
-from porosx.calls.assumptions import AutogradReads
+from porosx.calls.assumptions import Assumptions, AutogradReads
 from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import walk
 from porosx.capture.adapters import parameters_of, split_at_control_flow
 from porosx.capture.effects import Effects, describe, find_effects, lasting_changes
 from porosx.capture.exporting import capture_export
+from porosx.capture.handlers import may_catch
 from porosx.capture.location import Locator
 from porosx.capture.objects import reachable
 from porosx.capture.python_shell import (
@@ -149,7 +151,7 @@ class _ChildSearch:
         return AutogradReads(*map(any, zip(*found, strict=True)))
 
     def shell_ops(self) -> list[ShellOp]:
-        """The ops that the examples run outside the captured children."""
+        """The ops that the examples run outside the captured children. It guards those called in a `try`."""
         starts, count, ops = {}, 0, []
         for child, capture in self.captured.items():
             starts[child] = count
@@ -160,6 +162,8 @@ class _ChildSearch:
 
         def skip(child: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             watcher.before = starts[child] + len(self.captured[child].regions)
+            if may_catch(sys._getframe(), _run_watching.__code__):
+                _guard_views(self.captured[child])
             with disable_current_modes():
                 return plain(*args, **kwargs)
 
@@ -217,6 +221,14 @@ def _run_watching(
         for child, table in zip(children, tables, strict=True):
             vars(child).clear()
             vars(child).update(table)
+
+
+def _guard_views(capture: Capture) -> None:
+    """`view` fails on other strides in eager, and never in a graph."""
+    for trace in (trace for region in capture.regions for trace in region.traces):
+        if any(ir.op_name(node) in ("aten::view", "aten::view_as") for node in ir.calls(trace.graph)):
+            every = tuple(range(len(trace.signature.tensors)))
+            trace.signature = trace.signature.assuming(Assumptions(strides=every))
 
 
 def _passed_object(groups: Sequence[Examples]) -> str | None:

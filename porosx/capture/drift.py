@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from porosx.capture.objects import MISSING, reachable
+from porosx.capture.raw_writes import RawWrites, may_write_raw
 from porosx.capture.reads import ReadSet
 from porosx.capture.records import ContainerRecord, QuickCheck, has_contents
 from porosx.capture.state import is_dense, same
@@ -33,9 +35,14 @@ class Drift:
     """Nothing is recorded before the first miss. What changes between misses is not `forward`'s doing."""
 
     def __init__(
-        self, module: nn.Module, reads: ReadSet, state: Callable[[], Collection[torch.Tensor]]
+        self,
+        module: nn.Module,
+        reads: ReadSet,
+        state: Callable[[], Collection[torch.Tensor]],
+        outside: Mapping[str, torch.Tensor],
     ) -> None:
-        self._module, self._reads, self._state = module, reads, state
+        """`outside` are the tensors that it reads and does not own."""
+        self._module, self._reads, self._state, self._outside = module, reads, state, outside
         self.lock = lock()
         self._running = 0
         self.forget()
@@ -57,13 +64,21 @@ class Drift:
             if not self._running:
                 self._accept_others()
             self._running += 1
+            raw = RawWrites({**self._outside, **self._tensors}) if self._may_write_raw else None
         try:
-            yield
+            with raw or contextlib.nullcontext():
+                yield
         finally:
+            written = raw.written() if raw else None
             with self.lock:
                 self._running -= 1
-                if self._note_changes():
+                self.written = self.written or written
+                if self._note_changes() or written:
                     on_change()
+
+    @functools.cached_property
+    def _may_write_raw(self) -> bool:
+        return may_write_raw(self._module)
 
     def references(self) -> list[Any]:
         """The containers in which it holds parts of the model."""
@@ -121,7 +136,7 @@ class Drift:
         self._versions = self._memory_versions()
 
     def _memory_versions(self) -> list[tuple[int, int]]:
-        """They change with any write, except one through `.data` or NumPy."""
+        """They change with any write, except those that `RawWrites` finds."""
         tensors = self._tensors.values()
         return list(zip(map(_VERSION, tensors), map(data_address, tensors), strict=True))
 

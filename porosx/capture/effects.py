@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from porosx.calls.attributes import lost_attributes
 from porosx.calls.inputs.domain_check import DomainCheck, Trust
 from porosx.calls.signature import Call
-from porosx.calls.structure import Structure, flatten, flatten_result, lost_attributes, unflatten
+from porosx.calls.structure import Structure, flatten, flatten_result, unflatten
 from porosx.capture.iterators import is_iterator
 from porosx.capture.objects import reachable, references
 from porosx.capture.source import Source

@@ -14,8 +14,8 @@ from torch import fx, nn
 
 from porosx import ir
 from porosx.calls.assumptions import Assumptions
+from porosx.calls.attributes import has_attribute_holders
 from porosx.calls.signature import Call, Examples, Signature
-from porosx.calls.structure import has_attribute_holders
 from porosx.capture.reads import PythonReads
 from porosx.errors import CaptureError
 from porosx.ir import aliasing

@@ -26,6 +26,7 @@ from porosx.capture.attention import traceable_transformers
 from porosx.capture.effects import Effects, find_effects
 from porosx.capture.equivalence import Prober, Variant
 from porosx.capture.location import is_users, raised_at
+from porosx.capture.numbers import as_plain_numbers, specialising_on_type
 from porosx.capture.objects import codes_of, reachable, references
 from porosx.capture.recording import RecordingMode
 from porosx.capture.source import Source
@@ -58,7 +59,8 @@ def capture_export(
     state = [*effects.written, *state]
 
     def trace_once(examples: Examples, variant: Variant | None = None) -> tuple[Trace, list[str]]:
-        with source.preserved(module):
+        asking = reads.asking_types if examples.signature.symbols else []
+        with source.preserved(module), specialising_on_type(module, asking):
             return trace_module(module, examples, state, path, variant)
 
     def guarded(one: Trace, group: Examples) -> list[Trace]:
@@ -103,6 +105,7 @@ def trace_module(
             traceable_transformers(module),
             _NonStrictTorchFunctionHandler(),
             RecordingMode(tracer, module, state, path).active(),
+            as_plain_numbers() if tracer.sizes.ranges else contextlib.nullcontext(),
         ):
             return call.run(module)
 

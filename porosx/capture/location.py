@@ -64,8 +64,23 @@ def raised_at(error: BaseException) -> str:
 
 def is_users(file: str) -> bool:
     """Whether code is the model's own, or a library's that it uses, and not Python's, torch's or porosx's."""
-    standard = file.startswith(_STANDARD) and "-packages" not in file
-    return not (standard or file.startswith((_TORCH, _POROSX, "<frozen")))
+    return not (file.startswith((_TORCH, _POROSX)) or _is_standard(file))
+
+
+def is_layers(file: str) -> bool:
+    """Whether code is that of one of torch's layers, other than the machinery of `nn.Module`."""
+    return file.startswith(_LAYERS) and file != nn.Module.eval.__code__.co_filename
+
+
+def past_standard_library(frame: types.FrameType) -> types.FrameType:
+    """`frame`, or if that is one of Python's own helpers, what has called it."""
+    while frame.f_back is not None and _is_standard(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith("<frozen") or (file.startswith(_STANDARD) and "-packages" not in file)
 
 
 def _line(frames: Iterable[tuple[str, object]], users_only: bool = False) -> str:

@@ -110,9 +110,14 @@ def global_names(code: types.CodeType) -> frozenset[str]:
     return frozenset(own).union(*inner)
 
 
-def variables(function: types.FunctionType) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """The globals that a function names, and the user's modules' too: a label, where each is, and its key."""
-    space, attributes = function.__globals__, _attribute_names(function.__code__)
+def variables(
+    function: types.FunctionType, *, libraries: bool = False
+) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """The globals that a function names, and the user's modules' too: a label, where each is, and its key.
+
+    `libraries` adds those of all other modules.
+    """
+    space, attributes = function.__globals__, attribute_names(function.__code__)
     names = attributes if "globals" in attributes else global_names(function.__code__)
     found = [(name, space, name) for name in sorted(names & space.keys())]
     modules = [(name, sys.modules[name]) for name in sorted(attributes & sys.modules.keys())]  # For `import`.
@@ -120,7 +125,11 @@ def variables(function: types.FunctionType) -> Iterator[tuple[str, dict[str, Any
     modules += zip(function.__code__.co_freevars, map(cell_value, function.__closure__ or ()), strict=True)
     seen = set()
     for label, module in modules:
-        if isinstance(module, types.ModuleType) and module not in seen and _is_local_module(module):
+        if (
+            isinstance(module, types.ModuleType)
+            and module not in seen
+            and (libraries or _is_local_module(module))
+        ):
             seen.add(module)
             inner = [
                 (f"{label}.{name}", vars(module), name) for name in sorted(attributes & vars(module).keys())
@@ -131,10 +140,8 @@ def variables(function: types.FunctionType) -> Iterator[tuple[str, dict[str, Any
 
 
 @functools.lru_cache(maxsize=4096)
-def _attribute_names(code: types.CodeType) -> frozenset[str]:
-    inner = (
-        _attribute_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)
-    )
+def attribute_names(code: types.CodeType) -> frozenset[str]:
+    inner = (attribute_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return frozenset([*code.co_names, *(one for one in code.co_consts if isinstance(one, str))]).union(*inner)
 
 

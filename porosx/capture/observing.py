@@ -6,13 +6,11 @@ Questions from torch's own layers do not count: they only choose between kernels
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +18,10 @@ from torch import fx
 
 from porosx import ir
 from porosx.calls.assumptions import Assumptions
-from porosx.capture.location import is_users
-from porosx.capture.objects import is_local
+from porosx.calls.attributes import ANY
+from porosx.capture.handlers import may_catch
+from porosx.capture.location import is_users, past_standard_library
+from porosx.capture.tracing import Tracer
 from porosx.utils.compat import FakeTensor
 
 _ASSUMED = {
@@ -58,25 +58,33 @@ def called_by_user(frame: types.FrameType) -> bool:
 
 
 def is_tried(frame: types.FrameType) -> bool:
-    """Whether the user's function that makes a call may catch its error. A `with` block does not count."""
-    frame = caller_of(frame)
-    return is_users(frame.f_code.co_filename) and any(frame.f_lasti in span for span in _tries(frame.f_code))
+    """Whether the traced model may catch the error of a call that is made in `frame`."""
+    return may_catch(frame, Tracer.record.__code__)
 
 
-@functools.lru_cache(maxsize=1024)
-def _tries(code: types.CodeType) -> list[range]:
-    if not code.co_exceptiontable:
-        return []
-    bytecode: Any = dis.Bytecode(code)
-    steps = pairwise(one.opname for one in bytecode)
-    catches = any(first == "PUSH_EXC_INFO" and then != "WITH_EXCEPT_START" for first, then in steps)
-    return [range(one.start, one.end) for one in bytecode.exception_entries if catches]
+class _Attributes(dict[str, Any]):
+    """A fake's `__dict__`, as `vars` gives it. The model's code sees only what it has set itself."""
+
+    def __init__(self, fake: torch.Tensor, on_read: Callable[[], None]) -> None:
+        super().__init__(vars(fake))
+        self.hidden, self.on_read = set(vars(fake)), on_read
 
 
-def _is_models_own(frame: types.FrameType) -> bool:
-    """A library's helpers look for attributes only to tell a tensor from another framework's array."""
-    file = frame.f_code.co_filename
-    return is_local(file) or (is_users(file) and isinstance(frame.f_locals.get("self"), torch.nn.Module))
+def _as_the_model_sees(name: str) -> Callable[..., Any]:
+    def method(table: _Attributes, *args: Any) -> Any:
+        if not is_users(past_standard_library(sys._getframe(1)).f_code.co_filename):
+            return getattr(dict, name)(table, *args)
+        table.on_read()
+        return getattr({key: one for key, one in dict.items(table) if key not in table.hidden}, name)(*args)
+
+    return method
+
+
+for _name in (
+    *("get", "keys", "values", "items", "copy", "__getitem__", "__contains__", "__iter__", "__len__"),
+    *("__eq__", "__ne__", "__or__", "__ror__", "__repr__"),
+):
+    setattr(_Attributes, _name, _as_the_model_sees(_name))
 
 
 class TensorReads:
@@ -88,9 +96,11 @@ class TensorReads:
 
     @staticmethod
     def covers(name: str) -> bool:
-        return name in _ASSUMED
+        return name in _ASSUMED or name == "__dir__"
 
     def add(self, name: str, node: fx.Node, has_arguments: bool) -> None:
+        if name == "__dir__":
+            return self._attributes.add(ANY)
         kind = _ASSUMED[name]
         # Only an input's own contiguity or offset is settled by less than all its strides.
         if kind in ("contiguous", "offset") and (has_arguments or node.op != "placeholder"):
@@ -98,19 +108,25 @@ class TensorReads:
         self._nodes[kind].add(node)
 
     @contextlib.contextmanager
-    def noting_attributes(self, is_input: Callable[[torch.Tensor], bool]) -> Iterator[None]:
+    def noting_attributes(self, inputs: Sequence[torch.Tensor]) -> Iterator[None]:
         """Those that the model looks for on an input, as in `getattr(x, "scale", 1)`. A fake has none."""
 
         def lacking(tensor: torch.Tensor, name: str) -> Any:
-            if not name.startswith("__") and _is_models_own(sys._getframe(1)) and is_input(tensor):
+            file = past_standard_library(sys._getframe(1)).f_code.co_filename
+            # An op that returns its argument, as `to` may, gives that another node, but not another identity.
+            if not name.startswith("__") and is_users(file) and any(tensor is one for one in inputs):
                 self._attributes.add(name)
             return object.__getattribute__(tensor, name)
 
+        for one in inputs:
+            one.__dict__ = _Attributes(one, functools.partial(self._attributes.add, ANY))
         FakeTensor.__getattr__ = lacking  # type: ignore[attr-defined]
         try:
             yield
         finally:
             del FakeTensor.__getattr__  # type: ignore[attr-defined]
+            for one in inputs:
+                one.__dict__ = dict(dict.items(vars(one)))
 
     def assumptions(self, graph: fx.Graph) -> Assumptions:
         """Layout and `requires_grad` pass from op to op, so a read counts for each input behind it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import ctypes
 import operator
 import os
 import sys
@@ -15,16 +16,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from porosx.capture.libraries import LibrarySearch
 from porosx.capture.objects import MISSING, ORIGIN, cell_value, is_local, reachable, references, variables
 from porosx.capture.reads import ReadSet
 from porosx.capture.state import is_dense, same
 from porosx.ir.aliasing import storage
+from porosx.process import usual
 from porosx.utils.compat import GLOBAL_HOOKS, data_address
 
 _CONTAINERS = (dict, list, set, collections.deque)
+_VERSION = "{0}._version == {2}"
 _FEW_ITEMS = 8
 _ARRAY_BYTES = 1 << 16
-_NAMES = {"is_": operator.is_, "values": dict.values, "environ": os.environ, "MISSING": MISSING}
+_NAMES = {
+    "is_": operator.is_,
+    "values": dict.values,
+    "environ": os.environ,
+    "MISSING": MISSING,
+    "usual": usual,
+}
 _SHARED = (type, types.FunctionType, contextvars.ContextVar, threading.local, threading.Event)
 """A copy of a model has these in common with the original."""
 
@@ -40,7 +50,7 @@ class _Read(NamedTuple):
 
 
 class Outside:
-    """Only the user's own code counts, and only by the names that the examples made it use.
+    """Only the names that the examples made the code use count, and in a library only what they called.
 
     `roots` are the model and any function that is passed to it. Calls write to the tensors in `state`.
     """
@@ -58,6 +68,12 @@ class Outside:
         """Whether it has a place that the model might fill, or of which the model may use only a part."""
         values = _values(self._baseline).values()
         return any(value is None or isinstance(value, (*_CONTAINERS, torch.Tensor)) for value in values)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Those that no call writes through an operator."""
+        reads = self._baseline.items()
+        return {path: read.holder for path, read in reads if read.test == _VERSION and is_dense(read.holder)}
 
     def changes(self) -> tuple[dict[str, Any], Callable[[], bool]]:
         """What differs from the start, with its value now; and a quick test of whether that stays so."""
@@ -115,6 +131,8 @@ class _Search:
             if id(value) not in seen:
                 seen[id(value)] = value
                 self._visit(path, value)
+        for path, *parts in LibrarySearch(list(seen.values()), reads, self._places).found:
+            self._add(path, _Read(*parts))
 
     def _add(self, path: str, read: _Read) -> None:
         while path in self.found:
@@ -130,12 +148,14 @@ class _Search:
     def _visit(self, path: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             if not value.is_inference() and storage(value) not in self._state:
-                self._add(f"the data of {path}", _Read("{0}._version == {2}", value, None, value._version))
+                self._add(f"the data of {path}", _Read(_VERSION, value, None, value._version))
             if is_dense(value):
                 self._add(
                     f"the memory of {path}",
                     _Read("{1}({0}) == {2}", value, data_address, data_address(value)),
                 )
+                if value.is_cpu and storage(value) not in self._state:
+                    self._bytes(path, value)
         elif isinstance(value, np.ndarray):
             if value.nbytes <= _ARRAY_BYTES:
                 self._add(f"the data of {path}", _Read("{0}.tobytes() == {2}", value, None, value.tobytes()))
@@ -167,6 +187,15 @@ class _Search:
                     self._queue.append((path + label, inner))
                 elif label[1:] in self._reads:
                     self._place(path + label, "getattr({0}, {1})", value, label[1:], inner)
+
+    def _bytes(self, path: str, tensor: torch.Tensor) -> None:
+        """A write through `.data` or NumPy counts no version. The address is checked before it is read."""
+        memory = tensor.untyped_storage()
+        start, size = tensor.storage_offset() * tensor.itemsize, tensor.nbytes
+        start, size = (start, size) if tensor.is_contiguous() else (0, memory.nbytes())
+        if 0 < size <= _ARRAY_BYTES:
+            view = (ctypes.c_char * size).from_address(data_address(tensor) + start)
+            self._add(f"the data of {path}", _Read("{0}.raw == {2}", view, memory, view.raw))
 
     def _function(self, function: types.FunctionType) -> None:
         code = function.__code__

@@ -12,7 +12,7 @@ from torch import nn
 
 from porosx.calls import observers
 from porosx.calls.signature import Call, Signature
-from porosx.calls.structure import walk
+from porosx.calls.structure import classes_in, walk
 from porosx.capture.drift import Drift
 from porosx.capture.objects import reachable, references
 from porosx.capture.outside import Outside
@@ -54,10 +54,11 @@ class Premises:
         passed = [
             part[1].value for one in signatures for _, part in walk(one.structure) if part[0] == "opaque"
         ]
+        passed += [kind for one in signatures for kind in classes_in(one.structure)]
         hooks = not isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule)
         dtype = not traced or reads.default_dtype is not False
         self._outside = Outside([module, *passed], reads, state(), hooks=hooks, dtype=dtype)
-        self.drift = Drift(module, reads, state)
+        self.drift = Drift(module, reads, state, self._outside.tensors)
         self._verdicts = collections.deque[_Verdict](maxlen=_VERDICTS_KEPT)
         self._unjudged = collections.deque[list[Any]](maxlen=_VERDICTS_KEPT)
         self._doubts = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import itertools
 import os
 import re
@@ -16,8 +17,9 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.calls.attributes import ANY
 from porosx.capture.location import is_users
-from porosx.capture.objects import _is_users, global_names, is_local
+from porosx.capture.objects import ORIGIN, _is_users, global_names, is_local
 
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _READS_ANYTHING = frozenset({"vars", "__dict__", "attrgetter", "asdict", "astuple", "eval", "dir"})
@@ -36,8 +38,10 @@ class PythonReads(NamedTuple):
     tensor_class: bool
     exact_class: frozenset[CodeType]
     """The code with a test such as `type(x) is torch.Tensor`, which is false of a fake."""
+    asking_types: list[dict[str, Any]]
+    """The globals of code that may call `type` on a number."""
     names: frozenset[str]
-    """All that may name an attribute, in code that is not an installed library's."""
+    """All that may name an attribute. An installed library's code has too many to list, and adds `ANY`."""
 
 
 class ReadSet:
@@ -48,6 +52,10 @@ class ReadSet:
         self._affixes: set[str] = set()
         """Parts of names that are computed, as in `getattr(self, f"scale_{i}")`."""
         self._codes: set[CodeType] = set()
+        self._asking_types: dict[int, dict[str, Any]] = {}
+        self._valued: set[CodeType] = set()
+        self._called: set[int] = set()
+        """The ids of the built-in functions that ran."""
         self._anything = False
         self._asked: set[str] = set()
         """The functions that the model's own code has called, of those that tell about a call."""
@@ -74,6 +82,23 @@ class ReadSet:
     def has_run(self, code: CodeType) -> bool:
         return not self._codes or code in self._codes
 
+    def has_called(self, function: Any) -> bool:
+        """Unlike `has_run`, it is false where nothing is known."""
+        code = getattr(function, "__code__", None)
+        return id(function) in self._called if code is None else code in self._codes
+
+    def has_returned_value(self, function: Any) -> bool:
+        """Whether a function that ran has given anything but None or a `bool`."""
+        return not hasattr(function, "__code__") or function.__code__ in self._valued
+
+    def assigns(self, name: str) -> bool:
+        """Whether code that ran has an assignment to a global or an attribute of this name."""
+        return any(
+            name in _assigned(code)
+            for code in self._codes
+            if name in code.co_names and is_users(code.co_filename)
+        )
+
     def note_trace(self, graph: fx.GraphModule) -> None:
         asked = "get_default_dtype" in self._asked
         self.default_dtype = self.default_dtype or asked or any(map(_takes_default_dtype, graph.graph.nodes))
@@ -91,7 +116,10 @@ class ReadSet:
         names = self._asked.union(*(code.co_names for code in own))
         local = [code for code in own if _is_users(code.co_filename)]
         asks_type = [code for code in local if "type" in global_names(code) or "__class__" in code.co_names]
-        spelt = (name for code in local for name in (*code.co_names, *_strings(code.co_consts)))
+        spelt = {name for code in local for name in (*code.co_names, *_strings(code.co_consts))}
+        if self._anything or len(local) < len(own):
+            spelt |= {name for code in own for name in _strings(code.co_consts) if name.startswith("_")}
+        spelt = {name for name in spelt if name.isidentifier() and not name.startswith("__")}
         return PythonReads(
             identity=bool(_IDENTITY_NAMES & names) or any(map(_compares_identity, own)),
             grad_mode="is_grad_enabled" in self._asked,
@@ -99,7 +127,8 @@ class ReadSet:
             requires_grad=bool(_GRADIENT_NAMES & names),
             tensor_class="Parameter" in names or bool(asks_type),
             exact_class=frozenset(filter(_compares_with_tensor, asks_type)),
-            names=frozenset(name for name in spelt if name.isidentifier() and not name.startswith("_")),
+            asking_types=list(self._asking_types.values()),
+            names=frozenset(spelt | {ANY} if self._anything or len(local) < len(own) else spelt),
         )
 
     @contextlib.contextmanager
@@ -118,8 +147,12 @@ class ReadSet:
 
     def _observe(self, frame: FrameType, event: str, called: Any) -> None:
         code = frame.f_code
-        if event == "c_call" and called.__name__ in _MODE_QUERIES and is_users(code.co_filename):
-            self._asked.add(called.__name__)
+        if event == "return" and called is not None and type(called) is not bool:
+            self._valued.add(code)
+        if event == "c_call":
+            self._called.add(id(called))
+            if called.__name__ in _MODE_QUERIES and is_users(code.co_filename):
+                self._asked.add(called.__name__)
         elif (
             code is torch.Tensor.__hash__.__code__
             and frame.f_back
@@ -128,6 +161,9 @@ class ReadSet:
             self._asked.add("id")
         if event == "call" and code not in self._codes:
             self._codes.add(code)
+            if "type" in code.co_names and _may_ask_type_of_number(code):
+                (space, *_) = frame.f_globals.get(ORIGIN, [frame.f_globals])
+                self._asking_types[id(space)] = space
             if not code.co_filename.startswith(_OWN_CODE):
                 self._names.update(code.co_names, _strings(code.co_consts))
                 self._anything |= _is_users(code.co_filename) and not _READS_ANYTHING.isdisjoint(
@@ -158,6 +194,18 @@ def _compares_identity(code: CodeType) -> bool:
             return True
         before = instruction.opname
     return False
+
+
+@functools.lru_cache(maxsize=4096)
+def _assigned(code: CodeType) -> frozenset[str]:
+    steps = dis.get_instructions(code)
+    return frozenset(one.argval for one in steps if one.opname in ("STORE_GLOBAL", "STORE_ATTR"))
+
+
+def _may_ask_type_of_number(code: CodeType) -> bool:
+    if not is_users(code.co_filename) or "type" not in (names := global_names(code)):
+        return False
+    return is_local(code.co_filename) or not names.isdisjoint(("int", "float", "bool"))
 
 
 def _takes_default_dtype(node: fx.Node) -> bool:

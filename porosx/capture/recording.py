@@ -98,7 +98,7 @@ class RecordingMode(TorchFunctionMode):
 
         env.evaluate_sym_node = decide  # type: ignore[method-assign, assignment]
         try:
-            with self._reads.noting_attributes(self._is_input), specialising_on_text(), self:
+            with self._reads.noting_attributes(self._tracer.given), specialising_on_text(), self:
                 yield
         finally:
             del env.evaluate_sym_node
@@ -143,10 +143,6 @@ class RecordingMode(TorchFunctionMode):
             raise CaptureError(f"it reads a tensor's {name}, which differs from call to call")
         if node := self._node(args[0]):
             self._reads.add(name, node, len(args) > 1 or bool(kwargs))
-
-    def _is_input(self, tensor: Tensor) -> bool:
-        """An op that returns its argument, as `to` may, gives that another node."""
-        return any(tensor is one for one in self._tracer.given)
 
     def _node(self, tensor: Tensor) -> fx.Node | None:
         slot = get_proxy_slot(tensor, self._recorder, None) if isinstance(tensor, FakeTensor) else None

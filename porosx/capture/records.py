@@ -118,6 +118,7 @@ class TensorRecord:
 
     The version counter misses a write through `.data` or NumPy. The copy-on-write flag does not: torch clears
     it whenever it gives out the memory for writing. With no other owner left, that copies nothing.
+    While the caller may hold an array of that memory, no bit can tell, and only the checksum does.
     """
 
     def __init__(self, path: str, tensor: torch.Tensor) -> None:
@@ -128,11 +129,16 @@ class TensorRecord:
         self._memory = self.alias = tensor.detach()  # A CUDA graph may have the address of the first.
         self._address = _address(tensor)
         self._version = _version(tensor)
+        self._users = storage_users(tensor) + 1 if is_dense(tensor) else 0  # `alias` is to be another tensor.
+        self._exported: tuple[Any, ...] | None = None
+        """The last checksum, while there may be such an array."""
 
     def is_untouched(self) -> bool:
         tensor = self.tensor
         if self.armed:
             return cast(Any, torch._C)._is_cow_tensor(tensor) and tensor.is_set_to(self.alias)
+        if self._exported is not None and not (self._is_exported() and checksum(tensor) == self._exported):
+            return False
         in_place = not is_dense(tensor) or not tensor.numel() or tensor.is_set_to(self.alias)
         return in_place and self._version == _version(tensor)
 
@@ -144,15 +150,32 @@ class TensorRecord:
 
     def arm(self) -> None:
         self.disarm()
-        if is_dense(self.tensor) and self.tensor.numel():
+        self._exported = checksum(self.tensor) if self._is_exported() else None
+        if is_dense(self.tensor) and self.tensor.numel() and self._exported is None:
             try:
                 torch._lazy_clone(self.alias)
                 self.armed = cast(Any, torch._C)._is_cow_tensor(self.tensor)
             except (RuntimeError, AttributeError):  # The memory is not torch's own. The version has to do.
                 pass
 
+    def _is_exported(self) -> bool:
+        """`numpy()` fixes the size of a storage, and the array keeps a tensor that views it."""
+        tensor = self.tensor
+        is_fixed = is_dense(tensor) and tensor.is_cpu and not tensor.untyped_storage().resizable()
+        return is_fixed and storage_users(tensor) > self._users
+
     def disarm(self) -> None:
         self.armed, self.alias, self._version = False, self.tensor.detach(), _version(self.tensor)
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors view its memory."""
+
+    def count(one: torch.Tensor) -> int:
+        memory = one.untyped_storage()
+        return int(torch._C._storage_Use_Count(memory._cdata))
+
+    return count(tensor) - count(torch.empty(1, device="cpu")) + 1 if tensor.layout == torch.strided else 0
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from porosx.capture.location import is_users
+from porosx.capture.numbers import PLAIN
 from porosx.process import redirected
 
 _PACKAGES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -24,7 +25,6 @@ _SINKS = re.compile(
     r"(.*\.)?_*(p?print|warn(ing)?(_once)?|log|debug|info(_once)?|error|exception|critical|assert\w*"
     r"|(\w+_)?check(_with|_value|_index)?|record_function|range_push)|.*(std(out|err)|tqdm)\.write|.*nvtx\.range"
 )
-_NUMBERS: dict[Any, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 @contextlib.contextmanager
@@ -32,10 +32,10 @@ def specialising_on_text() -> Iterator[None]:
     """In this thread, a model that uses the text of a dynamic size gets the real one, as `int` would give."""
 
     def text(number: Any) -> str:
-        return repr(_NUMBERS[type(number)](number) if is_used(sys._getframe(3)) else number.node)
+        return repr(PLAIN[type(number)](number) if is_used(sys._getframe(3)) else number.node)
 
     with contextlib.ExitStack() as stack:
-        for kind in _NUMBERS:
+        for kind in PLAIN:
             stack.enter_context(redirected(kind.__repr__, text))
         yield
 

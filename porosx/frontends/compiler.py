@@ -15,11 +15,12 @@ from typing import Any, cast
 import torch
 
 from porosx import ir
+from porosx.calls.attributes import lost_attributes
 from porosx.calls.binding import Binder
 from porosx.calls.inputs import concrete_calls, gather_examples, statistics, with_static_optima
 from porosx.calls.inputs.forms import input_forms
 from porosx.calls.signature import Call, Examples, Signature
-from porosx.calls.structure import flatten, lost_attributes, unflatten
+from porosx.calls.structure import flatten, unflatten
 from porosx.capture import Source, captures, file_kind, model_device
 from porosx.capture.weights import named_tensors
 from porosx.cuda.driver import empty_cache
@@ -216,7 +217,9 @@ class _Job:
         )
         self._warn_of_attributes()
         wanted = self.options.static_optimum or self.options.autotune
-        return with_static_optima(groups, self.binder) if wanted else groups
+        groups = with_static_optima(groups, self.binder) if wanted else groups
+        is_script = isinstance(self.source.module, torch.jit.ScriptModule)
+        return [group.untyped() for group in groups] if is_script else groups
 
     def _warn_of_attributes(self) -> None:
         if isinstance(self.inputs, Examples):

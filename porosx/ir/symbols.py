@@ -156,7 +156,8 @@ class SymbolicSizes:
         )
         symbols = {name: self.ranges[symbol] for symbol, name in free.items()}
         inherited = [_renamed(condition, dimensions) for condition in signature.conditions]
-        return Signature(signature.structure, tensors, symbols, tuple(dict.fromkeys(inherited + written)))
+        found = Signature(signature.structure, tensors, symbols, tuple(dict.fromkeys(inherited + written)))
+        return found.replace(untyped_numbers=signature.untyped_numbers)
 
     def _merge_symbols(self) -> tuple[dict[str, int | str], dict[str, sympy.Basic]]:
         """What each named dimension has become, and those that are now a formula of the others."""

@@ -3,7 +3,7 @@
 from porosx.process.collector import keeping_young, no_garbage_collection, release_memory, releasing_memory
 from porosx.process.forking import PerProcess, lock, reentrant_lock
 from porosx.process.generators import may_draw, no_rewinding, own_generators, preserved_generators, timing
-from porosx.process.overrides import bypassing_overrides, overrides_on_demand, redirected, with_tensors
+from porosx.process.overrides import bypassing_overrides, overrides_on_demand, redirected, usual, with_tensors
 from porosx.process.precision import exact_float32
 from porosx.process.silence import muted, quiet
 from porosx.process.tracing import compile_lock, export_switches, force_eager, isolated_trace
@@ -35,5 +35,6 @@ __all__ = [
     "release_memory",
     "releasing_memory",
     "timing",
+    "usual",
     "with_tensors",
 ]

@@ -96,6 +96,11 @@ def overridden(module: types.ModuleType, values: Mapping[str, Any]) -> Iterator[
             proxy.target = target
 
 
+def usual(value: Any) -> Any:
+    """A module's attribute as it is where no thread has `overridden` it."""
+    return value.usual if type(value) is _ThreadProxy else value
+
+
 def _forward(*args: Any, _proxy: Any, **kwargs: Any) -> Any:
     return _proxy(*args, **kwargs)
 

@@ -15,16 +15,16 @@ from porosx import ir
 from porosx.calls.binding import Binder
 from porosx.calls.inputs.statistics import Statistics
 from porosx.calls.signature import Call, Examples, Signature
-from porosx.calls.structure import map_tensors
 from porosx.errors import ShapeMissError, warn
 from porosx.ir.captured import ModelCopy, Shell
 from porosx.ir.weights import Weight
 from porosx.process import lock
-from porosx.runtime.dispatch import Dispatcher, Guard, Inherent, OnMiss, Retrace, active_tracer
-from porosx.runtime.misses import RegionMisses, run_original, untraced, without_gradients
+from porosx.runtime.dispatch import Dispatcher, Guard, Inherent, OnMiss, Retrace
+from porosx.runtime.misses import RegionMisses, run_detached, run_original, untraced
 from porosx.runtime.program import Program, plain_inference
 from porosx.runtime.slots import CpuSlots, GpuSlots, Slots
 from porosx.runtime.stats import Stats
+from porosx.runtime.transfer import transferring
 
 
 @dataclass
@@ -135,7 +135,7 @@ def serve(
         )
     else:
         forward = _serve_shell(compiled, compiled.shell, slots, stats, on_miss, retrace)
-    return forward if compiled.home is None else transferring(forward, compiled.home, compiled.device)
+    return _from_home(compiled, forward)
 
 
 def serve_eagerly(compiled: Compiled, model: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +145,19 @@ def serve_eagerly(compiled: Compiled, model: Callable[..., Any]) -> Callable[...
         untraced(compiled.reload)
         return run_original(model, Call(args, kwargs), compiled.signatures, compiled.device)
 
-    return forward if compiled.home is None else transferring(forward, compiled.home, compiled.device)
+    return _from_home(compiled, forward)
+
+
+def _from_home(compiled: Compiled, forward: Callable[..., Any]) -> Callable[..., Any]:
+    if compiled.home is None:
+        return forward
+    assumed = [program.signature.assumptions for program in compiled.programs]
+    keeps_layout = (
+        compiled.shell is not None
+        or any(program.written for program in compiled.programs)
+        or any(one.contiguous or one.strides or one.offset for one in assumed)
+    )
+    return transferring(forward, compiled.home, compiled.device, keeps_layout)
 
 
 def _retrace_of(
@@ -216,30 +228,6 @@ def _serve_shell(
         if isinstance(found, str):
             return on_miss(Call(args, kwargs), found)
         with plain_inference(compiled.device):
-            return without_gradients(compiled.binder.canonical(args, kwargs)).run(bound)
+            return run_detached(bound, compiled.binder.canonical(args, kwargs))
 
     return forward
-
-
-def transferring(forward: Callable[..., Any], home: torch.device, device: torch.device) -> Callable[..., Any]:
-    def transfer(*args: Any, **kwargs: Any) -> Any:
-        if active_tracer():  # It must see the moves, and nothing may cut its gradients.
-            result = Call(args, kwargs).map(lambda t: t.to(device) if t.device == home else t).run(forward)
-            return map_tensors(lambda t: t.to(home) if t.device == device else t, result)
-        moved: list[tuple[torch.Tensor, torch.Tensor, int]] = []
-
-        def there(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.device != home:
-                return tensor
-            with torch.inference_mode(False):  # Only then does the copy count the writes to it.
-                copy = tensor.detach().to(device).requires_grad_(tensor.requires_grad)
-            moved.append((tensor, copy, copy._version))
-            return copy
-
-        result = Call(args, kwargs).map(there).run(forward)
-        for tensor, copy, version in moved:
-            if copy._version != version:
-                tensor.detach().copy_(copy)
-        return map_tensors(lambda t: t.to(home) if t.device == device else t, result) if moved else result
-
-    return transfer

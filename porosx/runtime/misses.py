@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from porosx.calls import observers
+from porosx.calls.attributes import Substitution
 from porosx.calls.signature import Call, Signature
-from porosx.calls.structure import flatten, map_tensors
 from porosx.errors import ShapeMissError, warn
 from porosx.runtime.dispatch import active_tracer
 from porosx.runtime.program import plain_inference
@@ -61,27 +61,24 @@ def _run(
         return call.run(original)
     if not any(one.assumptions.no_grad or one.assumptions.detached for one in signatures):
         with plain_inference(device):
-            return without_gradients(call).run(original)
+            return run_detached(original, call)
     with torch.autocast(device.type, enabled=False):
         result = call.run(original)
-    attached = any(tensor.requires_grad for tensor in flatten(result, (torch.Tensor,))[0])
-    return map_tensors(torch.Tensor.detach, result) if attached else result
+    return Substitution(_detached)(result)
 
 
-def without_gradients(call: Call) -> Call:
+def run_detached(function: Callable[..., Any], call: Call) -> Any:
+    """Call it with no tensor that requires gradients."""
     if not any(tensor.requires_grad for tensor in call.flatten()[0]):
-        return call
-    return call.map(_detached)
+        return call.run(function)
+    detaching = Substitution(_detached)
+    result = function(*map(detaching, call.args), **{name: detaching(v) for name, v in call.kwargs.items()})
+    detaching.undoing(lambda tensor: tensor)
+    return result
 
 
 def _detached(tensor: torch.Tensor) -> torch.Tensor:
-    """With its class and its attributes, which the model may ask for."""
-    if not tensor.requires_grad:
-        return tensor
-    alias = tensor.detach()
-    alias = torch.nn.Parameter(alias, False) if type(tensor) is torch.nn.Parameter else alias
-    vars(alias).update(vars(tensor))
-    return alias
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def untraced(function: Callable[[], None]) -> None:

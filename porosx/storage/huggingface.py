@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from porosx.calls.signature import Signature, argument_paths, dtype_name
-from porosx.calls.structure import Structure
+from porosx.calls.structure import Structure, walk
 from porosx.errors import FileError, summary
 from porosx.runtime.compiled import Compiled
 
@@ -64,6 +64,8 @@ class ModelInfo:
     ) -> Signature | None:
         """With no model to trace, only a flag that repeats the config's is known to change nothing."""
         old, new = (dict(argument_paths(one, names)) for one in (signature.structure, structure))
+        if any(len(part) > 3 for one in (signature.structure, structure) for _, part in walk(one)):
+            return None  # A NumPy scalar, which those paths do not tell from a Python number.
         if signature.assumptions.keyword_order and [p for p in old if p in new] != [
             p for p in new if p in old
         ]:

@@ -48,6 +48,12 @@ def _has_dense_strides(self, tensor: Tensor) -> bool:
         step *= max(tensor.size(axis), 1)
     return dense
 """
+# TorchScript gives an undefined tensor, which has no elements, where there is no gradient.
+_IS_DETACHED = """
+def _is_detached(self, tensor: Tensor) -> bool:
+    grad = tensor.grad
+    return not tensor.requires_grad and (grad is None or grad.numel() == 0)
+"""
 # A dict tells tensors apart by identity.
 _ARE_DISTINCT = """
 def _are_distinct(self, tensors: List[Tensor]) -> bool:
@@ -196,20 +202,25 @@ class ScriptWriter:
         return checks
 
     def _assumption_checks(self, assumed: Assumptions) -> list[str]:
-        """All but the order of keywords, which TorchScript does not pass on."""
+        """All but the order of keywords, attributes and classes, which TorchScript does not pass on."""
         checks = [
             *(f"inputs[{index}].is_contiguous()" for index in assumed.contiguous),
             *(f"self._has_dense_strides(inputs[{index}])" for index in assumed.strides),
             *(f"inputs[{index}].storage_offset() == 0" for index in assumed.offset),
-            *(f"not (inputs[{index}].requires_grad)" for index in assumed.detached),
+            *(f"self._is_detached(inputs[{index}])" for index in assumed.detached),
             *["not torch.is_grad_enabled()"] * assumed.no_grad,
-            *["not torch.ops.aten.is_inference(torch.empty([0]))"] * assumed.no_inference,
         ]
+        if assumed.no_inference:
+            checks.append(
+                "not any([torch.ops.aten.is_inference(one) for one in inputs + [torch.empty([0])]])"
+            )
         if assumed.same:
             checks += [
                 f"inputs[{at}] is inputs[{first}]" for at, first in enumerate(assumed.same) if at != first
             ]
             assumed = assumed._replace(distinct=tuple(sorted(set(assumed.same))))
+        if assumed.detached:
+            self._include(_IS_DETACHED)
         if assumed.strides:
             self._include(_HAS_DENSE_STRIDES)
         if assumed.distinct:

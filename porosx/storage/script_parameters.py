@@ -12,7 +12,7 @@ import torch
 
 from porosx.calls.binding import Binder
 from porosx.calls.signature import Signature
-from porosx.calls.structure import Structure, flatten, unflatten, walk
+from porosx.calls.structure import Structure, flatten, plain_numbers, unflatten, walk
 from porosx.capture.emitter import literal
 from porosx.storage.script_types import NONE, TENSOR, Type, from_schema, from_structure, unify
 
@@ -89,7 +89,7 @@ def _default(parameter: inspect.Parameter) -> Structure | None:
     """None stands in for a default that TorchScript cannot hold."""
     if parameter.default is parameter.empty:
         return None
-    structure = flatten(parameter.default)[1]
+    structure = plain_numbers(flatten(parameter.default)[1])
     plain = structure[0] in ("value", "tuple") and all(part[0] == "value" for _, part in walk(structure))
     return structure if plain else _NONE
 

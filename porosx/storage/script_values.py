@@ -25,7 +25,7 @@ def emit_flatten(value: str, of: Type, structure: Structure, checks: list[str]) 
         checks.append(f"{value} is not None")
         value, of = f"torch.jit._unwrap_optional({value})", of.required
     if structure[0] == "value" and of != ANY:
-        checks.append(_equals(value, unflatten([], structure)))
+        checks.append(_equals(value, unflatten([], structure[:3])))
         return []
     if structure[0] == "leaf" and of == TENSOR:
         return [value]

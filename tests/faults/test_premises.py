@@ -106,13 +106,45 @@ def test_a_change_outside_the_model_takes_effect_until_it_is_undone(wrap):
         assert served(module, model, 3) == (1, 0), name
 
 
-@pytest.mark.parametrize("write", [lambda t: t.mul_(3), lambda t: setattr(t, "data", t * 3)])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t.mul_(3),
+        lambda t: setattr(t, "data", t * 3),
+        lambda t: t.data.mul_(3),
+        lambda t: t.numpy().fill(3),
+    ],
+)
 def test_a_write_to_a_global_tensor(write, monkeypatch):
     monkeypatch.setattr(HERE, "OFFSET", torch.ones(4))
     model = Reading()
     module = on_cpu(model)
     write(OFFSET)
-    served(module, model, 3, 5)
+    assert served(module, model, 3, 5) == (0, 2)
+
+
+class Rewriting(Base):
+    def forward(self, x):
+        if len(x) > 8:
+            OFFSET.data.fill_(len(x))
+        return self.fc(x) * OFFSET.mean()
+
+
+def test_a_miss_that_writes_to_a_large_global_tensor(monkeypatch):
+    monkeypatch.setattr(HERE, "OFFSET", torch.ones(1 << 16))
+    model = Rewriting()
+    assert served(on_cpu(model), model, 3, 5, 3, 16, 3) == (2, 3)
+
+
+def test_an_array_of_a_weight_that_is_kept_across_calls():
+    model = Exact()
+    module = on_cpu(model)
+    arrays = [one.fc.weight.numpy() for one in (module, model)]
+    assert served(module, model, 3, 3) == (2, 0)
+    for by, counts in [(2, (0, 2)), (0.5, (2, 0))]:
+        for array in arrays:
+            array *= by
+        assert served(module, model, 3, 3) == counts
 
 
 def test_an_equal_value_and_what_is_never_read_keep_the_engines(monkeypatch):
@@ -265,6 +297,9 @@ ASSIGNMENTS = {
     "buffer": lambda m, by: setattr(m, "table", torch.ones(4) / by),
     "in place": lambda m, by: m.table.div_(by),
     "data": lambda m, by: setattr(m.table, "data", m.table / by),
+    "through data": lambda m, by: m.table.data.div_(by),
+    "a weight through data": lambda m, by: m.fc.weight.data.copy_(m.fc.weight.flip(0) * by),
+    "through NumPy": lambda m, by: m.table.numpy().fill(by),
     "weight": lambda m, by: setattr(m.fc, "weight", nn.Parameter(m.fc.weight * by, False)),
     "item": lambda m, by: m.settings.update(limit=-by),
     "a value that the examples do not show": lambda m, by: m.settings.update(limit=50.0),

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from porosx.capture.objects import reachable
+from porosx.capture.records import storage_users
 from porosx.ir.aliasing import storage
 
 _TRANSPARENT: tuple[type, ...] = (
@@ -25,16 +26,6 @@ _TRANSPARENT: tuple[type, ...] = (
     type({}.keys()),
     type({}.values()),
 )
-
-
-def storage_users(tensor: torch.Tensor) -> int:
-    """How many tensors view its memory."""
-
-    def count(one: torch.Tensor) -> int:
-        memory = one.untyped_storage()
-        return int(torch._C._storage_Use_Count(memory._cdata))
-
-    return count(tensor) - count(torch.empty(1, device="cpu")) + 1 if tensor.layout == torch.strided else 0
 
 
 def out_of_reach(model: torch.nn.Module, own: Iterable[Any], handed_out: dict[int, Any]) -> set[int]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from porosx import ir
-from porosx.frontends.state.escape import storage_users
+from porosx.capture.records import storage_users
 from porosx.runtime.program import Program
 
 
