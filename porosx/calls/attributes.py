@@ -44,7 +44,9 @@ def is_among(name: str, names: Collection[str]) -> bool:
 def has_attribute_holders(structure: Structure) -> bool:
     """Whether there is a mapping or a sequence whose class may take attributes."""
     holders = (kind for kind in classes_in(structure) if issubclass(kind, Mapping | tuple | list))
-    return any(kind.__dictoffset__ or getattr(kind, "__slots__", None) for kind in holders)
+    return any(
+        kind.__dictoffset__ or getattr(kind, "__slots__", None) or kind is defaultdict for kind in holders
+    )
 
 
 def lost_attributes(value: Any, rebuilt: Any, private: Collection[str] = ()) -> Iterator[str]:
@@ -114,8 +116,6 @@ class Substitution:
                 # A mapping that is no dict keeps its items in an attribute, which its constructor has set.
                 if isinstance(old, dict) or not _is_store(held, old):
                     object.__setattr__(new, name, self(held))
-            if isinstance(old, defaultdict):
-                new.default_factory = old.default_factory
         self._pairs.append((old, new, _held(new)))
 
     def _assign(self, old: Any, new: Any) -> None:
@@ -135,7 +135,8 @@ class Substitution:
 
 
 def _is_private(name: Any) -> bool:
-    return str(name).startswith("_")
+    """A `defaultdict`'s factory counts as that, since it hardly ever matters once the dict is filled."""
+    return str(name).startswith("_") or name == "default_factory"
 
 
 def _is_store(held: Any, owner: Any) -> bool:
@@ -148,7 +149,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     found = getattr(value, "__dict__", {})
     if getattr(type(value), "__slots__", None) and isinstance(state := object.__getstate__(value), tuple):
         return {**found, **state[1]}
-    return found
+    return {**found, "default_factory": value.default_factory} if isinstance(value, defaultdict) else found
 
 
 def _items(value: Any) -> Mapping[Any, Any]:

@@ -67,7 +67,7 @@ class _NumericKeys(tuple[Any, ...]):
 def _number_types(key: Any) -> Any:
     if isinstance(key, tuple):
         return list(map(_number_types, key))
-    return isinstance(key, bool), isinstance(key, float)
+    return isinstance(key, bool), isinstance(key, float), isinstance(key, np.generic) and key.dtype.name
 
 
 def _keys(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import io
+import itertools
 import types
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx, nn
 
 from porosx.capture.objects import ORIGIN, cell_value, global_names, reachable, references
 from porosx.capture.state import is_dense
 from porosx.ir.aliasing import storage
+from porosx.utils.compat import data_address
 
 
 class Move:
@@ -73,6 +77,7 @@ def private_copy(model: Any, move: Move, memo: dict[int, Any] | None = None) -> 
             memo[id(one)] = move.device(one)
         elif not isinstance(one, nn.Module | dict | list | tuple | set) and not _can_copy(one):
             memo[id(one)] = one
+    memo.update(_array_views(found, move))
     modules = {id(one) for one in found if isinstance(one, nn.Module)}
     # `deepcopy` shares functions, so `lambda x: x * self.scale` would go on using the user's model.
     functions = (one for one in found if isinstance(one, types.FunctionType))
@@ -89,6 +94,22 @@ def private_copy(model: Any, move: Move, memo: dict[int, Any] | None = None) -> 
             memo[id(one)]._init_flat_weights()
             memo[id(one)].flatten_parameters = _already_flat
     return copied
+
+
+def _array_views(found: list[Any], move: Move) -> Iterator[tuple[int, np.ndarray]]:
+    """By id, a copy of each array that views a tensor's memory, which views the copy of that."""
+    arrays = [one for one in found if type(one) is np.ndarray and one.size]
+    tensors = [
+        one for one in found if arrays and isinstance(one, torch.Tensor) and is_dense(one) and one.is_cpu
+    ]
+    for array, tensor in itertools.product(arrays, tensors):
+        offset = array.ctypes.data - data_address(tensor)
+        if 0 <= offset < tensor.untyped_storage().nbytes() and move.device(tensor.device) == tensor.device:
+            memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(
+                move.copy_memory(tensor, tensor.device)
+            )
+            with contextlib.suppress(ValueError):  # It is the tensor that views a part of the array.
+                yield id(array), np.ndarray(array.shape, array.dtype, memory.numpy(), offset, array.strides)
 
 
 def _is_compiled(one: Any) -> bool:

@@ -26,8 +26,8 @@ from porosx.capture.attention import traceable_transformers
 from porosx.capture.effects import Effects, find_effects
 from porosx.capture.equivalence import Prober, Variant
 from porosx.capture.location import is_users, raised_at
-from porosx.capture.numbers import as_plain_numbers, specialising_on_type
 from porosx.capture.objects import codes_of, reachable, references
+from porosx.capture.plain_types import answering_type, as_plain_numbers
 from porosx.capture.recording import RecordingMode
 from porosx.capture.source import Source
 from porosx.capture.tracing import Tracer, trace
@@ -59,8 +59,7 @@ def capture_export(
     state = [*effects.written, *state]
 
     def trace_once(examples: Examples, variant: Variant | None = None) -> tuple[Trace, list[str]]:
-        asking = reads.asking_types if examples.signature.symbols else []
-        with source.preserved(module), specialising_on_type(module, asking):
+        with source.preserved(module), answering_type(module, reads.asking_types):
             return trace_module(module, examples, state, path, variant)
 
     def guarded(one: Trace, group: Examples) -> list[Trace]:

@@ -112,7 +112,10 @@ class LibrarySearch:
             )
         if counts and (id(holder), key) not in self._places:
             self._places.add((id(holder), key))
-            self.found.append((path, test, holder, key, value))
+            is_setting = type(value) in _SETTINGS and value == value  # An equal one is no change.
+            self.found.append(
+                (path, test.replace(" is ", " == ") if is_setting else test, holder, key, value)
+            )
         self._queue.append((path, function))
 
 

@@ -21,6 +21,8 @@ from porosx.calls.assumptions import Assumptions
 from porosx.calls.attributes import ANY
 from porosx.capture.handlers import may_catch
 from porosx.capture.location import is_users, past_standard_library
+from porosx.capture.objects import is_local
+from porosx.capture.reads import compares_identity
 from porosx.capture.tracing import Tracer
 from porosx.utils.compat import FakeTensor
 
@@ -28,6 +30,7 @@ _ASSUMED = {
     "is_contiguous": "contiguous",
     "stride": "strides",
     "dim_order": "strides",
+    "_debug_has_internal_overlap": "strides",
     "storage_offset": "offset",
     **dict.fromkeys(("requires_grad", "grad_fn", "is_leaf", "grad", "retains_grad"), "detached"),
     "is_inference": "no_inference",
@@ -55,6 +58,12 @@ def caller_of(frame: types.FrameType) -> types.FrameType:
 
 def called_by_user(frame: types.FrameType) -> bool:
     return is_users(caller_of(frame).f_code.co_filename)
+
+
+def asks_identity(frame: types.FrameType) -> bool:
+    """Whether the user's own function that makes a call has an `is`, as in `x.contiguous() is x`."""
+    code = caller_of(frame).f_code
+    return is_local(code.co_filename) and compares_identity(code)
 
 
 def is_tried(frame: types.FrameType) -> bool:

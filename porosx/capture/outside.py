@@ -58,9 +58,12 @@ class Outside:
     def __init__(
         self, roots: list[Any], reads: ReadSet, state: Collection[torch.Tensor], *, hooks: bool, dtype: bool
     ) -> None:
-        self._search = lambda: _Search(roots, reads, set(map(storage, state)), hooks, dtype).found
-        self._baseline = self._search()
-        self.as_at_first = _compiled(self._baseline.values())
+        self._search = lambda: _Search(roots, reads, set(map(storage, state)), hooks, dtype)
+        first = self._search()
+        self._baseline = first.found
+        found = LibrarySearch(list(first.seen.values()), reads, first.places).found
+        self._libraries = {one[0]: _Read(*one[1:]) for one in found}
+        self.as_at_first = _compiled([*self._baseline.values(), *self._libraries.values()])
         self._last: tuple[dict[str, Any], Callable[[], bool]] = {}, self.as_at_first
 
     @property
@@ -80,10 +83,16 @@ class Outside:
         if self.as_at_first():
             return {}, self.as_at_first
         if not (last := self._last)[1]():
-            now = self._search()
+            now = self._search().found
             old, new = _values(self._baseline), _values(now)
             paths = (one for one in old | new if not _equal(old.get(one, MISSING), new.get(one, MISSING)))
-            last = self._last = {path: new.get(path, MISSING) for path in paths}, _compiled(now.values())
+            changes, tests = {path: new.get(path, MISSING) for path in paths}, list(now.values())
+            for path, read in self._libraries.items():
+                if not (holds := _compiled([read]))():
+                    # It counts as a function, so that no trace finds it harmless: its new value has no guard.
+                    changes[path], read = holds, _Read("not {0}()", holds, None, None)
+                tests.append(read)
+            last = self._last = changes, _compiled(tests)
         return last
 
 
@@ -113,12 +122,13 @@ class _Search:
     def __init__(self, roots: list[Any], reads: ReadSet, state: set[int], hooks: bool, dtype: bool) -> None:
         self.found: dict[str, _Read] = {}
         self._reads, self._state = reads, state
-        self._places: set[tuple[int, Any]] = set()
+        self._bytes_left = _ARRAY_BYTES
+        self.places: set[tuple[int, Any]] = set()
         self._queue = collections.deque[tuple[str, Any]]()
         owned = list(reachable(roots[0], shared=False))
         self._queue += ((path, one if isinstance(one, _SHARED) else type(one)) for path, one in owned)
         self._queue += (("an argument", one) for one in roots[1:])
-        seen = {id(one): one for _, one in owned if not isinstance(one, _SHARED)}
+        self.seen = seen = {id(one): one for _, one in owned if not isinstance(one, _SHARED)}
         if dtype:
             read = _Read("{0}() is {2}", torch.get_default_dtype, None, torch.get_default_dtype())
             self.found["the default dtype"] = read
@@ -131,8 +141,6 @@ class _Search:
             if id(value) not in seen:
                 seen[id(value)] = value
                 self._visit(path, value)
-        for path, *parts in LibrarySearch(list(seen.values()), reads, self._places).found:
-            self._add(path, _Read(*parts))
 
     def _add(self, path: str, read: _Read) -> None:
         while path in self.found:
@@ -140,8 +148,8 @@ class _Search:
         self.found[path] = read
 
     def _place(self, path: str, test: str, holder: Any, key: Any, value: Any) -> None:
-        if (id(holder), key) not in self._places and not isinstance(value, types.ModuleType):
-            self._places.add((id(holder), key))
+        if (id(holder), key) not in self.places and not isinstance(value, types.ModuleType):
+            self.places.add((id(holder), key))
             self._add(path, _Read(test + " is {2}", holder, key, value))
             self._queue.append((path, value))
 
@@ -193,8 +201,10 @@ class _Search:
         memory = tensor.untyped_storage()
         start, size = tensor.storage_offset() * tensor.itemsize, tensor.nbytes
         start, size = (start, size) if tensor.is_contiguous() else (0, memory.nbytes())
-        if 0 < size <= _ARRAY_BYTES:
-            view = (ctypes.c_char * size).from_address(data_address(tensor) + start)
+        if tensor.numel() and size <= self._bytes_left:
+            self._bytes_left -= size
+            first = data_address(tensor.detach().as_strided((1,), (1,), 0))
+            view = (ctypes.c_char * size).from_address(first + start)
             self._add(f"the data of {path}", _Read("{0}.raw == {2}", view, memory, view.raw))
 
     def _function(self, function: types.FunctionType) -> None:

@@ -39,7 +39,7 @@ class PythonReads(NamedTuple):
     exact_class: frozenset[CodeType]
     """The code with a test such as `type(x) is torch.Tensor`, which is false of a fake."""
     asking_types: list[dict[str, Any]]
-    """The globals of code that may call `type` on a number."""
+    """The globals of code that may call `type` on a size or a tensor."""
     names: frozenset[str]
     """All that may name an attribute. An installed library's code has too many to list, and adds `ANY`."""
 
@@ -95,7 +95,7 @@ class ReadSet:
         """Whether code that ran has an assignment to a global or an attribute of this name."""
         return any(
             name in _assigned(code)
-            for code in self._codes
+            for code in list(self._codes)
             if name in code.co_names and is_users(code.co_filename)
         )
 
@@ -121,7 +121,7 @@ class ReadSet:
             spelt |= {name for code in own for name in _strings(code.co_consts) if name.startswith("_")}
         spelt = {name for name in spelt if name.isidentifier() and not name.startswith("__")}
         return PythonReads(
-            identity=bool(_IDENTITY_NAMES & names) or any(map(_compares_identity, own)),
+            identity=bool(_IDENTITY_NAMES & names) or any(map(compares_identity, own)),
             grad_mode="is_grad_enabled" in self._asked,
             inference_mode="is_inference_mode_enabled" in self._asked,
             requires_grad=bool(_GRADIENT_NAMES & names),
@@ -161,7 +161,7 @@ class ReadSet:
             self._asked.add("id")
         if event == "call" and code not in self._codes:
             self._codes.add(code)
-            if "type" in code.co_names and _may_ask_type_of_number(code):
+            if "type" in code.co_names and _may_ask_type(code):
                 (space, *_) = frame.f_globals.get(ORIGIN, [frame.f_globals])
                 self._asking_types[id(space)] = space
             if not code.co_filename.startswith(_OWN_CODE):
@@ -186,7 +186,8 @@ class ReadSet:
             self._names.update(_strings(named))
 
 
-def _compares_identity(code: CodeType) -> bool:
+@functools.lru_cache(maxsize=4096)
+def compares_identity(code: CodeType) -> bool:
     """Whether it has an `is` on anything but a constant, such as None."""
     before = ""
     for instruction in dis.get_instructions(code):
@@ -202,10 +203,10 @@ def _assigned(code: CodeType) -> frozenset[str]:
     return frozenset(one.argval for one in steps if one.opname in ("STORE_GLOBAL", "STORE_ATTR"))
 
 
-def _may_ask_type_of_number(code: CodeType) -> bool:
-    if not is_users(code.co_filename) or "type" not in (names := global_names(code)):
+def _may_ask_type(code: CodeType) -> bool:
+    if not is_users(code.co_filename) or "type" not in global_names(code):
         return False
-    return is_local(code.co_filename) or not names.isdisjoint(("int", "float", "bool"))
+    return is_local(code.co_filename) or not {"int", "float", "bool", "Tensor"}.isdisjoint(code.co_names)
 
 
 def _takes_default_dtype(node: fx.Node) -> bool:

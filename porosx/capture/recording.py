@@ -19,7 +19,15 @@ from porosx import ir
 from porosx.calls.assumptions import overrides_functions
 from porosx.capture import prequantized
 from porosx.capture.location import Locator
-from porosx.capture.observing import MEMORY_READS, TensorReads, called_by_user, caller_of, is_tried, name_of
+from porosx.capture.observing import (
+    MEMORY_READS,
+    TensorReads,
+    asks_identity,
+    called_by_user,
+    caller_of,
+    is_tried,
+    name_of,
+)
 from porosx.capture.text import is_used, specialising_on_text
 from porosx.capture.tracing import Tracer
 from porosx.errors import CaptureError
@@ -131,6 +139,8 @@ class RecordingMode(TorchFunctionMode):
             result = self._record(func, args, kwargs or {})
             if func is Tensor.contiguous and result is args[0] and (node := self._node(result)):
                 self._tracer.left_dense.append(node)
+                if asks_identity(sys._getframe(1)):
+                    self._observe("is_contiguous", args, kwargs or {})
             return result
         except Exception as error:
             if not isinstance(error, _MISUSES) or func in _READS or name in _CONVERSIONS:

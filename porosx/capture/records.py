@@ -105,12 +105,12 @@ def _identical(now: Any, seen: Any) -> bool:
     return _is(now, seen)
 
 
-class ClassRecord:
-    """The class of an object, which `child.__class__ = ...` replaces."""
+class PropertyRecord:
+    """What an object has in no container, such as its class, which `child.__class__ = ...` replaces."""
 
-    def __init__(self, path: str, instance: Any) -> None:
-        self.path, self.instance = f"{path}.__class__", instance
-        self.baseline = self.seen = type(instance)
+    def __init__(self, path: str, instance: Any, read: Callable[[Any], Any]) -> None:
+        self.path, self.instance, self.read = path, instance, read
+        self.baseline = self.seen = read(instance)
 
 
 class TensorRecord:
@@ -121,7 +121,7 @@ class TensorRecord:
     While the caller may hold an array of that memory, no bit can tell, and only the checksum does.
     """
 
-    def __init__(self, path: str, tensor: torch.Tensor) -> None:
+    def __init__(self, path: str, tensor: torch.Tensor, in_array: bool = False) -> None:
         self.path, self.tensor = path, tensor
         self.baseline = checksum(tensor)
         self.changed = False
@@ -129,7 +129,8 @@ class TensorRecord:
         self._memory = self.alias = tensor.detach()  # A CUDA graph may have the address of the first.
         self._address = _address(tensor)
         self._version = _version(tensor)
-        self._users = storage_users(tensor) + 1 if is_dense(tensor) else 0  # `alias` is to be another tensor.
+        # `alias` is to be another tensor. If the model has an array of it, any user may be that.
+        self._users = storage_users(tensor) + 1 if is_dense(tensor) and not in_array else 0
         self._exported: tuple[Any, ...] | None = None
         """The last checksum, while there may be such an array."""
 
@@ -157,6 +158,11 @@ class TensorRecord:
                 self.armed = cast(Any, torch._C)._is_cow_tensor(self.tensor)
             except (RuntimeError, AttributeError):  # The memory is not torch's own. The version has to do.
                 pass
+
+    def accept_users(self) -> None:
+        """Take the tensors that view its memory now for no arrays, unless one is known to be."""
+        if self._exported is None and self._users:
+            self._users = storage_users(self.tensor)
 
     def _is_exported(self) -> bool:
         """`numpy()` fixes the size of a storage, and the array keeps a tensor that views it."""
@@ -203,7 +209,7 @@ class QuickCheck:
         self,
         containers: Collection[ContainerRecord],
         tensors: Collection[Any],
-        classes: Collection[ClassRecord] = (),
+        properties: Collection[PropertyRecord] = (),
     ) -> None:
         plain = [one for one in containers if one.is_plain]
         self._holders = [one.holder for one in plain]
@@ -217,8 +223,9 @@ class QuickCheck:
             if is_dict and one.matters is None:
                 self._views.append(dict.keys(one.holder))
                 self._items += one.seen
-        self._instances = [one.instance for one in classes]
-        self._classes = [one.seen for one in classes]
+        self._instances = [one.instance for one in properties]
+        self._readers = [one.read for one in properties]
+        self._properties = [one.seen for one in properties]
         self._tensors = [one.tensor for one in tensors if one.armed]
         self._aliases = [one.alias for one in tensors if one.armed]
         self._others = [one.is_untouched for one in containers if not one.is_plain]
@@ -230,7 +237,7 @@ class QuickCheck:
             and all(map(operator.is_, itertools.chain.from_iterable(self._views), self._items))
         ):
             return False
-        if self._instances and list(map(type, self._instances)) != self._classes:
+        if self._instances and list(map(operator.call, self._readers, self._instances)) != self._properties:
             return False
         if self._tensors and not (
             all(map(cast(Any, torch._C)._is_cow_tensor, self._tensors))

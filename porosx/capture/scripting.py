@@ -16,7 +16,8 @@ from porosx.calls.inputs.domain_check import room_for
 from porosx.calls.signature import Call, Examples
 from porosx.calls.structure import flatten, unflatten
 from porosx.capture.effects import Effects, agree
-from porosx.capture.objects import reachable
+from porosx.capture.location import is_users
+from porosx.capture.objects import codes_of, reachable
 from porosx.capture.reshaping import Reshaping
 from porosx.capture.source import Source
 from porosx.capture.torchscript.capture import capture_script
@@ -26,6 +27,7 @@ from porosx.options import PorosOptions
 from porosx.utils.compat import jit_recursive
 
 _SUCCESSIVE_CALLS = 3
+_UNLIKE_EAGER = {"grad": "that is never None", "Parameter": "every tensor is one"}
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,9 @@ def capture_scripted(
 ) -> Capture:
     if not effects.scriptable:
         raise CaptureError(f"{effects.python}, which TorchScript would lose")
+    ran = (code for code in codes_of(module) if is_users(code.co_filename) and source.reads.has_run(code))
+    for name in sorted(_UNLIKE_EAGER.keys() & {name for code in ran for name in code.co_names}):
+        raise CaptureError(f"it names {name}, and in TorchScript {_UNLIKE_EAGER[name]}")
     if module is source.module:
         source.track(scripted)
     with torch.no_grad():

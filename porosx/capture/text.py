@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from porosx.capture.location import is_users
-from porosx.capture.numbers import PLAIN
+from porosx.capture.plain_types import PLAIN
 from porosx.process import redirected
 
 _PACKAGES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)

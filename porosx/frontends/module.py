@@ -204,6 +204,8 @@ class PorosModule(nn.Module):
         """As `porosx.save`. `torch.jit.save` calls this for a path, and `save_to_buffer` for a file."""
         with compile_lock, self._staying_offloaded():
             storage.save(self._bundle, path, _extra_files)
+            if self._access:
+                self._access.watch.accept_users()
 
     @contextlib.contextmanager
     def _staying_offloaded(self) -> Iterator[None]:
@@ -408,6 +410,12 @@ class PorosModule(nn.Module):
         device = self._compiled.home or self._compiled.device
         if self._compiled.shell is not None and self._compiled.source is not None:
             self._reach()  # It shows what a TorchScript shell has assigned.
+        if keep_vars and self._compiled.source is not None:  # The caller asks for the tensors themselves.
+            self._compiled.reload()
+            for name, value in self._model().state_dict(keep_vars=True).items():
+                self._reach().watch.expose(value)
+                destination[prefix + name] = value
+            return
         for name, value in self._model().state_dict().items():
             destination[prefix + name] = (
                 value.to(device, copy=True) if isinstance(value, torch.Tensor) else value

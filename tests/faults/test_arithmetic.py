@@ -75,3 +75,13 @@ def test_fp16_does_not_overflow_inside_a_norm(target):
     compiled = target.compile(model, (target.randn(2, 768),), use_fp16=True)
     assert_like_eager(compiled, model, target.randn(2, 768), tolerance=4e-3)
     assert_ran_in_engine(compiled)
+
+
+@pytest.mark.filterwarnings("ignore:nothing was lowered")
+def test_uint8_wraps(target):
+    @module
+    def model(self, i):
+        return i * 3, (i * 3).float() + 1
+
+    compiled = target.compile(model, (target.tensor([1, 2, 3], torch.uint8),))
+    assert_like_eager(compiled, model, target.tensor([100, 255, 3], torch.uint8))

@@ -214,6 +214,7 @@ def by_pattern(size):
         lambda n: n.__class__ is int,
         by_class,
         by_pattern,
+        lambda n: (n > 2) is True,
     ],
 )
 def test_a_dynamic_size_is_an_int_over_its_range(ask):
@@ -258,3 +259,50 @@ def test_a_saved_guard_checks_gradients_and_inference_tensors(load):
         for given in (with_gradient, inferred):
             with pytest.raises((porosx.PorosError, torch.jit.Error), match="differs from what was compiled"):
                 loaded(given)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda x: x.contiguous() is x,
+        lambda x: torch._debug_has_internal_overlap(x),
+        lambda x: type(x) in (torch.Tensor, nn.Parameter),
+    ],
+)
+def test_other_questions_about_a_tensor(ask):
+    module, model = both(lambda m, x: m.fc(x) + ask(x), x := torch.randn(4, 4))
+    assert served(module, model, x, x[:1].expand(4, 4))[0]
+
+
+def test_a_numpy_key_and_the_factory_of_a_mapping():
+    def function(m, given):
+        return m.fc(given[1]) + isinstance(next(iter(given)), int) + (given.default_factory is list)
+
+    x = torch.randn(4, 4)
+    given = [
+        collections.defaultdict(factory, {key: x})
+        for factory, key in [(None, 1), (None, np.int64(1)), (list, 1)]
+    ]
+    assert served(*both(function, given[0]), *given) == (1, 2)
+
+
+class AsksGradient(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4).requires_grad_(False)
+
+    def forward(self, x):
+        y = self.fc(x) + (1 if x.grad is None else 2)
+        return y if x.sum() < 1e9 else -y
+
+
+class AsksClass(AsksGradient):
+    def forward(self, x):
+        y = self.fc(x) + (1 if isinstance(x, nn.Parameter) else 2)
+        return y if x.sum() < 1e9 else -y
+
+
+@pytest.mark.parametrize("kind", [AsksGradient, AsksClass])
+def test_a_question_that_torchscript_answers_otherwise(kind):
+    model, x = kind().eval(), torch.randn(4, 4)
+    assert served(compiled(model, x, verify=False, device="CPU"), model, x) == (1, 0)

@@ -114,6 +114,7 @@ def test_a_patch_takes_effect_until_it_is_undone(package):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(F, "mish", torch.relu)
         patch.setattr(package, "CALLS", 7)
+        patch.setattr(package, "GAIN", float("1"))
         assert served(module, model, x) == (1, 0)
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+import sys
 
 import pytest
 import torch
@@ -98,3 +99,21 @@ def test_many_written_inputs_are_checked_also_in_torchscript():
             assert_same(one([ours[at] for at in pick]), model([theirs[at] for at in pick]))
             assert_same(ours, theirs)
     assert (compiled.stats.engine_calls, compiled.stats.misses) == (1, 1)
+
+
+def test_the_check_for_overlap_is_linear_in_the_inputs():
+    def calls_made(count):
+        given, events = [torch.ones(2) for _ in range(count)], []
+        module = porosx.compile(
+            lambda xs: [x.add_(1) * 2 for x in xs], (given,), porosx.PorosOptions(verify=False)
+        )
+        module(given)
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            module(given)
+        finally:
+            sys.setprofile(None)
+        assert not module.stats.misses
+        return len(events)
+
+    assert calls_made(80) < 5 * calls_made(20)

@@ -374,3 +374,47 @@ def test_a_layer_swapped_through_the_table_of_children_is_refused():
     with pytest.raises(porosx.PorosError, match="cannot be replaced"):
         compiled._modules["0"] = nn.Tanh()
     torch.testing.assert_close(compiled(x), model(x))
+
+
+class Tagged(Head):
+    def __init__(self):
+        super().__init__()
+        self.array = self.offset.numpy()
+
+    def forward(self, x):
+        weight = self.fc.weight
+        return (
+            self.fc(x) * getattr(weight, "gain", 1)
+            + weight.requires_grad
+            + (weight.grad is None)
+            + self.offset
+        )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda c: setattr(c.fc.weight, "gain", 3),
+        lambda c: c.fc.requires_grad_(True),
+        lambda c: setattr(c.fc.weight, "grad", torch.ones(4, 4)),
+        lambda c: c.state_dict(keep_vars=True)["fc.weight"].zero_(),
+        lambda c: c.array.fill(3),
+    ],
+    ids=["attribute", "requires_grad", "grad", "keep_vars", "array"],
+)
+def test_a_change_to_a_tensor_by_other_ways(change):
+    model = Tagged()
+    module = compiled(model, torch.randn(3, 4), device="CPU")
+    assert_hits(module, model)
+    change(model)
+    change(module)
+    assert_agrees(module, model)
+
+
+def test_views_that_the_caller_keeps_are_not_taken_for_arrays():
+    model = Head()
+    module = compiled(model, torch.randn(3, 4), device="CPU")
+    kept = module.fc.state_dict()
+    module.save_to_buffer()
+    assert_agrees(module, model)
+    assert kept and not any(one._exported for one in module._access.watch._tensors.values())

@@ -7,10 +7,11 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
-from porosx.capture.objects import _ATOMS, MISSING, join, references
+from porosx.capture.objects import _ATOMS, MISSING, join, reachable, references
 from porosx.capture.python_shell import PythonShell
 from porosx.capture.reads import ReadSet
 from porosx.capture.records import SEQUENCES, ContainerRecord, reader
@@ -66,6 +67,10 @@ class Dependencies:
         written = [tensor for program in compiled.programs for tensor in program.state]
         self.state = set(map(storage, [*written, *(self.live.state if self.live else ())]))
         """The storages that calls read and write in place. Anyone may write to them."""
+        arrays = (one for _, one in reachable(model, shared=False) if isinstance(one, np.ndarray))
+        self.in_arrays = set(map(viewed_storage, arrays))
+        """The storages that the model also has as NumPy arrays."""
+        self.reads_gradients = not self._reads.about_call().names.isdisjoint(("requires_grad", "grad"))
         self._compiled = compiled
         self.found: dict[int, Dependency] = {}
         self.by_storage: dict[int, list[int]] = {}
@@ -93,6 +98,9 @@ class Dependencies:
             self.found[id(one.value)] = one
             if isinstance(one.value, torch.Tensor):
                 self.by_storage.setdefault(storage(one.value), []).append(id(one.value))
+                table = vars(one.value)
+                if self._reads.asks_for_absent_names or any(map(self._reads.spells_out, table)):
+                    queue.append(Dependency(f"{one.path}.__dict__", table, self._of_object(one.value, table)))
             else:
                 queue.extend(self._inside(one, records.get(id(one.value))))
 
@@ -134,3 +142,10 @@ class Dependencies:
             return None
         by_name = name == "_buffers" and self._covered and "named_buffers" not in self._reads
         return dataclasses.replace(owners, reads=owners.reads if by_name else None)
+
+
+def viewed_storage(array: Any) -> int | None:
+    """That of the tensor which an array views, if it does."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return storage(array) if isinstance(array, torch.Tensor) else None

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from porosx.capture.drift import is_output_hook
@@ -15,8 +16,8 @@ from porosx.capture.objects import MISSING, reachable
 from porosx.capture.premises import Premises
 from porosx.capture.python_shell import PythonShell
 from porosx.capture.records import (
-    ClassRecord,
     ContainerRecord,
+    PropertyRecord,
     QuickCheck,
     TensorRecord,
     checksum,
@@ -24,7 +25,7 @@ from porosx.capture.records import (
 )
 from porosx.capture.source import Source
 from porosx.capture.state import is_dense, same
-from porosx.frontends.state.dependencies import Dependencies
+from porosx.frontends.state.dependencies import Dependencies, viewed_storage
 from porosx.frontends.state.escape import out_of_reach
 from porosx.frontends.state.replacement import StateRecord
 from porosx.ir.aliasing import storage
@@ -51,7 +52,7 @@ class Watch:
         self._containers: dict[int, ContainerRecord] = {}
         self._tensors: dict[int, TensorRecord] = {}
         self._state: dict[int, StateRecord] = {}
-        self._classes: dict[int, ClassRecord] = {}
+        self._properties: dict[int, PropertyRecord] = {}
         self._exposed: set[int] = set()
         self._attributes: dict[str, Any] = {}
         self._checks: dict[bool, QuickCheck] = {}
@@ -62,6 +63,7 @@ class Watch:
         self._change: str | None = None
         self._false_alarms: list[TensorRecord] = []
         self._disarmed: list[TensorRecord] = []
+        self._generation = compiled.generation
         self._runs_python = isinstance(compiled.shell, PythonShell)
 
     def change(self, everywhere: bool = False) -> str | None:
@@ -91,6 +93,13 @@ class Watch:
 
     def accept_assignments(self) -> None:
         self._refresh(accept=True)
+
+    def accept_users(self) -> None:
+        """After porosx has itself read the weights, which looks as if the caller had taken arrays of them."""
+        with self._lock:
+            self._generation = self._compiled.generation
+            for record in self._tensors.values():
+                record.accept_users()
 
     def attribute(self, name: str) -> Any:
         """One of the model's attributes, for the caller to keep."""
@@ -165,7 +174,7 @@ class Watch:
                     return [one for key, one in records.items() if everywhere or key in self._exposed]
 
                 tensors = chosen(self._tensors) + chosen(self._state)
-                check = QuickCheck(chosen(self._containers), tensors, chosen(self._classes))
+                check = QuickCheck(chosen(self._containers), tensors, chosen(self._properties))
                 self._checks[everywhere] = check
         return check.passes()
 
@@ -178,7 +187,7 @@ class Watch:
             # From here on, a thread that reaches for anything waits for the lock.
             exposed, self._exposed, self._attributes, self._checks = self._exposed, set(), {}, {}
             records = [*self._containers.values(), *self._tensors.values(), *self._state.values()]
-            records += self._classes.values()
+            records += self._properties.values()
             programs = self._compiled.programs
             graphs = [graph for one in programs for graph in (one.graph, one._code)]
             graphs += [part.graph for one in programs for part in one.parts if part.graph]
@@ -186,7 +195,9 @@ class Watch:
             own += self._premises.drift.references() if self._premises else ()
             handed_out = {key: one.holder for key, one in self._containers.items() if key in exposed}
             try:
-                exposed -= out_of_reach(self._model, own, handed_out)
+                released = out_of_reach(self._model, own, handed_out)
+                exposed -= released
+                exposed -= {id(vars(one.tensor)) for key, one in self._tensors.items() if key in released}
             finally:
                 self._exposed = exposed
             self.change(everywhere=True)
@@ -205,21 +216,28 @@ class Watch:
         keys = [id(one) for one in objects if id(one) in dependencies.found]
         for tensor in (one for one in objects if isinstance(one, torch.Tensor)):
             keys += dependencies.by_storage.get(storage(tensor), ())
+            keys += [id(vars(tensor))] * (id(vars(tensor)) in dependencies.found)
+        for array in (one for one in objects if isinstance(one, np.ndarray)):
+            if (viewed := viewed_storage(array)) is not None:
+                keys += dependencies.by_storage.get(viewed, ())
         made = []
         for key in keys:
             if key in self._exposed:
                 continue
             path, value, matters = dependencies.found[key]
             if not isinstance(value, torch.Tensor):
-                if isinstance(value, torch.nn.Module) and key not in self._classes:
-                    self._classes[key] = ClassRecord(path, value)
+                if isinstance(value, torch.nn.Module) and key not in self._properties:
+                    self._properties[key] = PropertyRecord(f"{path}.__class__", value, type)
                 if key not in self._containers and has_contents(value):
                     self._containers[key] = ContainerRecord(path, value, matters)
             elif key not in self._state and key not in self._tensors:
                 if storage(value) in dependencies.state:
                     self._state[key] = StateRecord(path, value)
                 else:
-                    made.append(self._tensors.setdefault(key, TensorRecord(path, value)))
+                    record = TensorRecord(path, value, storage(value) in dependencies.in_arrays)
+                    made.append(self._tensors.setdefault(key, record))
+                if dependencies.reads_gradients:
+                    self._properties[key] = PropertyRecord(f"the gradient of {path}", value, _gradient_state)
             self._exposed.update([key] * exposed)
             self._checks = {}
         for record in made:
@@ -228,6 +246,8 @@ class Watch:
     def _refresh(self, accept: bool = False) -> None:
         with self._lock, torch.no_grad():
             self._checks = {}
+            if accept or self._generation is not self._compiled.generation:
+                self.accept_users()
             # Tensors that share memory share a dirty bit, so none is armed until all have been looked at.
             touched = [record for record in self._tensors.values() if not record.is_untouched()]
             for tensor in touched:
@@ -244,9 +264,9 @@ class Watch:
             paths = [one.path_of(key) for one in self._containers.values() for key in one.changed]
             paths += [one.path for one in self._tensors.values() if one.changed]
             paths += [one.path for one in self._state.values() if one.changed]
-            for one in self._classes.values():
-                one.seen = type(one.instance)
-                paths += [one.path] * (one.seen is not one.baseline)
+            for one in self._properties.values():
+                one.seen = one.read(one.instance)
+                paths += [one.path] * (one.seen != one.baseline)
             self._change = min(paths, default=None)
 
     def _judge(self, container: ContainerRecord, key: Any, accept: bool) -> None:
@@ -309,6 +329,10 @@ class Watch:
             for record in self._disarmed:
                 record.arm()
             self._false_alarms, self._disarmed, self._checks = self._disarmed, [], {}
+
+
+def _gradient_state(tensor: torch.Tensor) -> tuple[bool, bool]:
+    return tensor.requires_grad, tensor.grad is None
 
 
 def _within(value: Any) -> list[Any]:

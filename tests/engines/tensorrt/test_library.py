@@ -94,3 +94,21 @@ def test_a_thread_keeps_its_errors_unless_nobody_listens_there(listens):
         thread.start()
         thread.join()
     assert (heard, errors) == ((["worker"], []) if listens else ([], ["worker"]))
+
+
+def test_a_release_without_cumulative_layers_is_named(flavours, monkeypatch, tmp_path):
+    (tmp_path / "old_flavour.py").write_text("__version__ = '10.7.0'\nclass INetworkDefinition: ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    flavours("old_flavour")
+    with pytest.raises(EngineError, match=r"10.7.0 is older than TensorRT 10.8"):
+        library.load()
+
+
+@needs_tensorrt
+def test_plugins_are_registered(flavours, monkeypatch):
+    calls, working = [], library.load()
+    flavours(working.__name__)
+    monkeypatch.setattr(working, "init_libnvinfer_plugins", lambda *args: calls.append(args), raising=False)
+    library._search.cache_clear()
+    library.load()
+    assert len(calls) == 1

@@ -263,6 +263,24 @@ MISALIGNED = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
+def test_a_view_whose_offsets_pass_32_bits(device):
+    class Columns(torch.nn.Module):
+        def forward(self, x):
+            return (x[:, :64] * 2 + 1).tanh()
+
+    if torch.cuda.mem_get_info()[0] < 48 << 30:
+        pytest.skip("needs room for several copies of an input of 4 GiB")
+    x = torch.zeros(33, 2**26, device=device, dtype=torch.float16)
+    x[:, :64].normal_()
+    compiled = porosx.compile(
+        Columns().eval(), x, porosx.PorosOptions(engine="triton", verify=False, unconst_ops_thres=0)
+    )
+    assert_near(compiled(x).float(), Columns()(x).float(), 4e-3)
+    assert compiled.stats.engine_calls == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
 def test_misaligned_slices_in_one_model(device):
     class Slices(torch.nn.Module):
         def forward(self, x):
