@@ -68,6 +68,19 @@ def as_plain_numbers() -> Iterator[None]:
         raise CaptureError("it hashes a dynamic size, and catches the error that this raises in a trace")
 
 
+@contextlib.contextmanager
+def inside_op() -> Iterator[None]:
+    """No code of the model's runs meanwhile, and the hook on attributes would slow tracing by a tenth."""
+    hook = vars(torch.SymInt).get("__getattribute__")
+    try:
+        for kind in PLAIN if hook else ():
+            del kind.__getattribute__
+        yield
+    finally:
+        for kind in PLAIN if hook else ():
+            kind.__getattribute__ = hook
+
+
 def _is_models(frame: FrameType) -> bool:
     return is_users(past_standard_library(frame).f_code.co_filename)
 

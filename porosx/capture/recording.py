@@ -28,6 +28,7 @@ from porosx.capture.observing import (
     is_tried,
     name_of,
 )
+from porosx.capture.plain_types import inside_op
 from porosx.capture.text import is_used, specialising_on_text
 from porosx.capture.tracing import Tracer
 from porosx.errors import CaptureError
@@ -176,8 +177,9 @@ class RecordingMode(TorchFunctionMode):
         last = next(iter(reversed(self._graph.nodes)), None)
         self._in_python = False
         try:
-            result = self._call(func, self._lift(args), self._lift(kwargs) if kwargs else {})
-            self._annotate(last)
+            with inside_op():
+                result = self._call(func, self._lift(args), self._lift(kwargs) if kwargs else {})
+                self._annotate(last)
         finally:
             self._in_python = True
         return result
