@@ -27,6 +27,7 @@ from porosx.capture.effects import Effects, find_effects
 from porosx.capture.equivalence import Prober, Variant
 from porosx.capture.location import is_users, raised_at
 from porosx.capture.objects import codes_of, reachable, references
+from porosx.capture.plain_types import answering_type, as_plain_numbers
 from porosx.capture.recording import RecordingMode
 from porosx.capture.source import Source
 from porosx.capture.tracing import Tracer, trace
@@ -58,7 +59,7 @@ def capture_export(
     state = [*effects.written, *state]
 
     def trace_once(examples: Examples, variant: Variant | None = None) -> tuple[Trace, list[str]]:
-        with source.preserved(module):
+        with source.preserved(module), answering_type(module, reads.asking_types):
             return trace_module(module, examples, state, path, variant)
 
     def guarded(one: Trace, group: Examples) -> list[Trace]:
@@ -103,6 +104,7 @@ def trace_module(
             traceable_transformers(module),
             _NonStrictTorchFunctionHandler(),
             RecordingMode(tracer, module, state, path).active(),
+            as_plain_numbers() if tracer.sizes.ranges else contextlib.nullcontext(),
         ):
             return call.run(module)
 

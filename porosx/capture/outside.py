@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import ctypes
 import operator
 import os
 import sys
@@ -15,16 +16,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from porosx.capture.libraries import LibrarySearch
 from porosx.capture.objects import MISSING, ORIGIN, cell_value, is_local, reachable, references, variables
 from porosx.capture.reads import ReadSet
 from porosx.capture.state import is_dense, same
 from porosx.ir.aliasing import storage
+from porosx.process import usual
 from porosx.utils.compat import GLOBAL_HOOKS, data_address
 
 _CONTAINERS = (dict, list, set, collections.deque)
+_VERSION = "{0}._version == {2}"
 _FEW_ITEMS = 8
 _ARRAY_BYTES = 1 << 16
-_NAMES = {"is_": operator.is_, "values": dict.values, "environ": os.environ, "MISSING": MISSING}
+_NAMES = {
+    "is_": operator.is_,
+    "values": dict.values,
+    "environ": os.environ,
+    "MISSING": MISSING,
+    "usual": usual,
+}
 _SHARED = (type, types.FunctionType, contextvars.ContextVar, threading.local, threading.Event)
 """A copy of a model has these in common with the original."""
 
@@ -40,7 +50,7 @@ class _Read(NamedTuple):
 
 
 class Outside:
-    """Only the user's own code counts, and only by the names that the examples made it use.
+    """Only the names that the examples made the code use count, and in a library only what they called.
 
     `roots` are the model and any function that is passed to it. Calls write to the tensors in `state`.
     """
@@ -48,9 +58,12 @@ class Outside:
     def __init__(
         self, roots: list[Any], reads: ReadSet, state: Collection[torch.Tensor], *, hooks: bool, dtype: bool
     ) -> None:
-        self._search = lambda: _Search(roots, reads, set(map(storage, state)), hooks, dtype).found
-        self._baseline = self._search()
-        self.as_at_first = _compiled(self._baseline.values())
+        self._search = lambda: _Search(roots, reads, set(map(storage, state)), hooks, dtype)
+        first = self._search()
+        self._baseline = first.found
+        found = LibrarySearch(list(first.seen.values()), reads, first.places).found
+        self._libraries = {one[0]: _Read(*one[1:]) for one in found}
+        self.as_at_first = _compiled([*self._baseline.values(), *self._libraries.values()])
         self._last: tuple[dict[str, Any], Callable[[], bool]] = {}, self.as_at_first
 
     @property
@@ -59,15 +72,27 @@ class Outside:
         values = _values(self._baseline).values()
         return any(value is None or isinstance(value, (*_CONTAINERS, torch.Tensor)) for value in values)
 
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Those that no call writes through an operator."""
+        reads = self._baseline.items()
+        return {path: read.holder for path, read in reads if read.test == _VERSION and is_dense(read.holder)}
+
     def changes(self) -> tuple[dict[str, Any], Callable[[], bool]]:
         """What differs from the start, with its value now; and a quick test of whether that stays so."""
         if self.as_at_first():
             return {}, self.as_at_first
         if not (last := self._last)[1]():
-            now = self._search()
+            now = self._search().found
             old, new = _values(self._baseline), _values(now)
             paths = (one for one in old | new if not _equal(old.get(one, MISSING), new.get(one, MISSING)))
-            last = self._last = {path: new.get(path, MISSING) for path in paths}, _compiled(now.values())
+            changes, tests = {path: new.get(path, MISSING) for path in paths}, list(now.values())
+            for path, read in self._libraries.items():
+                if not (holds := _compiled([read]))():
+                    # It counts as a function, so that no trace finds it harmless: its new value has no guard.
+                    changes[path], read = holds, _Read("not {0}()", holds, None, None)
+                tests.append(read)
+            last = self._last = changes, _compiled(tests)
         return last
 
 
@@ -97,12 +122,13 @@ class _Search:
     def __init__(self, roots: list[Any], reads: ReadSet, state: set[int], hooks: bool, dtype: bool) -> None:
         self.found: dict[str, _Read] = {}
         self._reads, self._state = reads, state
-        self._places: set[tuple[int, Any]] = set()
+        self._bytes_left = _ARRAY_BYTES
+        self.places: set[tuple[int, Any]] = set()
         self._queue = collections.deque[tuple[str, Any]]()
         owned = list(reachable(roots[0], shared=False))
         self._queue += ((path, one if isinstance(one, _SHARED) else type(one)) for path, one in owned)
         self._queue += (("an argument", one) for one in roots[1:])
-        seen = {id(one): one for _, one in owned if not isinstance(one, _SHARED)}
+        self.seen = seen = {id(one): one for _, one in owned if not isinstance(one, _SHARED)}
         if dtype:
             read = _Read("{0}() is {2}", torch.get_default_dtype, None, torch.get_default_dtype())
             self.found["the default dtype"] = read
@@ -122,20 +148,22 @@ class _Search:
         self.found[path] = read
 
     def _place(self, path: str, test: str, holder: Any, key: Any, value: Any) -> None:
-        if (id(holder), key) not in self._places and not isinstance(value, types.ModuleType):
-            self._places.add((id(holder), key))
+        if (id(holder), key) not in self.places and not isinstance(value, types.ModuleType):
+            self.places.add((id(holder), key))
             self._add(path, _Read(test + " is {2}", holder, key, value))
             self._queue.append((path, value))
 
     def _visit(self, path: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             if not value.is_inference() and storage(value) not in self._state:
-                self._add(f"the data of {path}", _Read("{0}._version == {2}", value, None, value._version))
+                self._add(f"the data of {path}", _Read(_VERSION, value, None, value._version))
             if is_dense(value):
                 self._add(
                     f"the memory of {path}",
                     _Read("{1}({0}) == {2}", value, data_address, data_address(value)),
                 )
+                if value.is_cpu and storage(value) not in self._state:
+                    self._bytes(path, value)
         elif isinstance(value, np.ndarray):
             if value.nbytes <= _ARRAY_BYTES:
                 self._add(f"the data of {path}", _Read("{0}.tobytes() == {2}", value, None, value.tobytes()))
@@ -167,6 +195,17 @@ class _Search:
                     self._queue.append((path + label, inner))
                 elif label[1:] in self._reads:
                     self._place(path + label, "getattr({0}, {1})", value, label[1:], inner)
+
+    def _bytes(self, path: str, tensor: torch.Tensor) -> None:
+        """A write through `.data` or NumPy counts no version. The address is checked before it is read."""
+        memory = tensor.untyped_storage()
+        start, size = tensor.storage_offset() * tensor.itemsize, tensor.nbytes
+        start, size = (start, size) if tensor.is_contiguous() else (0, memory.nbytes())
+        if tensor.numel() and size <= self._bytes_left:
+            self._bytes_left -= size
+            first = data_address(tensor.detach().as_strided((1,), (1,), 0))
+            view = (ctypes.c_char * size).from_address(first + start)
+            self._add(f"the data of {path}", _Read("{0}.raw == {2}", view, memory, view.raw))
 
     def _function(self, function: types.FunctionType) -> None:
         code = function.__code__

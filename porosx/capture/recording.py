@@ -19,7 +19,16 @@ from porosx import ir
 from porosx.calls.assumptions import overrides_functions
 from porosx.capture import prequantized
 from porosx.capture.location import Locator
-from porosx.capture.observing import MEMORY_READS, TensorReads, called_by_user, caller_of, is_tried, name_of
+from porosx.capture.observing import (
+    MEMORY_READS,
+    TensorReads,
+    asks_identity,
+    called_by_user,
+    caller_of,
+    is_tried,
+    name_of,
+)
+from porosx.capture.plain_types import inside_op
 from porosx.capture.text import is_used, specialising_on_text
 from porosx.capture.tracing import Tracer
 from porosx.errors import CaptureError
@@ -98,7 +107,7 @@ class RecordingMode(TorchFunctionMode):
 
         env.evaluate_sym_node = decide  # type: ignore[method-assign, assignment]
         try:
-            with self._reads.noting_attributes(self._is_input), specialising_on_text(), self:
+            with self._reads.noting_attributes(self._tracer.given), specialising_on_text(), self:
                 yield
         finally:
             del env.evaluate_sym_node
@@ -131,6 +140,8 @@ class RecordingMode(TorchFunctionMode):
             result = self._record(func, args, kwargs or {})
             if func is Tensor.contiguous and result is args[0] and (node := self._node(result)):
                 self._tracer.left_dense.append(node)
+                if asks_identity(sys._getframe(1)):
+                    self._observe("is_contiguous", args, kwargs or {})
             return result
         except Exception as error:
             if not isinstance(error, _MISUSES) or func in _READS or name in _CONVERSIONS:
@@ -143,10 +154,6 @@ class RecordingMode(TorchFunctionMode):
             raise CaptureError(f"it reads a tensor's {name}, which differs from call to call")
         if node := self._node(args[0]):
             self._reads.add(name, node, len(args) > 1 or bool(kwargs))
-
-    def _is_input(self, tensor: Tensor) -> bool:
-        """An op that returns its argument, as `to` may, gives that another node."""
-        return any(tensor is one for one in self._tracer.given)
 
     def _node(self, tensor: Tensor) -> fx.Node | None:
         slot = get_proxy_slot(tensor, self._recorder, None) if isinstance(tensor, FakeTensor) else None
@@ -170,8 +177,9 @@ class RecordingMode(TorchFunctionMode):
         last = next(iter(reversed(self._graph.nodes)), None)
         self._in_python = False
         try:
-            result = self._call(func, self._lift(args), self._lift(kwargs) if kwargs else {})
-            self._annotate(last)
+            with inside_op():
+                result = self._call(func, self._lift(args), self._lift(kwargs) if kwargs else {})
+                self._annotate(last)
         finally:
             self._in_python = True
         return result
