@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from porosx import ir
-from porosx.engines.tensorrt import library
+from porosx.engines.tensorrt import executor, library
 from porosx.errors import EngineError
 from tests.engines.tensorrt.tools import build, engine_for, needs_tensorrt, reasons
 from tests.support.graphs import graph_of
@@ -99,3 +99,20 @@ def test_two_pointwise_convolutions_keep_their_own_weights():
         lambda x, a, b: F.conv2d(F.conv2d(x, a), b), torch.randn(1, 512, 7, 7).half(), constants=weights
     )
     assert len(engine_for().build(graph)) < 512 * 512 * 2
+
+
+@pytest.mark.gpu
+@needs_tensorrt
+def test_an_error_that_is_only_logged_fails_the_call(monkeypatch):
+    """TensorRT may log that a kernel cannot be compiled for the card, and still return true."""
+    x, stream = torch.randn(4, 8, device="cuda"), executor.raw_stream
+    session = engine_for("cuda:0").load(build(graph_of(torch.relu, x), "cuda:0")).session()
+    assert torch.equal(session([x])[0], x.relu())
+
+    def logging(index):
+        library.logger().log(library.logger().ERROR, "no kernel for this card")
+        return stream(index)
+
+    monkeypatch.setattr(executor, "raw_stream", logging)
+    with pytest.raises(EngineError, match="could not run the engine: no kernel for this card"):
+        session([x])
