@@ -17,7 +17,7 @@ from torch import fx
 from porosx import ir
 from porosx.ir import aliasing
 from porosx.passes import precision_rules as rules
-from porosx.passes.editing import aten, names, operands, peak, replace, static
+from porosx.passes.editing import aten, names, operands, judge_peaks, replace, static
 from porosx.passes.memory import Memory
 
 _LARGE = 256.0
@@ -134,7 +134,7 @@ class _LargeValues:
         if not _is_float(node):
             return False
         if ir.is_constant(node):
-            return peak(ir.attribute(node).to_dense().float()) >= _LARGE
+            return _has_large(ir.attribute(node).to_dense().float())
         if not aliasing.is_aten(node):
             return not ir.is_getitem(node)
         return _name(node) != "aten::div" and any(_LARGE <= abs(one) < math.inf for one in operands(node))
@@ -142,7 +142,11 @@ class _LargeValues:
 
 def _all_rows_open(mask: torch.Tensor) -> bool:
     """Rows of -inf count as open: that means the same in every type."""
-    return not mask.numel() or peak(mask.amax(-1)) < _LARGE
+    return not mask.numel() or not _has_large(mask.amax(-1))
+
+
+def _has_large(tensor: torch.Tensor) -> bool:
+    return judge_peaks(lambda peak: peak >= _LARGE, [tensor])[0]
 
 
 def _drops_lowest_rows(node: fx.Node) -> bool:

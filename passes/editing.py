@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -12,9 +13,11 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from porosx import ir
+from porosx.ir.tape import decide
 from porosx.passes.manager import PassContext
 from porosx.utils.compat import tree_leaves
 
+T = TypeVar("T")
 aten = torch.ops.aten
 
 
@@ -155,33 +158,16 @@ def magnitude(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.abs().nan_to_num_(nan=0.0, posinf=0.0).amax()
 
 
-def peak(tensor: torch.Tensor) -> float:
-    """`magnitude` as a number, without a copy of the tensor where all its elements are finite."""
-    return peaks([tensor])[0]
+def judge_peaks(rule: Callable[[float], T], tensors: Sequence[torch.Tensor]) -> list[T]:
+    """`rule` of each tensor's `magnitude`, as for `decide`. Where all its elements are finite, none is copied."""
+    found = decide(functools.partial(_of_extremes, rule), list(map(extremes, tensors)))
+    return [(one or decide(rule, [[magnitude(t)]]))[0] for one, t in zip(found, tensors, strict=True)]
 
 
-def peaks(tensors: Sequence[torch.Tensor]) -> list[float]:
-    """The `peak` of each tensor."""
-    return [
-        max(abs(low), abs(high)) if math.isfinite(low) and math.isfinite(high) else float(magnitude(tensor))
-        for tensor, (low, high) in zip(tensors, extremes(tensors), strict=True)
-    ]
+def _of_extremes(rule: Callable[[float], T], low: float, high: float) -> list[T]:
+    return [rule(max(abs(low), abs(high)))] if math.isfinite(low) and math.isfinite(high) else []
 
 
-def extremes(tensors: Sequence[torch.Tensor]) -> list[tuple[float, float]]:
-    """The least and the greatest element of each tensor: NaN if it holds one, and 0 if it is empty."""
-    ends = numbers(
-        [end for t in tensors for end in (torch.aminmax(t) if t.numel() else [t.new_zeros(())] * 2)]
-    )
-    return list(zip(ends[::2], ends[1::2], strict=True))
-
-
-def numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
-    """The values of 0-d tensors. Reading each alone would wait for the GPU each time."""
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, scalar in enumerate(scalars):
-        groups.setdefault((scalar.device, scalar.dtype), []).append(index)
-    found: dict[int, float] = {}
-    for indices in groups.values():
-        found.update(zip(indices, torch.stack([scalars[index] for index in indices]).tolist(), strict=True))
-    return [float(found[index]) for index in range(len(scalars))]
+def extremes(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """The least and the greatest element: NaN if it holds one, and 0 if it is empty."""
+    return torch.aminmax(tensor) if tensor.numel() else [tensor.new_zeros(())] * 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,13 +11,14 @@ import torch
 from torch import fx
 
 from porosx import ir
+from porosx.ir.tape import decide
 from porosx.passes.editing import (
     CONVOLUTIONS,
     aten,
     compute_dtype,
     drop_constants,
     extremes,
-    peaks,
+    judge_peaks,
     set_arguments,
 )
 from porosx.passes.manager import PassContext
@@ -121,19 +123,19 @@ class Layer:
         else:
             weight = weight * factor.reshape(-1, 1, *ones)
         bias = shift if self.bias is None else self.bias * scale + shift
-        ends = extremes([factor, bias])
-        if not all(math.isfinite(end) for pair in ends for end in pair) or not self.fits(
-            weight, bias, context
-        ):
+        (finite_factor, _), (finite_bias, shifts) = decide(
+            _finite_and_nonzero, [extremes(factor), extremes(bias)]
+        )
+        if not (finite_factor and finite_bias and self.fits(weight, bias, context)):
             return False
-        self.set(weight, bias if self.bias is not None or any(ends[1]) else None)
+        self.set(weight, bias if self.bias is not None or shifts else None)
         return True
 
     def fits(self, weight: torch.Tensor, bias: torch.Tensor, context: PassContext) -> bool:
         """Whether new weights neither overflow nor vanish in the type that the layer will run in."""
-        limits = torch.finfo(compute_dtype(self.node, context))
-        largest, largest_bias = peaks([weight, bias])
-        return max(largest, largest_bias) < limits.max and not 0 < largest < 16 * limits.tiny
+        rule = functools.partial(_overflows_and_vanishes, torch.finfo(compute_dtype(self.node, context)))
+        (overflows, vanishes), (bias_overflows, _) = judge_peaks(rule, [weight, bias])
+        return not (overflows or vanishes or bias_overflows)
 
     def set(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         """Give the layer new constants. The old ones, which others may share, are not written."""
@@ -142,6 +144,14 @@ class Layer:
             new = [None if one is None else ir.add_constant(graph, one.to(dtype)) for one in (weight, bias)]
         set_arguments(self.node, weight=new[0], bias=new[1])
         drop_constants(graph, old)
+
+
+def _finite_and_nonzero(low: float, high: float) -> tuple[bool, bool]:
+    return math.isfinite(low) and math.isfinite(high), bool(low or high)
+
+
+def _overflows_and_vanishes(limits: torch.finfo, peak: float) -> tuple[bool, bool]:
+    return peak >= limits.max, 0 < peak < 16 * limits.tiny
 
 
 def joined_bias(layers: list[Layer]) -> torch.Tensor | None:

@@ -7,6 +7,7 @@ written memory and unknown ops keep their types, and so does every op whose valu
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from typing import Any
 
@@ -19,7 +20,7 @@ from porosx.ir.fake_tensors import TensorMetadata
 from porosx.passes import overflow
 from porosx.passes import precision_rules as rules
 from porosx.passes.attention_masks import masked_scores, prepare_masks
-from porosx.passes.editing import aten, drop_constants, operands, peaks, source
+from porosx.passes.editing import aten, drop_constants, judge_peaks, operands, source
 from porosx.passes.manager import PassContext
 from porosx.passes.memory import Memory
 from porosx.utils.compat import tree_map_only
@@ -46,7 +47,7 @@ def lower_precision(graph: fx.GraphModule, context: PassContext) -> None:
         return
     factors = prepare_masks(graph)
     memory = Memory(graph)
-    measured = overflow.measure(graph, context.samples) if dtype == torch.float16 else {}
+    measured = overflow.exceeding(graph, context.samples, _largest(dtype)) if dtype == torch.float16 else {}
     planner = _PrecisionPlanner(graph, dtype, memory, measured)
     planner.settled |= dict.fromkeys(factors, Need.NOTHING)
     lowered = {node for node in graph.graph.nodes if planner.runs_low(node)}
@@ -61,6 +62,16 @@ def needing_float32(graph: fx.GraphModule, dtype: torch.dtype) -> set[fx.Node]:
     planner = _PrecisionPlanner(graph, dtype, Memory(graph), {})
     stay = [node for node in graph.graph.nodes if not planner.runs_low(node)]
     return {node for node in stay if planner.needs[node] in (Need.DIGITS, Need.RANGE)}
+
+
+def _largest(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max / HEADROOM
+
+
+def _need_of(smallest: float, largest: float, magnitude: float) -> Need:
+    if largest < magnitude < math.inf:
+        return Need.RANGE
+    return Need.DIGITS if 0 < magnitude < smallest else Need.NOTHING
 
 
 def _floats(node: fx.Node) -> list[fx.Node]:
@@ -88,15 +99,15 @@ class _PrecisionPlanner:
     """Decides, in graph order, which ops run in the low type."""
 
     def __init__(
-        self, graph: fx.GraphModule, dtype: torch.dtype, memory: Memory, measured: dict[fx.Node, float]
+        self, graph: fx.GraphModule, dtype: torch.dtype, memory: Memory, measured: dict[fx.Node, bool]
     ) -> None:
         self.memory, self.measured = memory, measured
-        self.smallest, self.largest = torch.finfo(dtype).tiny, torch.finfo(dtype).max / HEADROOM
+        self._need_of = functools.partial(_need_of, torch.finfo(dtype).tiny, _largest(dtype))
         self.positions = _positions(graph)
         self.needs: dict[fx.Node, Need] = {}
         self.settled = dict.fromkeys(masked_scores(graph), Need.RANGE)
         """Ops that run in float32 whatever the rules say, and what their results need."""
-        self.too_large = {node for node, found in measured.items() if found > self.largest}
+        self.too_large = {node for node, exceeds in measured.items() if exceeds}
         self.low: set[fx.Node] = set()
         weights = {
             node: ir.attribute(node)
@@ -104,12 +115,12 @@ class _PrecisionPlanner:
             if ir.is_constant(node) and node.meta["val"].dtype == torch.float32
         }
         dense = {node: tensor for node, tensor in weights.items() if tensor.layout == torch.strided}
-        self.constant_peaks = dict(zip(dense, peaks(list(dense.values())), strict=True))
+        self.constant_needs = dict(zip(dense, judge_peaks(self._need_of, list(dense.values())), strict=True))
 
     def runs_low(self, node: fx.Node) -> bool:
         low, need = False, Need.NOTHING
-        if node in self.constant_peaks:
-            need = self._need_of(self.constant_peaks[node])
+        if node in self.constant_needs:
+            need = self.constant_needs[node]
             if need is Need.RANGE:
                 self.too_large.add(node)
         elif node in self.settled:
@@ -131,11 +142,6 @@ class _PrecisionPlanner:
         if not all(user in lowered and not _is_mask(node, user) for user in node.users):
             return False
         return not node.meta.get("overflow") and aliasing.is_aten(node) and self._can_retype(node, name)
-
-    def _need_of(self, magnitude: float) -> Need:
-        if self.largest < magnitude < math.inf:
-            return Need.RANGE
-        return Need.DIGITS if 0 < magnitude < self.smallest else Need.NOTHING
 
     def _decide(self, node: fx.Node) -> tuple[bool, Need]:
         """Whether an op runs in the low type, and what its result needs."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,22 +13,27 @@ from torch import fx
 
 from porosx import ir
 from porosx.ir import aliasing
-from porosx.passes.editing import magnitude, numbers
+from porosx.ir.tape import decide
+from porosx.passes.editing import magnitude
 from porosx.passes.manager import plain_arithmetic
 from porosx.passes.precision_rules import ATTENTION
 from porosx.process import preserved_generators
 from porosx.utils.compat import tree_leaves
 
 
-def measure(graph: fx.GraphModule, samples: Sequence[Sequence[torch.Tensor]]) -> dict[fx.Node, float]:
-    """The largest finite magnitude that each input and op reaches. Samples, state and RNG stay intact."""
-    peaks: dict[fx.Node, float] = {}
+def exceeding(
+    graph: fx.GraphModule, samples: Sequence[Sequence[torch.Tensor]], limit: float
+) -> dict[fx.Node, bool]:
+    """Whether each input and op has a finite magnitude above `limit`. Samples, state and RNG stay intact."""
+    exceeds: dict[fx.Node, bool] = {}
+    draws = any(aliasing.is_random(node) or aliasing.is_unknown(node) for node in ir.calls(graph))
     for sample in samples:
-        with preserved_generators(), plain_arithmetic():
+        with preserved_generators() if draws else contextlib.nullcontext(), plain_arithmetic():
             found = _run(graph, sample)
-            for (node, _), number in zip(found, numbers([scalar for _, scalar in found]), strict=True):
-                peaks[node] = max(peaks.get(node, 0.0), number)
-    return peaks
+            verdicts = decide(functools.partial(operator.lt, limit), [[scalar] for _, scalar in found])
+        for (node, _), verdict in zip(found, verdicts, strict=True):
+            exceeds[node] = exceeds.get(node, False) or verdict
+    return exceeds
 
 
 def _run(graph: fx.GraphModule, sample: Sequence[torch.Tensor]) -> list[tuple[fx.Node, torch.Tensor]]:

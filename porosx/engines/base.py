@@ -66,6 +66,14 @@ class Executable(ABC):
         """Kernels compiled since loading, for `Engine.load` to reuse."""
         return None
 
+    def whole_plan(self, plan: bytes) -> bytes:
+        """Its plan, with any weights that `Engine.refit` has left out of it."""
+        return plan
+
+
+Loaded = tuple[bytes, Executable]
+"""A plan that may lack its weights, and an executable that has them."""
+
 
 class Engine(ABC):
     """One back end, set up for one device and one set of options."""
@@ -87,14 +95,14 @@ class Engine(ABC):
     """Whether its plan refers to the segment's constants instead of holding them. See `load_with`."""
     refittable: ClassVar[bool] = False
     """Whether it has `refit`. Otherwise new weights mean a new build."""
+    builds_aside: ClassVar[bool] = False
+    """Whether its library may build as one long `awaited`, in which there is time to build its rivals."""
     reads_onnx: ClassVar[bool] = False
     """Whether it has `build_onnx`."""
     backup: ClassVar[str | None] = None
     """The engine behind it under `engine="auto"`."""
     care = ""
     """How an engine from `more_exact` raises precision, in words for the report and the cache key."""
-    meanwhile: Callable[[], None] | None = None
-    """Other work, which it may do once while its library builds in another thread."""
 
     standalone_plans = True
     """Whether TorchScript or C++ may load its plans. If not, they may leave out their weights."""
@@ -128,7 +136,7 @@ class Engine(ABC):
         placeholder gives the range to build for. A placeholder may serve for its size alone.
         """
 
-    def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
+    def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes | Loaded:
         """The plan for `new`, which is `old` with other constants. An `EngineError` says why to build it."""
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby, pairwise
 
 from torch import fx
@@ -18,6 +18,7 @@ from porosx.lowering.bisection import can_take
 from porosx.lowering.build import Builder, Built, Samples, prepare
 from porosx.lowering.cache import Entry, key_of
 from porosx.partition import Group, Partitioner, Piece
+from porosx.process import meanwhile
 from porosx.report.flops import flops
 from porosx.report.records import TORCH, Check
 
@@ -65,8 +66,7 @@ class Autotuner:
         self.notes: list[str] = []
         self._begun: dict[tuple[fx.Node, ...], _SegmentSearch] = {}
 
-    @contextlib.contextmanager
-    def building_rivals(self, groups: Sequence[Group]) -> Iterator[None]:
+    def building_rivals(self, groups: Sequence[Group]) -> contextlib.AbstractContextManager[None]:
         """Within it, the time that the first engine waits for its library goes to building the others."""
 
         def build() -> None:
@@ -75,11 +75,9 @@ class Autotuner:
                     search = self._begun[tuple(group.nodes)] = _SegmentSearch(self, group.nodes)
                     search.build_rivals(self.first.engine.name)
 
-        self.first.engine.meanwhile = build
-        try:
-            yield
-        finally:
-            self.first.engine.meanwhile = None
+        return (
+            meanwhile(build, only_then=True) if self.first.engine.builds_aside else contextlib.nullcontext()
+        )
 
     def run(
         self, groups: list[Group], engines: list[tuple[Piece, Built]]

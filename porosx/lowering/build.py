@@ -14,6 +14,7 @@ from torch import fx
 
 from porosx import ir
 from porosx.engines import Engine, Executable, Session
+from porosx.engines.base import Loaded
 from porosx.errors import summary
 from porosx.ir.aliasing import is_unknown, written
 from porosx.lowering.cache import EngineCache, Entry, key_of, plan_digest
@@ -54,7 +55,7 @@ class Buildable(Protocol):
 
     def key(self, engine: Engine) -> str: ...
 
-    def build(self, engine: Engine) -> bytes: ...
+    def build(self, engine: Engine) -> bytes | Loaded: ...
 
     def weights(self) -> Sequence[torch.Tensor]:
         return ()
@@ -84,7 +85,7 @@ class GraphSegment(Buildable):
     def key(self, engine: Engine) -> str:
         return key_of(self.graph, engine)
 
-    def build(self, engine: Engine) -> bytes:
+    def build(self, engine: Engine) -> bytes | Loaded:
         return engine.build(self.graph)
 
     def weights(self) -> Sequence[torch.Tensor]:
@@ -187,10 +188,12 @@ def _attempt_with(
 ) -> Built | str:
     stage = "build"
     try:
-        plan = entry.plan if entry else segment.build(engine)
+        made = entry.plan if entry else segment.build(engine)
         stage = "load"
-        kernels = entry.kernels if entry else kernels or segment.kernel_cache()
-        executable = engine.load_with(plan, segment.weights(), kernels)
+        if isinstance(made, bytes):
+            kernels = entry.kernels if entry else kernels or segment.kernel_cache()
+            made = made, engine.load_with(made, segment.weights(), kernels)
+        plan, executable = made
         session = _on_poisoned_memory(executable, engine.device)
         stage = "run"
         check = known or segment.check(engine, session, entry is not None)

@@ -18,7 +18,8 @@ from porosx.engines import Engine, make_engine
 from porosx.errors import PassError, PorosError
 from porosx.ir.captured import Trace
 from porosx.ir.quantization import REFERENCES
-from porosx.lowering import refit
+from porosx.ir.tape import ReplayError, Tape
+from porosx.lowering import refit, replay
 from porosx.lowering.autotune import Autotuner
 from porosx.lowering.bisection import Bisector
 from porosx.lowering.build import Builder, Built, Samples, may_be_rounding
@@ -96,10 +97,15 @@ class Lowerer:
         failures: list[str] = []
         examples_key = self._examples_key(trace, context.samples)
         while True:
-            partitioner, records = self._optimise(trace, passes, context, dump_dir)
+            tape = Tape(replay.inputs_of(trace, context.samples)) if self._is_taped(trace, passes) else None
+            with tape or contextlib.nullcontext():
+                partitioner, records = self._optimise(trace, passes, context, dump_dir)
             finish = functools.partial(self._finish, trace, partitioner, label, first_index)
             groups, engines, faults = self._build(partitioner, engine, context.samples, examples_key)
             segments, program = finish(groups, engines)
+            if tape and not (failures or faults):
+                graphs = [program.graph, *(piece.graph for piece, _ in engines)]
+                program.recording = replay.Recording.of(tape, trace, graphs, passes, segments, records)
             claim = self._claim(examples_key, program, [built for _, built in engines])
             if claim and self.cache and (known := self.cache.verdict(*claim)):
                 covered = len(context.samples) == len(trace.examples)
@@ -139,6 +145,20 @@ class Lowerer:
             check = self._check(trace, program, context.samples)
             break
         return Lowered(segments, records, program, failures + faults, check, self._kept(partitioner))
+
+    def _is_taped(self, trace: Trace, passes: Sequence[Pass]) -> bool:
+        """Whether a refit could replay what the passes do. Otherwise a tape would only cost time."""
+        serves = isinstance(self.engine, Engine) and self.engine.standalone_plans
+        is_whole = self.verifier.captured.shell is None and not (self.optimised or self.options.quantize)
+        return serves and is_whole and replay.is_replayable(trace, passes)
+
+    def replay(self, trace: Trace, old: Program, pending: contextlib.ExitStack) -> Lowered:
+        """`lower`, from the recording of `old`, and with nothing checked. Raises `ReplayError`."""
+        context, recording = self._context(trace), old.recording
+        if isinstance(self.engine, str) or default_passes(context) != recording.passes:
+            raise ReplayError("the engine or the passes have changed")
+        program, segments = replay.replay(trace, context.samples, old, self.engine, self.notes, pending)
+        return Lowered(segments, recording.records, program)
 
     def _kept(self, partitioner: Partitioner) -> fx.GraphModule | None:
         graph = partitioner.graph

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import xxhash
 from torch import fx
 
 from porosx import ir
 from porosx.cuda.hosting import hosting
 from porosx.engines import Engine, Session, make_engine
+from porosx.engines.base import Loaded
 from porosx.errors import EngineError
 from porosx.ir.serialization import encode_argument
 from porosx.lowering.bisection import can_take
@@ -60,25 +63,28 @@ def record(partitioner: Partitioner, groups: Sequence[Group], engines: Sequence[
 
 
 @dataclass
-class _Refitted(GraphSegment):
+class Refitted(GraphSegment):
     old: Part
     before: fx.GraphModule | None
     """The graph that the old plan was built from."""
     brief: bool
     """Whether a plan that takes the new weights goes unchecked."""
+    may_rebuild: bool = True
     refusal: str | None = None
 
-    def build(self, engine: Engine) -> bytes:
+    def build(self, engine: Engine) -> bytes | Loaded:
         if not engine.refittable:
             self.refusal = "they cannot be refitted"
         elif engine.version() != self.old.version or self.before is None:
             self.refusal = f"the plan is for {self.old.version}"
         else:
             try:
-                return engine.refit(self.old.plan, self.before, self.graph)
+                return engine.refit(self.old.packed, self.before, self.graph)
             except EngineError as error:
+                if not self.may_rebuild:
+                    raise
                 self.refusal = str(error)
-            return engine.rebuild(self.old.plan, self.graph)
+            return engine.rebuild(self.old.packed, self.graph)
         return engine.build(self.graph)
 
     def kernel_cache(self) -> bytes | None:
@@ -108,37 +114,54 @@ def refit(
         for members, lowered, fallbacks in old.partition["groups"]
     ]
     first, runs = builder.engine, [group.nodes for group in groups if group.lowered]
-    engines, lines = [], []
+    engines, lines = [], list[str]()
 
-    def refitted(segment: _Refitted, piece: Piece, care: str) -> Built | str:
-        name = segment.old.engine
-        engine = first if name == first.name else make_engine(name, first.options, first.device)
+    def refitted(segment: Refitted, piece: Piece, care: str) -> Built | str:
+        engine = engine_of(segment.old, first)
         if engine.unavailable() or not can_take(partitioner, engine, piece.nodes):
-            return f"{name} cannot take a segment now"
-        engine = next((one for one in engine.more_exact(piece.graph) if one.care == care), engine)
-        built = build_segment(segment, engine, None)
-        why = built if isinstance(built, str) else segment.refusal
-        lines.append(
-            f"{NOTE}{name} engines " + (f"were rebuilt, since {why}" if why else engine.describe_refit())
-        )
-        return built
+            return f"{engine.name} cannot take a segment now"
+        return build_refitted(segment, engine, care, lines)
 
     pieces, cares = prepare(partitioner, runs, samples, first.device), old.partition.get("care")
-    graphs = [piece.graph for piece, _ in pieces if first.standalone_plans]
-    with hosting((one for graph in graphs for one in ir.constants(graph)), first.device) as copies:
+    with hosting_constants([piece.graph for piece, _ in pieces if first.standalone_plans], first.device):
         for part, (piece, values), care in zip(old.parts, pieces, cares or [""] * len(runs), strict=True):
             # A call of the whole model runs only one of an engine and its standby.
             given = (piece.graph, values if builder.verifier else list, builder.verifier)
-            built = refitted(_Refitted(*given, part, part.graph, brief and not part.standby), piece, care)
+            built = refitted(Refitted(*given, part, part.graph, brief and not part.standby), piece, care)
             if isinstance(built, str):
                 notes.append(f"{NOTE}a graph was partitioned and built afresh, since {built}")
                 return None
             if part.standby:
-                standby = refitted(_Refitted(*given, part.standby, part.graph, False), piece, "")
+                standby = refitted(Refitted(*given, part.standby, part.graph, False), piece, "")
                 built.standby = standby if isinstance(standby, Built) else None
             engines.append((piece, built))
-    hosted = {id(constant): copy for constant, copy in copies}
-    for graph in graphs:  # Each part keeps its constants on the host.
-        graph._buffers.update({name: hosted.get(id(one), one) for name, one in graph._buffers.items()})
     notes += [line for line in dict.fromkeys(lines) if line not in notes]
     return groups, engines
+
+
+def engine_of(part: Part, first: Engine) -> Engine:
+    return first if part.engine == first.name else make_engine(part.engine, first.options, first.device)
+
+
+def build_refitted(segment: Refitted, engine: Engine, care: str, notes: list[str]) -> Built | str:
+    engine = next((one for one in engine.more_exact(segment.graph) if one.care == care), engine)
+    built = build_segment(segment, engine, None)
+    why = built if isinstance(built, str) else segment.refusal
+    done = f"were rebuilt, since {why}" if why else engine.describe_refit()
+    notes.append(f"{NOTE}{engine.name} engines {done}")
+    return built
+
+
+@contextlib.contextmanager
+def hosting_constants(graphs: Sequence[fx.GraphModule], device: torch.device) -> Iterator[None]:
+    """After the block the graphs have their constants on the host, where a part keeps them."""
+    with hosting((one for graph in graphs for one in ir.constants(graph)), device) as copies:
+        yield
+    hosted = {id(constant): copy for constant, copy in copies}
+    for graph in graphs:
+        graph._buffers.update(
+            {
+                str(name): hosted.get(id(one), one).cpu()
+                for name, one in graph.named_buffers(remove_duplicate=False)
+            }
+        )

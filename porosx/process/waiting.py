@@ -22,8 +22,11 @@ _thread = _Waiting()
 
 
 @contextlib.contextmanager
-def meanwhile(work: Callable[[], object]) -> Iterator[None]:
-    """Do `work` in the block's first `awaited`, or else after the block. Only then is its error raised."""
+def meanwhile(work: Callable[[], object], *, only_then: bool = False) -> Iterator[None]:
+    """Do `work` in the block's first `awaited`, or else, unless `only_then`, after the block.
+
+    Its error is raised after the block.
+    """
     errors, done = list[Exception](), False
 
     def once() -> None:
@@ -38,7 +41,7 @@ def meanwhile(work: Callable[[], object]) -> Iterator[None]:
     outer, _thread.work = _thread.work, once
     try:
         yield
-        if not done:
+        if not (done or only_then):
             once()
     finally:
         _thread.work = outer

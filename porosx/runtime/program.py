@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,8 @@ class Part(Executable):
 
     engine: str
     version: str
-    plan: bytes
+    packed: bytes
+    """The plan, which after a refit may lack the weights that `executable` holds."""
     executable: Executable | None
     """None where no engine is to be had, so that `graph` runs in PyTorch."""
     graph: fx.GraphModule | None
@@ -42,6 +43,10 @@ class Part(Executable):
     device: torch.device
     standby: Part | None = None
     """The same graph on an engine that never compiles while it serves."""
+
+    @property
+    def plan(self) -> bytes:
+        return self.executable.whole_plan(self.packed) if self.executable else self.packed
 
     @property
     def most_scratch_bytes(self) -> int:
@@ -91,12 +96,21 @@ class Part(Executable):
 
 def with_constants_on(graph: fx.GraphModule, device_of: Callable[[fx.Node], torch.device]) -> fx.GraphModule:
     """A copy of a graph with each constant moved."""
-    moved = {str(n.target): ir.attribute(n).to(device_of(n)) for n in graph.graph.find_nodes(op="get_attr")}
+    return with_tensors(graph, (ir.attribute(n).to(device_of(n)) for n in _attributes(graph)))
+
+
+def with_tensors(graph: fx.GraphModule, tensors: Iterable[torch.Tensor]) -> fx.GraphModule:
+    """A copy of a graph that takes the next of `tensors` for each `get_attr` node."""
+    moved = {str(node.target): tensor for node, tensor in zip(_attributes(graph), tensors, strict=False)}
     nodes = fx.Graph()
     nodes.output(nodes.graph_copy(graph.graph, {}))
     copy = LazyGraphModule(moved, nodes)
     copy.meta.update(graph.meta)
     return copy
+
+
+def _attributes(graph: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in graph.graph.nodes if node.op == "get_attr"]
 
 
 @contextlib.contextmanager
@@ -149,6 +163,8 @@ class Program:
         """For a refit: how its graph was cut into segments (`lowering/refit.py`)."""
         self.trace: StoredTrace | None = None
         """For a refit: the graph that it was captured as, where it is the whole model."""
+        self.recording: Any = None
+        """For a refit: how its constants follow from that graph's (`lowering/replay.py`). No file has it."""
         self._code = _with_sessions(graph)
 
     def bind(self, session: Callable[[Executable], Session], *, forked: bool = False) -> Run:

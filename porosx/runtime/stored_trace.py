@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -64,6 +65,17 @@ class StoredTrace:
     def names(self) -> list[str]:
         return [one for one in self.tensors if isinstance(one, str)]
 
+    def constants(self, named: Mapping[str, torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        """The `ir.constants` of `graph`, for one with no state."""
+        tensors = [named[one].detach() if isinstance(one, str) else one for one in self.tensors]
+        entries = (entry for entry in json.loads(self.text)["nodes"] if "tensor" in entry)
+        return [
+            tensors[one["tensor"]].to(self._place(device, torch.device(one["device"]))) for one in entries
+        ]
+
+    def _place(self, device: torch.device, saved: torch.device) -> torch.device:
+        return device if saved.type == self.device else saved
+
     def graph(self, named: Mapping[str, torch.Tensor], device: torch.device) -> fx.GraphModule:
         """As it was captured, with these weights."""
         data = json.loads(self.text)
@@ -71,9 +83,7 @@ class StoredTrace:
         for entry in data["nodes"]:
             if "tensor" in entry and not entry["state"]:
                 tensors[entry["tensor"]] = tensors[entry["tensor"]].detach()
-        graph = serialization.decode(
-            data["nodes"], tensors, lambda saved: device if saved.type == self.device else saved
-        )
+        graph = serialization.decode(data["nodes"], tensors, functools.partial(self._place, device))
         origins = [one and ir.Origin(*one) for one in data["origins"]]
         for node, (origin, keep) in zip(graph.graph.nodes, data["notes"], strict=True):
             node.meta.update({key: one for key, one in (("origin", origins[origin]), ("keep", keep)) if one})

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class Verifier:
     calls: Sequence[Call]
     preserved: Callable[[], AbstractContextManager[Any]]
     """Restores the model's state and the random generators, so that each side starts from the same."""
+    _ahead: dict[Any, list[list[Any]]] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def _tf32(self) -> bool:
@@ -119,6 +120,12 @@ class Verifier:
             forward, low=options.compute_dtype, tf32=self._tf32, floor=floor, tolerance=options.tolerance
         )
 
+    def prepare(self, like: Check) -> None:
+        """Run the references that `model` will need, if it turns out `like` an earlier check."""
+        low, _ = self.options.compute_dtype, self._expected
+        if self.options.tolerance is None and (like.error or 0.0) > _floor(self._graphs, low, self._tf32):
+            self._ahead[low, self._tf32] = self._rounded(low, self._tf32)
+
     @functools.cached_property
     def _graphs(self) -> list[fx.GraphModule]:
         return [trace.graph for region in self.captured.regions for trace in region.traces]
@@ -196,8 +203,7 @@ class Verifier:
         trials = [Trial(ours[0], theirs[0], None) for ours, theirs in zip(got, expected, strict=True)]
         check = judge(trials, floor, tolerance)
         if check.verdict == "mismatch" and tolerance is None:
-            rounded = self._referred(functools.partial(reference.run_rounded, tf32=tf32, low=low))
-            for trial, values in zip(trials, rounded, strict=True):
+            for trial, values in zip(trials, self._rounded(low, tf32), strict=True):
                 trial.rounded = values
                 # Else a graph's own fault would count as noise. But any value passes for an expected NaN.
                 if is_capture and math.isfinite(check.error or 0.0):
@@ -209,6 +215,10 @@ class Verifier:
                     trial.rounded = values
                 check = judge(trials, floor, margin=margin)
         return check
+
+    def _rounded(self, low: torch.dtype | None, tf32: bool) -> list[list[Any]]:
+        run = functools.partial(reference.run_rounded, tf32=tf32, low=low)
+        return self._ahead.pop((low, tf32), None) or self._referred(run)
 
     def _referred(self, run: Callable[..., list[Any]]) -> list[list[Any]]:
         """The numbers of each call, with the graphs run by one of the references."""

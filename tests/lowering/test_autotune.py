@@ -11,6 +11,7 @@ from porosx.engines import engine_class
 from porosx.engines.inductor import InductorEngine
 from porosx.engines.tensorrt import library
 from porosx.lowering import autotune
+from porosx.process import awaited, meanwhile
 from porosx.partition import Partitioner
 from tests.engines.tensorrt.tools import engine_for, needs_tensorrt
 from tests.support.graphs import graph_of
@@ -105,12 +106,12 @@ def test_a_rival_that_is_built_while_the_first_engine_waits_is_built_once(monkey
     def watch(cls, real):
         def build(self, segment):
             events.append(f"{cls.name} begins")
-            if self.meanwhile:
-                self.meanwhile()
+            awaited(lambda: None)
             events.append(f"{cls.name} ends")
             return real(self, segment)
 
         monkeypatch.setattr(cls, "build", build)
+        monkeypatch.setattr(cls, "builds_aside", True)
 
     for cls in map(engine_class, ("onnxruntime", "openvino")):
         watch(cls, cls.build)
@@ -124,9 +125,9 @@ def test_a_rival_that_is_built_while_the_first_engine_waits_is_built_once(monkey
 @needs_tensorrt
 def test_tensorrt_rtx_does_other_work_once_while_it_builds():
     engine, done = engine_for(), []
-    engine.meanwhile = lambda: done.append(threading.current_thread())
     graph = graph_of(torch.relu, torch.randn(4))
-    assert engine.build(graph) and engine.build(graph)
+    with meanwhile(lambda: done.append(threading.current_thread()), only_then=True):
+        assert engine.build(graph) and engine.build(graph)
     assert done == [threading.current_thread()] * library.is_rtx()
 
 

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +28,7 @@ from porosx.engines.tensorrt.translate import describe, translate
 from porosx.engines.tensorrt.value import HALVES
 from porosx.errors import EngineError
 from porosx.ir.aliasing import as_bytes
+from porosx.process import awaited
 
 _trials: dict[Capability, str | None] = {}
 
@@ -40,7 +40,7 @@ class TensorRTEngine(Engine):
     suffix = ".plan"
     devices = ("cuda",)
     backup = "triton"
-    speed_passes = reads_onnx = refittable = True
+    speed_passes = reads_onnx = refittable = builds_aside = True
     _precision = MatmulPrecision()
 
     def unavailable(self) -> str | None:
@@ -222,14 +222,13 @@ class TensorRTEngine(Engine):
 
     def _wait_for(self, build: Callable[[], Any]) -> Any:
         """Only TensorRT-RTX builds beside other work, since TensorRT times kernels on the GPU."""
-        work, self.meanwhile = self.meanwhile, None
-        if work is None or not library.is_rtx():
+
+        def on_device() -> Any:
+            if self._has_gpu():  # Unlike `torch.cuda.device`, it gives a new thread the device's context.
+                torch.cuda.set_device(self.device)
             return build()
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(torch.cuda.set_device, self.device if self._has_gpu() else -1)
-            plan = thread.submit(build)
-            work()
-            return plan.result()
+
+        return awaited(on_device) if library.is_rtx() else build()
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
         return TensorRTExecutable(plan, self.device, kernel_cache)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import importlib.util
 import math
 from collections.abc import Sequence
@@ -11,16 +13,20 @@ from torch import fx
 
 from porosx import ir
 from porosx.cuda.driver import empty_cache
-from porosx.engines.base import Engine, Executable
+from porosx.engines.base import Engine, Executable, Loaded
+from porosx.engines.triton import constants
 from porosx.engines.triton.executor import TritonExecutable
 from porosx.engines.triton.plan import Plan, Target
 from porosx.errors import EngineError
 from porosx.ir import aliasing, quantization
 from porosx.ir.quantization import Kernels
+from porosx.ir.tape import ReplayError, Tape
 from porosx.passes.editing import new_symbols, source
 
 _READ_MEMORY = ("aten::as_strided", "aten::view_as", "aten::_reshape_alias")
 _MAX_ELEMENTS, _MAX_ROW = 2**30, 16384
+_TAPE = "triton's tape"
+"""In a segment's `meta`: the tape from its constants to those of a plan, and that plan's choices."""
 
 
 class TritonEngine(Engine):
@@ -108,23 +114,46 @@ class TritonEngine(Engine):
         with torch.no_grad(), torch.cuda.device(self.device):
             fused = self._fused(segment)
             plan = tuning.build(fused, Target.of(self.device), self.device, None, old, self._exhaustive)
+            _keep_tape(segment, fused, plan)
             return plan.to_bytes(() if self.standalone_plans else ir.constants(segment))
 
     def _fused(self, segment: fx.GraphModule) -> fx.GraphModule:
         from porosx.engines.triton import fusion
 
-        fused = fusion.fuse(segment)
+        tape = Tape(ir.constants(segment)) if self.standalone_plans else None
+        with tape or contextlib.nullcontext():
+            fused = fusion.fuse(segment)
+        fused.meta["tape"] = tape
         fused.meta["untimed"] = fused.meta.get("untimed") or not self.times_kernels
         fused.meta["copies nothing"] = not self.standalone_plans  # That would cost C++ host time.
         if self.options.autotune and (sizes := fused.meta.get("sizes")):
             sizes.scales = (*sizes.scales, 2, 1 / 2)
         return fused
 
-    def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
+    def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> Loaded:
+        """The constants go straight to the executable, and cross to the host only if the plan is saved."""
+        with torch.no_grad(), torch.cuda.device(self.device):
+            found, tensors = _without_constants(plan), None
+            tape, choices = old.meta.get(_TAPE, (None, None))
+            if choices == found.choices:
+                with contextlib.suppress(ReplayError):
+                    tensors, new.meta[_TAPE] = tape.replay(ir.constants(new)), old.meta[_TAPE]
+            if tensors is None:
+                found = self._planned_again(new, found)
+                tensors = found.constants
+            plan = dataclasses.replace(found, constants=[]).to_bytes()
+            empty_cache()  # As for `load_with`.
+            found = Plan.from_bytes(plan, self.device)
+            found.constants = constants.load(tensors, self.device)
+            torch.cuda.current_stream(self.device).synchronize()
+            return plan, _Refitted(found, self.device, use_cuda_graph=self.options.use_cuda_graph)
+
+    def _planned_again(self, segment: fx.GraphModule, old: Plan) -> Plan:
         from porosx.engines.triton import refit
 
-        with torch.no_grad(), torch.cuda.device(self.device):
-            return refit.refit(self._fused(new), _without_constants(plan), self.device).to_bytes()
+        plan = refit.refit(fused := self._fused(segment), old, self.device)
+        _keep_tape(segment, fused, plan)
+        return plan
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
         return self.load_with(plan, ())
@@ -141,6 +170,16 @@ class TritonEngine(Engine):
                 f"its kernels are for sm_{found.target.capability}, and this GPU is sm_{here.capability}"
             )
         return TritonExecutable(found, self.device, use_cuda_graph=self.options.use_cuda_graph)
+
+
+class _Refitted(TritonExecutable):
+    def whole_plan(self, plan: bytes) -> bytes:
+        return self.plan.to_bytes()
+
+
+def _keep_tape(segment: fx.GraphModule, fused: fx.GraphModule, plan: Plan) -> None:
+    if tape := fused.meta["tape"]:
+        segment.meta[_TAPE] = tape.finish(plan.constants), plan.choices
 
 
 def _without_constants(plan: bytes) -> Plan:

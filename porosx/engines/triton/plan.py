@@ -228,7 +228,6 @@ class Plan:
             if weight >= len(weights):
                 raise EngineError("its weights are not in the plan, and have not been given")
             held[place] = weights[weight]
-        constants.reserve(held, device)
-        loaded = [constants.load(tensor, device) for tensor in held]
+        loaded = constants.load(held, device)
         rest = (data["arena_bytes"], data["unfused"], shapes, data.get("choices", {}))
         return Plan(Target(*data["target"]), kernels, loaded, outputs, steps, *rest)

@@ -63,6 +63,11 @@ class _CachedResults(OperatorOverride):
 
 def record(graph: fx.GraphModule, recorder: Recorder) -> Schedule:
     """With dynamic shapes all runs on one stream."""
+    with graph.meta.get("tape") or contextlib.nullcontext():  # Some layers lay out their weights only now.
+        return _schedule(graph, recorder)
+
+
+def _schedule(graph: fx.GraphModule, recorder: Recorder) -> Schedule:
     if recorder.sizes is None:
         schedule, steps = _record(graph, recorder)
         _assign_streams(graph, steps, len(recorder.work), schedule)

@@ -1,6 +1,6 @@
 """Plan a graph with new constants, from the choices and the kernels of its last plan.
 
-All the host code runs again, so nothing that follows from a constant's value can be stale. A kernel is
+It serves where the engine's tape does not. All the host code runs again, so nothing that follows from a constant's value can be stale. A kernel is
 reused only for a launch that would compile to it.
 """
 

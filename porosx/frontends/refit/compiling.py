@@ -8,9 +8,10 @@ import dataclasses
 import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import fx
 
 from porosx import ir
 from porosx.calls.signature import Call, Examples
@@ -24,13 +25,14 @@ from porosx.frontends import compiler
 from porosx.frontends.refit.examples import examples_of
 from porosx.frontends.refit.state import Loaded, listing, load
 from porosx.ir.captured import Capture, Region, Trace
-from porosx.lowering import Lowerer
+from porosx.ir.tape import ReplayError
+from porosx.lowering import Lowerer, replay
 from porosx.lowering.refit import NOTE
-from porosx.process import compile_lock, quiet
+from porosx.process import compile_lock, meanwhile, quiet
 from porosx.report.paths import shorten_in_report
 from porosx.report.records import TORCH, Check
 from porosx.runtime.compiled import Compiled, CompiledRegion, serve
-from porosx.runtime.program import Program, plain_inference
+from porosx.runtime.program import Program, plain_inference, with_tensors
 from porosx.runtime.stats import Stats
 from porosx.storage import Bundle
 from porosx.storage.writer import unwrap
@@ -70,7 +72,7 @@ def with_state(
         reason = f"{change} has changed" if change else _why_capture_again(old, loaded.changed)
         if reason is None:
             source = loaded.source
-            with hosting(source.module.parameters() if source else (), compiled.device) as copies:
+            with hosting(loaded.named.values() if source else (), compiled.device) as copies:
                 new = _refitted(old, loaded)
             if source:
                 source.host_copies = copies
@@ -114,13 +116,17 @@ def _why_capture_again(old: Bundle, changed: Sequence[str]) -> str | None:
 
 def _refitted(old: Bundle, loaded: Loaded) -> Bundle:
     """Where the plans are kept, only the result is checked. If that fails, all is as in `compile`."""
-    compiled, source = old.compiled, loaded.source
+    compiled, source, notes = old.compiled, loaded.source, []
     stored: list[Any] = [program.trace for program in compiled.programs]
     if absent := [name for trace in stored for name in trace.names if name not in loaded.named]:
         raise RefitError(
             f"the file holds {listing(dict.fromkeys(absent))} only as compiled; "
             f"give those weights too, or {_WITH_MODEL}"
         )
+    if all(map(replay.fits, compiled.programs)):
+        if isinstance(replayed := _replayed(old, loaded), Bundle):
+            return _accepted(old, replayed)
+        notes.append(f"{NOTE}the passes ran again, since {replayed}")
     try:
         graphs = [trace.graph(loaded.named, compiled.device) for trace in stored]
     except torch.OutOfMemoryError:
@@ -130,6 +136,32 @@ def _refitted(old: Bundle, loaded: Loaded) -> Bundle:
         if source is None:
             raise RefitError(f"the file cannot take new weights, since {reason}; {_WITH_MODEL}") from error
         return recompiled(old, source, reason)
+    verifier = _verifier(old, loaded, graphs)
+    new = _lowered(old, loaded, verifier, "passes")
+    if new.report.check.verdict == "mismatch":
+        del new
+        new = _lowered(old, loaded, verifier, "afresh")
+    new.report.notes += notes
+    return _accepted(old, new)
+
+
+def _replayed(old: Bundle, loaded: Loaded) -> Bundle | str:
+    """From the tapes of the passes, or else why not."""
+    programs: Sequence[Any] = old.compiled.programs
+    graphs = [
+        with_tensors(one.recording.captured, one.trace.constants(loaded.named, old.compiled.device))
+        for one in programs
+    ]
+    try:
+        new = _lowered(old, loaded, _verifier(old, loaded, graphs), "replay")
+    except ReplayError as error:
+        return str(error)
+    return new.report.check.detail if new.report.check.verdict == "mismatch" else new
+
+
+def _verifier(old: Bundle, loaded: Loaded, graphs: list[fx.GraphModule]) -> Verifier:
+    """`graphs` are the captured ones, with the new weights."""
+    compiled, source = old.compiled, loaded.source
     traces = [
         Trace(graph, one.signature, one.outputs, [])
         for graph, one in zip(graphs, compiled.programs, strict=True)
@@ -153,12 +185,7 @@ def _refitted(old: Bundle, loaded: Loaded) -> Bundle:
         fits = (call for call in calls if not trace.signature.mismatch(*call.flatten()))
         trace.examples = list(fits)
     capture = Capture(old.report.route, [Region("forward", traces, original)], original)
-    verifier = Verifier(old.options, compiled.device, capture, calls, keep_state)
-    new = _lowered(old, loaded, verifier, afresh=False)
-    if new.report.check.verdict == "mismatch":
-        del new
-        new = _lowered(old, loaded, verifier, afresh=True)
-    return _accepted(old, new)
+    return Verifier(old.options, compiled.device, capture, calls, keep_state)
 
 
 def _interpret(traces: Sequence[Trace], *args: Any, **kwargs: Any) -> Any:
@@ -168,43 +195,55 @@ def _interpret(traces: Sequence[Trace], *args: Any, **kwargs: Any) -> Any:
     return unflatten(ir.execute(trace.graph, tensors), trace.outputs)
 
 
-def _lowered(old: Bundle, loaded: Loaded, verifier: Verifier, *, afresh: bool) -> Bundle:
+def _lowered(
+    old: Bundle, loaded: Loaded, verifier: Verifier, way: Literal["replay", "passes", "afresh"]
+) -> Bundle:
+    """All but `afresh` keep the partitions and the plans."""
     compiled, capture, device = old.compiled, verifier.captured, old.compiled.device
-    engine = choose_engine(old.options, device)
+    engine, traces, afresh = choose_engine(old.options, device), capture.regions[0].traces, way == "afresh"
     lowerer = Lowerer(old.options, device, engine, verifier, None, lambda stage: None, brief=not afresh)
     lowerer.previous = () if afresh else compiled.programs
-    report = copy.deepcopy(old.report)
-    labels, report.segments, report.passes = list(dict.fromkeys(s.region for s in report.segments)), [], []
+    report = copy.deepcopy(dataclasses.replace(old.report, segments=[], passes=[]))
+    labels = list(dict.fromkeys(segment.region for segment in old.report.segments))
+    is_checked = old.options.verify and all(trace.examples for trace in traces)
     lowered, programs = [], list[Program]()
-    for number, (trace, before) in enumerate(zip(capture.regions[0].traces, compiled.programs, strict=True)):
-        label = labels[number] if number < len(labels) else ""
-        lowered.append(one := lowerer.lower(trace, label, len(report.segments), None))
-        assert one.program is not None
-        one.program.trace = before.trace
-        programs.append(one.program)
-        report.segments += one.segments
-        report.passes += [dataclasses.replace(record, region=label) for record in one.passes]
-    new = dataclasses.replace(
-        compiled,
-        regions=[CompiledRegion(compiled.regions[0].name, programs, None)],
-        original=capture.original if loaded.source else None,
-        source=loaded.source,
-        weights=loaded.weights,
-    )
-    failures = [line for one in lowered for line in one.failures]
-    kept = [note for note in report.notes if not note.startswith(NOTE)]
+    with contextlib.ExitStack() as pending:
+        with meanwhile(lambda: is_checked and verifier.prepare(old.report.check), only_then=True):
+            for number, (trace, before) in enumerate(zip(traces, compiled.programs, strict=True)):
+                label = labels[number] if number < len(labels) else ""
+                if way == "replay":
+                    one = lowerer.replay(trace, before, pending)
+                else:
+                    one = lowerer.lower(trace, label, len(report.segments), None)
+                assert one.program is not None
+                one.program.trace = before.trace
+                lowered.append(one)
+                programs.append(one.program)
+                report.segments += one.segments
+                report.passes += [dataclasses.replace(record, region=label) for record in one.passes]
+        new = dataclasses.replace(
+            compiled,
+            regions=[CompiledRegion(compiled.regions[0].name, programs, None)],
+            original=capture.original if loaded.source else None,
+            source=loaded.source,
+            weights=loaded.weights,
+        )
+        if is_checked:
+            forward = serve(new, Stats(), "fallback")
+            report.check = (
+                compiler.check_whole(verifier, forward, lowered) if afresh else verifier.model(forward)
+            )
+        elif old.options.verify:
+            report.check = Check(
+                "inconclusive", detail="the model accepts none of the inputs that were made up"
+            )
+        else:
+            report.check = Check()
     report.notes = [
-        *kept,
-        *(n for n in lowerer.notes if n.startswith(NOTE)),
-        *(NOTE + line for line in failures),
+        *(note for note in report.notes if not note.startswith(NOTE)),
+        *(note for note in lowerer.notes if note.startswith(NOTE)),
+        *(NOTE + line for one in lowered for line in one.failures),
     ]
-    if not old.options.verify:
-        report.check = Check()
-    elif not all(trace.examples for trace in capture.regions[0].traces):
-        report.check = Check("inconclusive", detail="the model accepts none of the inputs that were made up")
-    else:
-        forward = serve(new, Stats(), "fallback")
-        report.check = compiler.check_whole(verifier, forward, lowered) if afresh else verifier.model(forward)
     for segment in report.segments:
         if segment.engine != TORCH and segment.check.verdict == "unchecked":
             segment.check = dataclasses.replace(report.check, detail="as part of the whole model")
