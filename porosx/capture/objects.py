@@ -49,6 +49,14 @@ def reachable(root: Any, *, shared: bool, name: str = "self") -> Iterator[tuple[
     while queue:
         path, holder = queue.popleft()
         yield path, holder
+        if type(holder) in _TABLES and not holder:
+            continue
+        if type(holder) is dict:  # Most of a model's references, and so worth making no `Reference` for.
+            for key, value in list(holder.items()):
+                if not isinstance(value, _ATOMS) and value is not MISSING and id(value) not in seen:
+                    seen[id(value)] = value
+                    queue.append((join(path, f"[{key!r}]"), value))
+            continue
         for label, value, _ in references(holder, shared=shared):
             if not isinstance(value, _ATOMS) and value is not MISSING and id(value) not in seen:
                 seen[id(value)] = value

@@ -28,10 +28,10 @@ from porosx.process import preserved_generators, quiet
 class Source:
     """A model in eval mode, with gradients off, that nobody else holds."""
 
-    def __init__(self, module: nn.Module, name: str) -> None:
+    def __init__(self, module: nn.Module, name: str, device: torch.device | None = None) -> None:
         self.module = module
         self.name = name
-        self.device = model_device(module)
+        self.device = device or model_device(module)
         self.parameters = parameters_of(module)
         self.reads = ReadSet()
         self.host_copies: list[tuple[torch.Tensor, torch.Tensor]] = []

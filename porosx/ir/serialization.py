@@ -18,7 +18,7 @@ from porosx.ir.fake_evaluator import FakeEvaluator
 from porosx.ir.fake_tensors import dense_fake
 from porosx.ir.result_cache import ResultCache
 from porosx.process import quiet
-from porosx.utils.compat import size_oblivious
+from porosx.utils.compat import LazyGraphModule, size_oblivious
 
 _FUNCTIONS = {function.__name__: function for function in (*ARITHMETIC, engine_call)}
 _NUMBERS = {"bool": False, "int": 0, "float": 0.0}
@@ -129,9 +129,17 @@ def _describe_input(node: fx.Node) -> dict[str, Any]:
 
 
 def decode(
-    entries: Sequence[dict[str, Any]], tensors: Sequence[torch.Tensor], place: Place, *, on_host: bool = False
+    entries: Sequence[dict[str, Any]],
+    tensors: Sequence[torch.Tensor],
+    place: Place,
+    *,
+    on_host: bool = False,
+    lazy: bool = False,
 ) -> fx.GraphModule:
-    """The graph, with fake values on its inputs and constants only. `place` says where a device now is."""
+    """The graph, with fake values on its inputs and constants only. `place` says where a device now is.
+
+    A `lazy` one generates its code only when it is first called.
+    """
     graph, fakes = fx.Graph(), FakeEvaluator()
     nodes: list[fx.Node] = []
     constants: dict[str, torch.Tensor] = {}
@@ -163,7 +171,7 @@ def decode(
             if "segment" in entry:
                 node.meta["segment"] = entry["segment"]
         nodes.append(node)
-    module = fx.GraphModule(constants, graph)
+    module = (LazyGraphModule if lazy else fx.GraphModule)(constants, graph)
     module.meta.update(fake_mode=fakes.mode, fakes=fakes)
     return module
 

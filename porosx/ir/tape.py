@@ -23,7 +23,7 @@ from porosx.utils.compat import FakeTensor
 
 T = TypeVar("T")
 aten = torch.ops.aten
-_ITEM = torch.ops.aten._local_scalar_dense.default
+_ITEM = aten._local_scalar_dense.default
 _UNRECORDABLE = (torch.SymInt, torch.SymFloat, torch.SymBool, torch.Generator, torch.UntypedStorage)
 
 
@@ -56,9 +56,9 @@ class _Step(NamedTuple):
     made: list[tuple[int, _Memory]]
     """The new memories, by their places among the results."""
     expected: str | None = None
-    """For a guard, the `repr` of its result."""
+    """For a guard, the `repr` of the numbers that it gives, or of what `rule` makes of them."""
     rule: Callable[..., Any] | None = None
-    """For a guard that reads the numbers in `args`, what it makes of them."""
+    """For a guard that only reads the numbers in `args`, and so can wait until the end."""
 
 
 class Tape(OperatorOverride):
@@ -104,11 +104,10 @@ class Tape(OperatorOverride):
         varies = not self._varying.isdisjoint(reads)
         if varies:
             self._varying.update(writes, [memory.number for _, memory in made])
-        if made or writes:
-            self._steps.append(_Step(op, *given, reads, writes, made))
-        if varies and any(isinstance(one, int | float | complex) for one in results):
-            rule = _itself if op is _ITEM else None
-            self._steps.append(_Step(op, *given, reads, [], [], repr(result), rule))
+        expected = repr(numbers) if varies and (numbers := _numbers_in(results)) else None
+        if made or writes or expected:
+            rule = _as_list if op is _ITEM else None
+            self._steps.append(_Step(op, *given, reads, writes, made, expected, rule))
 
     def _guard(self, rule: Callable[..., Any], scalars: Sequence[torch.Tensor], result: Any) -> None:
         reads: list[int] = []
@@ -234,9 +233,9 @@ def _run(step: _Step, args: Any, kwargs: Any) -> dict[int, torch.Tensor]:
         raise
     except (RuntimeError, IndexError, ValueError) as error:
         raise ReplayError(f"{step.op} has failed: {summary(error)}") from error
-    if step.expected is not None:
-        _hold(step, result)
     results = result if isinstance(result, list | tuple) else [result]
+    if step.expected is not None:
+        _hold(step, _numbers_in(results))
     if any(_layout(results[at]) != memory.layout for at, memory in step.made):
         raise ReplayError(f"the result of {step.op} has another shape or other strides")
     return {memory.number: results[at] for at, memory in step.made}
@@ -247,8 +246,12 @@ def _hold(guard: _Step, result: Any) -> None:
         raise ReplayError("a choice that depends on the weights has changed")
 
 
-def _itself(number: Any) -> Any:
-    return number
+def _as_list(number: Any) -> list[Any]:
+    return [number]
+
+
+def _numbers_in(results: Sequence[Any]) -> list[Any]:
+    return [one for one in results if isinstance(one, int | float | complex)]
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

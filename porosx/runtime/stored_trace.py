@@ -83,7 +83,9 @@ class StoredTrace:
         for entry in data["nodes"]:
             if "tensor" in entry and not entry["state"]:
                 tensors[entry["tensor"]] = tensors[entry["tensor"]].detach()
-        graph = serialization.decode(data["nodes"], tensors, functools.partial(self._place, device))
+        graph = serialization.decode(
+            data["nodes"], tensors, functools.partial(self._place, device), lazy=True
+        )
         origins = [one and ir.Origin(*one) for one in data["origins"]]
         for node, (origin, keep) in zip(graph.graph.nodes, data["notes"], strict=True):
             node.meta.update({key: one for key, one in (("origin", origins[origin]), ("keep", keep)) if one})

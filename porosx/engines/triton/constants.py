@@ -20,7 +20,7 @@ _loaded: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValue
 
 def load(constants: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     """A contiguous copy of each on `device`. Nothing may write to them."""
-    keys = {} if device.type == "meta" else {at: (device, key) for at, key in _samples(constants).items()}
+    keys = {at: (device, key) for at, key in _samples(constants).items()}
     sizes = {key: constants[at].nbytes for at, key in keys.items() if key not in _loaded}
     # Leave the allocator one block that just fits those of which it would fill segments of 20 MiB.
     _empty([sum(size + 512 for size in sizes.values() if 1 << 20 < size < 10 << 20)], torch.uint8, device)

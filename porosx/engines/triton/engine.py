@@ -106,7 +106,7 @@ class TritonEngine(Engine):
         return self._build(segment, None)
 
     def rebuild(self, plan: bytes, segment: fx.GraphModule) -> bytes:
-        return self._build(segment, _without_constants(plan))
+        return self._build(segment, Plan.parse(plan, self.device)[0])
 
     def _build(self, segment: fx.GraphModule, old: Plan | None) -> bytes:
         from porosx.engines.triton import tuning  # It imports Triton, which loading does not need.
@@ -133,27 +133,20 @@ class TritonEngine(Engine):
     def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> Loaded:
         """The constants go straight to the executable, and cross to the host only if the plan is saved."""
         with torch.no_grad(), torch.cuda.device(self.device):
-            found, tensors = _without_constants(plan), None
-            tape, choices = old.meta.get(_TAPE, (None, None))
-            if choices == found.choices:
-                with contextlib.suppress(ReplayError):
-                    tensors, new.meta[_TAPE] = tape.replay(ir.constants(new)), old.meta[_TAPE]
-            if tensors is None:
-                found = self._planned_again(new, found)
-                tensors = found.constants
-            plan = dataclasses.replace(found, constants=[]).to_bytes()
+            found, _ = Plan.parse(plan, self.device)
+            if (tensors := _replayed(found, old, new)) is None:
+                from porosx.engines.triton import refit
+
+                again = refit.refit(fused := self._fused(new), found, self.device)
+                _keep_tape(new, fused, again)
+                tensors, plan = again.constants, _without_constants(again)
+                found, _ = Plan.parse(plan, self.device)
+            elif found.constants:
+                plan = _without_constants(found)
             empty_cache()  # As for `load_with`.
-            found = Plan.from_bytes(plan, self.device)
             found.constants = constants.load(tensors, self.device)
             torch.cuda.current_stream(self.device).synchronize()
             return plan, _Refitted(found, self.device, use_cuda_graph=self.options.use_cuda_graph)
-
-    def _planned_again(self, segment: fx.GraphModule, old: Plan) -> Plan:
-        from porosx.engines.triton import refit
-
-        plan = refit.refit(fused := self._fused(segment), old, self.device)
-        _keep_tape(segment, fused, plan)
-        return plan
 
     def load(self, plan: bytes, kernel_cache: bytes | None = None) -> Executable:
         return self.load_with(plan, ())
@@ -182,5 +175,18 @@ def _keep_tape(segment: fx.GraphModule, fused: fx.GraphModule, plan: Plan) -> No
         segment.meta[_TAPE] = tape.finish(plan.constants), plan.choices
 
 
-def _without_constants(plan: bytes) -> Plan:
-    return Plan.from_bytes(plan, torch.device("meta"))
+def _replayed(plan: Plan, old: fx.GraphModule, new: fx.GraphModule) -> list[torch.Tensor] | None:
+    """The constants that `plan` needs for `new`, if nothing else in it would change."""
+    tape, choices = old.meta.get(_TAPE, (None, None))
+    if choices != plan.choices:
+        return None
+    try:
+        tensors = tape.replay(ir.constants(new))
+    except ReplayError:
+        return None
+    new.meta[_TAPE] = tape, choices
+    return tensors
+
+
+def _without_constants(plan: Plan) -> bytes:
+    return dataclasses.replace(plan, constants=[]).to_bytes()

@@ -62,7 +62,9 @@ def fuse(segment: fx.GraphModule) -> fx.GraphModule:
     """A fused copy of a segment. Through its JSON form, every static size in it is a plain number."""
     if (graph := over_range(segment)) is None:
         table = serialization.TensorTable()
-        graph = serialization.decode(serialization.encode(segment, table), table.tensors, torch.device)
+        graph = serialization.decode(
+            serialization.encode(segment, table), table.tensors, torch.device, lazy=True
+        )
         serialization.infer_values(graph)
     for node in ir.calls(graph):
         if ir.is_scalar(node):

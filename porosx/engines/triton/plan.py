@@ -197,6 +197,18 @@ class Plan:
 
     @staticmethod
     def from_bytes(packed: bytes, device: torch.device, weights: Sequence[torch.Tensor] = ()) -> Plan:
+        plan, external = Plan.parse(packed, device)
+        for place, weight in external:
+            if weight >= len(weights):
+                raise EngineError("its weights are not in the plan, and have not been given")
+            plan.constants[place] = weights[weight]
+        plan.constants = constants.load(plan.constants, device)
+        return plan
+
+    @staticmethod
+    def parse(packed: bytes, device: torch.device) -> tuple[Plan, list[tuple[int, int]]]:
+        """With its constants still in `packed`; and the places of those that are outside, with their weights'."""
+
         def reference(one: Any) -> View | Formula:
             if isinstance(one, int):
                 return Formula(one)
@@ -223,11 +235,6 @@ class Plan:
             shapes = data["range"] and ShapeDomain(data["range"][0], *value(data["range"][1:]))
         except (ValueError, KeyError, TypeError) as error:
             raise EngineError(f"it is no launch plan of this porosx: {summary(error)}") from error
-        held = tensors[len(kernels) :]
-        for place, weight in data.get("external", ()) if device.type != "meta" else ():
-            if weight >= len(weights):
-                raise EngineError("its weights are not in the plan, and have not been given")
-            held[place] = weights[weight]
-        loaded = constants.load(held, device)
         rest = (data["arena_bytes"], data["unfused"], shapes, data.get("choices", {}))
-        return Plan(Target(*data["target"]), kernels, loaded, outputs, steps, *rest)
+        plan = Plan(Target(*data["target"]), kernels, tensors[len(kernels) :], outputs, steps, *rest)
+        return plan, data.get("external", [])

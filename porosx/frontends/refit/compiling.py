@@ -153,14 +153,14 @@ def _replayed(old: Bundle, loaded: Loaded) -> Bundle | str:
         for one in programs
     ]
     try:
-        new = _lowered(old, loaded, _verifier(old, loaded, graphs), "replay")
+        new = _lowered(old, loaded, _verifier(old, loaded, graphs, pure=True), "replay")
     except ReplayError as error:
         return str(error)
     return new.report.check.detail if new.report.check.verdict == "mismatch" else new
 
 
-def _verifier(old: Bundle, loaded: Loaded, graphs: list[fx.GraphModule]) -> Verifier:
-    """`graphs` are the captured ones, with the new weights."""
+def _verifier(old: Bundle, loaded: Loaded, graphs: list[fx.GraphModule], *, pure: bool = False) -> Verifier:
+    """`graphs` are the captured ones, with the new weights. `pure` ones have no state, and draw nothing."""
     compiled, source = old.compiled, loaded.source
     traces = [
         Trace(graph, one.signature, one.outputs, [])
@@ -174,7 +174,7 @@ def _verifier(old: Bundle, loaded: Loaded, graphs: list[fx.GraphModule]) -> Veri
         )
 
     def keep_state() -> Any:
-        return ir.preserving(graphs, compiled.device)
+        return contextlib.nullcontext() if pure else ir.preserving(graphs, compiled.device)
 
     def run(call: Call) -> Any:
         with quiet(), keep_state():

@@ -60,6 +60,6 @@ def _copy(compiled: Compiled, move: Move) -> Source:
     old: Any = compiled.source
     model = private_copy(old.module, move)
     uninstall(weakref.ref(model))
-    source = Source(model, old.name)
+    source = Source(model, old.name, old.device)
     source.reads = old.reads
     return source

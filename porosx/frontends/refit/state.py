@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ class Loaded(NamedTuple):
     """The new list of weights, where there is none."""
     named: dict[str, torch.Tensor]
     changed: list[str]
+    """Some of the weights that have changed, if any has, and all of those that a graph has built in."""
     beyond_weights: str | None
     """What else loading has changed, so that the model must be captured again."""
     missing: list[str]
@@ -66,15 +67,18 @@ def into_model(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Lo
             raise RefitError(" ".join(text.split())) from error
         assigned, written = (before.python_changes(), before.written()) if before else ({}, {})
     old, new = compiled.source.module.state_dict(), source.module.state_dict()
-    changed = _changed(old, new)
-    named = named_tensors(source.module)
+    traces = [program.trace for program in compiled.programs if program.trace]
+    changed = _changed(old, new, {key for trace in traces for key in trace.pinned})
+    # Finding those outside the state dict takes a walk over all of the model's objects.
+    unlisted = written or any(name.startswith(UNLISTED) for trace in traces for name in trace.names)
+    named = named_tensors(source.module, None if unlisted else ())
     listed = {storage(tensor) for key, tensor in named.items() if key in new}
     others = [*assigned, *(key for key in changed if key not in named)]
     others += [path for path, tensor in written.items() if storage(tensor) not in listed]
     return Loaded(source, {}, named, changed, next(iter(others), None), missing, unexpected)
 
 
-def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any], pinned: Container[str]) -> list[str]:
     """The old tensors may be offloaded. A sample of one that has changed nearly always shows it."""
     dense, others = {}, []
     for key, value in new.items():
@@ -82,14 +86,15 @@ def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
             dense[key] = old[key], value
         elif isinstance(value, torch.Tensor | tuple) or not same(old.get(key), value):
             others.append(key)
-    large = {key: (a, b) for key, (a, b) in dense.items() if a.numel() > _SAMPLED**2}
-    found = set(unequal({key: (_sample(a).to(b.device), _sample(b)) for key, (a, b) in large.items()}))
-    found.update(unequal({key: (a.to(b.device), b) for key, (a, b) in dense.items() if key not in found}))
-    return [*(key for key in dense if key in found), *others]
+    large = (key for key, (a, b) in dense.items() if a.shape == b.shape and a.numel() > _SAMPLED**2)
+    found = next(([key] for key in large if not torch.equal(*map(_sample, dense[key]))), [])
+    unsure = (key for key in dense if key not in found and (key in pinned or not found))
+    found += unequal({key: (dense[key][0].to(dense[key][1].device), dense[key][1]) for key in unsure})
+    return [*found, *others]
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1)[:: tensor.numel() // _SAMPLED | 1]
+    return tensor.reshape(-1)[:: tensor.numel() // _SAMPLED | 1].cpu()
 
 
 def into_weights(compiled: Compiled, state: Mapping[str, Any], strict: bool) -> Loaded:

@@ -48,7 +48,7 @@ def fused(function, inputs, constants, ranges=None):
 
 
 def saved(graph):
-    return Plan.from_bytes(tuning.build(graph, HOPPER, CPU).to_bytes(), torch.device("meta"))
+    return Plan.parse(tuning.build(graph, HOPPER, CPU).to_bytes(), CPU)[0]
 
 
 def block(x, weight, bias, last):
