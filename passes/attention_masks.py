@@ -17,7 +17,7 @@ from torch import fx
 from porosx import ir
 from porosx.ir import aliasing
 from porosx.passes import precision_rules as rules
-from porosx.passes.editing import aten, names, operands, judge_peaks, replace, static
+from porosx.passes.editing import aten, judge_peaks, names, operands, replace, static
 from porosx.passes.memory import Memory
 
 _LARGE = 256.0

@@ -159,7 +159,7 @@ def magnitude(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def judge_peaks(rule: Callable[[float], T], tensors: Sequence[torch.Tensor]) -> list[T]:
-    """`rule` of each tensor's `magnitude`, as for `decide`. Where all its elements are finite, none is copied."""
+    """`rule` of each tensor's `magnitude`, as for `decide`. One whose elements are finite is not copied."""
     found = decide(functools.partial(_of_extremes, rule), list(map(extremes, tensors)))
     return [(one or decide(rule, [[magnitude(t)]]))[0] for one, t in zip(found, tensors, strict=True)]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -61,6 +63,7 @@ def run_passes(
     graph = copy_graph(graph)
     expected, before, records = ir.value(ir.outputs(graph)), _count_ops(graph), []
     _dump(graph, dump_dir, "00_captured")
+    linted: list[Any] = []
     for number, one in enumerate(passes, start=1):
         name, start = one.__name__, time.perf_counter()
         if on_pass is not None:
@@ -68,6 +71,10 @@ def run_passes(
         try:
             with plain_arithmetic(), size_oblivious(), ir.caching_results(graph):
                 one(graph, context)
+            wiring = _wiring(graph)  # Most passes change nothing, and linting takes longer than they do.
+            if len(wiring) != len(linted) or any(map(operator.is_not, wiring, linted)):
+                graph.graph.lint()
+            linted = wiring
             _check(graph, expected)
         except Exception as error:
             raise PassError(f"pass {name!r} failed: {summary(error)}") from error
@@ -106,8 +113,13 @@ def _drop_unused_tensors(graph: fx.GraphModule) -> None:
         delattr(graph, name)
 
 
+def _wiring(graph: fx.GraphModule) -> list[Any]:
+    """All that `lint` looks at. An edit replaces a node's arguments, which cannot change in place."""
+    parts = ((node, node.op, node.name, node.target, node.args, node.kwargs) for node in graph.graph.nodes)
+    return [*itertools.chain(*parts), *graph._buffers]
+
+
 def _check(graph: fx.GraphModule, expected: list[Any]) -> None:
-    graph.graph.lint()
     for node in graph.graph.nodes:
         if node.op != "output" and "val" not in node.meta:
             raise ValueError(f"it left node {node.name} without a fake value")

@@ -11,15 +11,14 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from porosx.errors import summary
-from porosx.process.overrides import OperatorOverride, named_arguments, with_tensors
-from porosx.utils.compat import FakeTensor
+from porosx.process.overrides import OperatorOverride, is_composite, named_arguments, with_tensors
+from porosx.utils.compat import FakeTensor, OpOverload
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -38,8 +37,7 @@ class _Memory(NamedTuple):
     """Of the first tensor in it."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Value:
+class _Value(NamedTuple):
     """A tensor by its place in a memory, so that views need no steps."""
 
     memory: int
@@ -78,8 +76,11 @@ class Tape(OperatorOverride):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = with_tensors(op, args), kwargs or {}
         result = op(*args, **kwargs)
-        if self._fault is None and not (args and _is_shape_only(args[0])):
-            self._record(op, args, kwargs, result)
+        if not (self._fault or _is_view(op) or _is_shape_only(result) or (args and _is_shape_only(args[0]))):
+            try:
+                self._record(op, args, kwargs, result)
+            except (RuntimeError, TypeError) as error:  # Compiling goes on, and a refit does all in full.
+                self._fault = f"{op} cannot be recorded: {summary(error)}"
         return result
 
     def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -90,16 +91,17 @@ class Tape(OperatorOverride):
             return
         if op is aten.lift_fresh.default:  # `torch.tensor` has made it of Python's numbers.
             if _is_plain(result) and result.untyped_storage() not in self._memories:
-                self._steps.append(_Step(result.clone().clone, (), {}, [], [], [(0, self._new(result))]))
+                copy = functools.partial(result.to("cpu", copy=True).to, result.device, copy=True)
+                self._steps.append(_Step(copy, (), {}, [], [], [(0, self._new(result))]))
             return
         if getattr(op, "namespace", None) != "aten" or not all(map(_is_plain, real.values())):
-            self._fault = None if op is torch.ops.prim.device.default else f"{op} cannot be recorded"
+            self._fault = f"{op} cannot be recorded"
             return
         reads: list[int] = []
         given = self._encoded(args, reads), {name: self._encoded(one, reads) for name, one in kwargs.items()}
-        targets = [named_arguments(op, args, kwargs).get(name) for name in _written(op)]
         writes: list[int] = []
-        self._encoded(targets, writes)
+        for name in _written(op):
+            self._encoded(named_arguments(op, args, kwargs).get(name), writes)
         made = [(at, self._new(t)) for at, t in real.items() if t.untyped_storage() not in self._memories]
         varies = not self._varying.isdisjoint(reads)
         if varies:
@@ -266,6 +268,14 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
         return False
     return not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+@functools.cache
+def _is_view(op: Any) -> bool:
+    """Whether it always gives its argument's memory, or only tells of it."""
+    if op is aten.lift_fresh.default or not isinstance(op, OpOverload):
+        return False
+    return op.namespace == "prim" or (op.is_view and not is_composite(op))
 
 
 @functools.cache

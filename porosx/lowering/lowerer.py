@@ -158,7 +158,9 @@ class Lowerer:
         if isinstance(self.engine, str) or default_passes(context) != recording.passes:
             raise ReplayError("the engine or the passes have changed")
         program, segments = replay.replay(trace, context.samples, old, self.engine, self.notes, pending)
-        return Lowered(segments, recording.records, program)
+        return Lowered(
+            segments, [dataclasses.replace(one, seconds=0.0) for one in recording.records], program
+        )
 
     def _kept(self, partitioner: Partitioner) -> fx.GraphModule | None:
         graph = partitioner.graph

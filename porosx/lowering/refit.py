@@ -159,9 +159,4 @@ def hosting_constants(graphs: Sequence[fx.GraphModule], device: torch.device) ->
         yield
     hosted = {id(constant): copy for constant, copy in copies}
     for graph in graphs:
-        graph._buffers.update(
-            {
-                str(name): hosted.get(id(one), one).cpu()
-                for name, one in graph.named_buffers(remove_duplicate=False)
-            }
-        )
+        graph._buffers.update({name: hosted.get(id(one), one).cpu() for name, one in graph._buffers.items()})  # type: ignore[union-attr]

@@ -79,7 +79,7 @@ def replay(
     recording, engines = old.recording, [engine_of(part, first) for part in old.parts]
     for part, engine in zip(old.parts, engines, strict=True):
         if not engine.refittable or engine.unavailable() or engine.version() != part.version:
-            raise ReplayError(f"{engine.name} cannot take a plan again")
+            raise ReplayError(f"{engine.name} engines have to be built anew")
     constants = iter(recording.tape.replay(inputs_of(trace, samples)))
     graph = with_tensors(old.graph, constants)
     graphs = [with_tensors(part.graph, constants) for part in old.parts if part.graph]

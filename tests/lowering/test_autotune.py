@@ -11,8 +11,8 @@ from porosx.engines import engine_class
 from porosx.engines.inductor import InductorEngine
 from porosx.engines.tensorrt import library
 from porosx.lowering import autotune
-from porosx.process import awaited, meanwhile
 from porosx.partition import Partitioner
+from porosx.process import awaited, meanwhile
 from tests.engines.tensorrt.tools import engine_for, needs_tensorrt
 from tests.support.graphs import graph_of
 from tests.support.small import Function, assert_near, compiled, convnet, engines, image

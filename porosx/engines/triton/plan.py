@@ -207,7 +207,7 @@ class Plan:
 
     @staticmethod
     def parse(packed: bytes, device: torch.device) -> tuple[Plan, list[tuple[int, int]]]:
-        """With its constants still in `packed`; and the places of those that are outside, with their weights'."""
+        """With its constants still in `packed`; and for each that is outside, its place and its weight's."""
 
         def reference(one: Any) -> View | Formula:
             if isinstance(one, int):

@@ -1,7 +1,8 @@
 """Plan a graph with new constants, from the choices and the kernels of its last plan.
 
-It serves where the engine's tape does not. All the host code runs again, so nothing that follows from a constant's value can be stale. A kernel is
-reused only for a launch that would compile to it.
+It serves where the engine has no tape, or a guard of its tape fails. All the host code runs again, so
+nothing that follows from a constant's value can be stale. A kernel is reused only for a launch that would
+compile to it.
 """
 
 from __future__ import annotations

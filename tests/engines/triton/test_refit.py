@@ -1,9 +1,13 @@
 """A refitted plan is, byte for byte, the plan of a fresh build that made the same choices."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from porosx import PorosOptions
+from porosx.cuda import kernels
 from porosx.errors import EngineError
 from tests.engines.triton.programs import PROGRAMS
 from tests.support.graphs import graph_of
@@ -13,7 +17,8 @@ pytest.importorskip("triton")
 from triton.runtime.interpreter import InterpretedFunction
 
 from porosx.engines.triton import compiler, fusion, refit, tuning
-from porosx.engines.triton.plan import Kernel, Plan
+from porosx.engines.triton.engine import TritonEngine
+from porosx.engines.triton.plan import Kernel, Plan, Target
 from tests.engines.triton.harness import HOPPER
 
 CPU = torch.device("cpu")
@@ -42,9 +47,12 @@ def half(shape):
     return shape if isinstance(shape, torch.Tensor) else torch.randn(shape).half()
 
 
-def fused(function, inputs, constants, ranges=None):
-    graph = graph_of(function, *map(half, inputs), constants=list(map(half, constants)), ranges=ranges)
-    return fusion.fuse(graph)
+def segment(function, inputs, constants, ranges=None):
+    return graph_of(function, *map(half, inputs), constants=list(map(half, constants)), ranges=ranges)
+
+
+def fused(*program):
+    return fusion.fuse(segment(*program))
 
 
 def saved(graph):
@@ -106,3 +114,53 @@ def test_a_plan_from_before_digests_is_refused():
     old.kernels = [Kernel(*kernel[:6]) for kernel in old.kernels]
     with pytest.raises(EngineError, match="does not say"):
         refit.refit(fused(*program), old, CPU)
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """Its host code, on the CPU."""
+    monkeypatch.setattr(Target, "of", lambda device: HOPPER)
+    for module, name in ((torch.cuda, "device"), (torch.cuda, "current_stream"), (kernels, "load")):
+        monkeypatch.setattr(module, name, mock.MagicMock())
+    return TritonEngine(PorosOptions(), CPU)
+
+
+def whole(loaded):
+    plan, executable = loaded
+    assert not Plan.parse(plan, CPU)[0].constants
+    return executable.whole_plan(plan)
+
+
+@pytest.mark.parametrize("name", [*PROGRAMS, "dynamic"])
+def test_the_tape_gives_the_plan_of_a_fresh_build_with_no_fusion(name, engine, monkeypatch):
+    dynamic = (block, [(4, 9, 16)], [(32, 16), (32,), (8, 32)], {0: {1: (6, 12)}})
+    first, second, third = (segment(*PROGRAMS[name][:3] if name in PROGRAMS else dynamic) for _ in range(3))
+    plan, expected = engine.build(first), [engine.build(one) for one in (second, third)]
+    second.meta.clear()
+    monkeypatch.delattr(fusion, "fuse")
+    refitted = engine.refit(plan, first, second)
+    assert [whole(refitted), whole(engine.refit(refitted[0], second, third))] == expected
+
+
+@pytest.mark.parametrize("change", ["mask", "bias", "no tape"])
+def test_where_the_tape_does_not_apply_the_plan_is_made_again_and_taped(change, engine, monkeypatch):
+    def masked(width, bias):
+        apart = (torch.arange(512)[:, None] - torch.arange(512)).abs()
+        mask = torch.zeros(1, 1, 512, 512).masked_fill(apart > width, -torch.inf).half()
+        constants = [mask, (16, 16), torch.full([16], bias).half()]
+        return segment(
+            lambda x, m, w, b: F.linear(F.scaled_dot_product_attention(x, x, x, m), w, b),
+            [(1, 2, 512, 16)],
+            constants,
+        )
+
+    other = (130 if change == "mask" else 8, float(change == "bias"))
+    old, new, next_one = masked(8, 0.0), masked(*other), masked(*other)
+    plan = engine.build(old)
+    if change == "no tape":
+        old.meta.clear()
+    refitted = engine.refit(plan, old, new)
+    assert whole(refitted) == engine.build(new)
+    expected = engine.build(next_one)
+    monkeypatch.delattr(fusion, "fuse")
+    assert whole(engine.refit(refitted[0], new, next_one)) == expected
