@@ -208,7 +208,7 @@ def _lowered(
     is_checked = old.options.verify and all(trace.examples for trace in traces)
     lowered, programs = [], list[Program]()
     with contextlib.ExitStack() as pending:
-        with meanwhile(lambda: is_checked and verifier.prepare(old.report.check), only_then=True):
+        with meanwhile(lambda: verifier.prepare(old.report.check) if is_checked else None, only_then=True):
             for number, (trace, before) in enumerate(zip(traces, compiled.programs, strict=True)):
                 label = labels[number] if number < len(labels) else ""
                 if way == "replay":
