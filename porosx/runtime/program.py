@@ -48,6 +48,10 @@ class Part(Executable):
     def plan(self) -> bytes:
         return self.executable.whole_plan(self.packed) if self.executable else self.packed
 
+    @plan.setter
+    def plan(self, plan: bytes) -> None:
+        self.packed = plan
+
     @property
     def most_scratch_bytes(self) -> int:
         return max(

@@ -150,7 +150,7 @@ class PartLoader:
         )
         if isinstance(built, str):
             return built
-        part.engine, part.version, part.packed, part.executable = (
+        part.engine, part.version, part.plan, part.executable = (
             engine.name,
             engine.version(),
             built.plan,
