@@ -11,7 +11,7 @@ from porosx import ir
 from porosx.engines import engine_class
 from porosx.lowering import lowerer
 from porosx.process import awaited
-from porosx.verify import reference
+from porosx.verify import Verifier, reference
 from tests.frontends.test_refit import Net, assert_serves, normed, notes, reloaded
 from tests.support.small import compiled, image
 
@@ -91,20 +91,22 @@ def test_the_references_run_once_while_an_engine_builds(rounds, monkeypatch):
     module, new, events = compiled(Net(), x := image()), Net(), []
     module.report.check.error = float(rounds)
     engine = engine_class(module.report.engine)
-    refit, rounded = engine.refit, reference.run_rounded
+    refit, rounded, outcome = engine.refit, reference.run_rounded, Verifier._outcome
 
     def waiting(*args):
         awaited(lambda: None)
         events.append("built")
         return refit(*args)
 
+    def noting(verifier, function, call):
+        events.extend(["model"] * (function is verifier.captured.original))
+        return outcome(verifier, function, call)
+
     monkeypatch.setattr(engine, "refit", waiting)
     monkeypatch.setattr(
         reference, "run_rounded", lambda *a, **k: events.append("rounded") or rounded(*a, **k)
     )
-    monkeypatch.setattr(
-        nn.Conv2d, "forward", lambda *a, real=nn.Conv2d.forward: events.append("model") or real(*a)
-    )
+    monkeypatch.setattr(Verifier, "_outcome", noting)
     module.load_state_dict(new.state_dict())
     assert events == ["model"] * 3 + ["rounded"] * 3 * rounds + ["built"]
     assert_serves(module, new, x)
