@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,8 @@ INDEX_LIMITS = (64, 2, 1, 0)
 
 At 0 they are zeros, as at 1, and floats lie between 0 and 1, as probabilities do.
 """
+_MOST_DRAWN = 4_194_319
+"""A larger input repeats so many values. It is prime, so that no two rows are alike."""
 
 
 def is_garbage(tensor: torch.Tensor) -> bool:
@@ -19,7 +22,7 @@ def is_garbage(tensor: torch.Tensor) -> bool:
         return bool((tensor.abs() > 1 << 40).any())
     if not tensor.is_floating_point():
         return False
-    wide = tensor.double()
+    wide = tensor if tensor.itemsize >= 4 else tensor.float()
     denormal = (wide != 0) & (wide.abs() < 1e-30)
     return bool((wide.isnan() | denormal | (wide > 1e20)).any())  # Hugely negative values are a mask's.
 
@@ -53,6 +56,9 @@ def like(
         made = fresh(shape, example.dtype, generator, index_limit)
         if values.is_floating_point() and values[0] > 0:
             made = made.abs()
+    elif (count := math.prod(shape)) > _MOST_DRAWN and example.ndim > 1:
+        drawn = values[torch.randint(values.numel(), (_MOST_DRAWN,), generator=generator)].to(example.device)
+        made = torch.cat([*[drawn] * (count // _MOST_DRAWN), drawn[: count % _MOST_DRAWN]]).view(tuple(shape))
     else:
         made = values[torch.randint(values.numel(), tuple(shape), generator=generator)]
         made = _in_order(made, values) if example.ndim == 1 and made.numel() else made
