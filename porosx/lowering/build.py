@@ -46,6 +46,8 @@ class Built:
     """`Engine.care` of the engine that built the plan, which may have been in another process."""
     standby: Built | None = None
     """For the shapes that this engine has not prepared."""
+    constants: Sequence[torch.Tensor] = ()
+    """The segment's constants from the passes, if its graph has since been given copies on the host."""
 
 
 class Buildable(Protocol):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -104,8 +105,9 @@ class Lowerer:
             groups, engines, faults = self._build(partitioner, engine, context.samples, examples_key)
             segments, program = finish(groups, engines)
             if tape and not (failures or faults):
-                graphs = [program.graph, *(piece.graph for piece, _ in engines)]
-                program.recording = replay.Recording.of(tape, trace, graphs, passes, segments, records)
+                own = (built.constants or ir.constants(piece.graph) for piece, built in engines)
+                tape.finish([*ir.constants(program.graph), *itertools.chain(*own)])
+                program.recording = replay.Recording.of(tape, trace, passes, segments, records)
             claim = self._claim(examples_key, program, [built for _, built in engines])
             if claim and self.cache and (known := self.cache.verdict(*claim)):
                 covered = len(context.samples) == len(trace.examples)

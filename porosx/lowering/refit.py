@@ -134,6 +134,7 @@ def refit(
             if part.standby:
                 standby = refitted(Refitted(*given, part.standby, part.graph, False), piece, "")
                 built.standby = standby if isinstance(standby, Built) else None
+            built.constants = ir.constants(piece.graph)
             engines.append((piece, built))
     notes += [line for line in dict.fromkeys(lines) if line not in notes]
     return groups, engines

@@ -40,14 +40,12 @@ class Recording:
     def of(
         tape: Tape,
         trace: Trace,
-        graphs: Sequence[fx.GraphModule],
         passes: Sequence[Pass],
         segments: list[Segment],
         records: list[PassRecord],
     ) -> Recording:
         captured = with_tensors(trace.graph, itertools.repeat(torch.empty(0)))
         captured.meta = {"fake_mode": ir.fake_mode(trace.graph)}  # The rest may hold weights.
-        tape.finish([one for graph in graphs for one in ir.constants(graph)])
         return Recording(tape, captured, passes, segments, records)
 
 

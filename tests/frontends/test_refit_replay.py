@@ -127,5 +127,9 @@ def test_a_gpu_replays_too_and_keeps_the_constants_on_the_host(kind, shape, engi
             module.load_state_dict(new.state_dict())
         torch.testing.assert_close(contents(module), contents(fresh), rtol=0, atol=0)
         torch.testing.assert_close(module.state_dict(), new.state_dict(), rtol=0, atol=0)
-        for twin in (module, reloaded(module)):
+        for twin in (module, loaded := reloaded(module)):
             assert_serves(twin, new, x, 1e-2)
+    loaded.load_state_dict(kind().state_dict())
+    monkeypatch.delattr(lowerer, "run_passes")
+    loaded.load_state_dict(new.state_dict())
+    assert_serves(loaded, new, x, 1e-2)
