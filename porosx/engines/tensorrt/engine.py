@@ -162,7 +162,7 @@ class TensorRTEngine(Engine):
         return "TensorRT-RTX" if library.is_rtx() and has_tf32(capability(self.device)) else None
 
     def far_slower(self, nodes: Sequence[fx.Node]) -> str | None:
-        return slow_cases.reason(nodes) if library.is_rtx() else None
+        return slow_cases.reason(nodes, capability(self.device)) if library.is_rtx() else None
 
     def recompiles(self, nodes: Sequence[fx.Node]) -> bool:
         """TensorRT-RTX chooses and compiles some kernels only when it sees a shape."""

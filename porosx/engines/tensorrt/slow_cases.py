@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from torch import fx
 
 from porosx import ir
+from porosx.cuda.hardware import Capability
 from porosx.engines.tensorrt.value import HALVES
 
 LONG_ATTENTION, SLOW_ATTENTION = 512, 1024  # keys
 LARGE_GROUP_NORM = 2**21  # elements
+MANY_TOKENS = 4096  # in the whole batch
+_HOPPER = (9, 0)
 
 
 def is_long_attention(node: fx.Node) -> bool:
@@ -21,7 +25,7 @@ def is_long_attention(node: fx.Node) -> bool:
     return keys is not None and keys.max[-2] > LONG_ATTENTION and ir.tensors(node)[0].dtype in HALVES
 
 
-def reason(nodes: Sequence[fx.Node]) -> str | None:
+def reason(nodes: Sequence[fx.Node], card: Capability | None) -> str | None:
     products = (tensor for node in nodes if ir.is_product(node) for tensor in ir.tensors(node))
     if not any(tensor.dtype in HALVES for tensor in products):
         return None
@@ -31,6 +35,10 @@ def reason(nodes: Sequence[fx.Node]) -> str | None:
             keys = ir.value(node.args[1]).shape[-2]
             if isinstance(keys, int) and keys >= SLOW_ATTENTION:
                 return f"TensorRT-RTX is slow on attention over {SLOW_ATTENTION} keys or more"
+            shape = ir.value(node.args[0]).shape
+            tokens = math.prod(shape[:-3]) * shape[-2]
+            if card == _HOPPER and isinstance(tokens, int) and tokens >= MANY_TOKENS:
+                return f"on Hopper, TensorRT-RTX is slow on a transformer with {MANY_TOKENS:,} tokens or more"
         elif name == "aten::group_norm":
             elements = node.meta["val"].numel()
             if isinstance(elements, int) and elements >= LARGE_GROUP_NORM:

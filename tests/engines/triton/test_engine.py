@@ -171,6 +171,17 @@ def test_long_masked_attention_is_right_and_auto_leaves_the_longest(engine, keys
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "chosen"), [(31, "tensorrt"), (32, "triton")])
+def test_on_hopper_auto_takes_it_for_many_tokens(batch, chosen):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    model, x = LongAttention(False).cuda().eval(), torch.randn(batch, 128, 128, device="cuda")
+    module = compiled(model, x, use_fp16=True)
+    assert [segment.engine for segment in module.report.segments] == [chosen], module.report
+    assert_near(module(x), model(x).detach(), 4e-3)
+
+
+@pytest.mark.gpu
 def test_auto_takes_it_where_tensorrt_is_missing(monkeypatch):
     monkeypatch.setattr(engine_class("tensorrt"), "unavailable", lambda self: "TensorRT is not installed")
     model, x = convnet("cuda", 16), image("cuda", 2)
