@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from porosx.cuda import timing
+from porosx.cuda.driver import empty_cache
 from porosx.engines.triton import planner
 from porosx.engines.triton.compiler import KernelCompiler, digest_of
 from porosx.engines.triton.executor import TritonExecutable
@@ -27,6 +28,8 @@ _SHORTLISTED, _SHORTLIST = ("gemm", "attention"), 2
 """These kernels take several times as long to compile as others, and are offered with the likeliest first."""
 _rankings: dict[tuple[torch.device, Target, bool], dict[Hashable, list[Hashable]]] = {}
 """Parts of one model, and models of one family, have many layers in common."""
+_called: set[Hashable] = set()
+"""The libraries' ops that have been timed."""
 
 
 class _AsOffered(dict[Any, list[Hashable]]):
@@ -131,6 +134,9 @@ def _time(
     with timing.on_private_stream(device):
         for name, plan in plans.items():
             run = functools.partial(TritonExecutable(plan, device).session(arena.view(torch.uint8)), [])
+            if new := {one.op for one in candidates[name] if isinstance(one, AtenCall)} - _called:
+                _called.update(new)
+                empty_cache()  # A library keeps its workspace, which would pin a larger free block.
             try:
                 run()
             except torch.OutOfMemoryError:
