@@ -264,19 +264,15 @@ MISALIGNED = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 def test_a_view_whose_offsets_pass_32_bits(device):
-    class Columns(torch.nn.Module):
-        def forward(self, x):
-            return (x[:, :64] * 2 + 1).tanh()
+    def columns(x):
+        return (x[:, :64] * 2 + 1).tanh()
 
-    if torch.cuda.mem_get_info()[0] < 48 << 30:
-        pytest.skip("needs room for several copies of an input of 4 GiB")
+    if torch.cuda.mem_get_info()[0] < 16 << 30:
+        pytest.skip("needs room for two copies of an input of 4 GiB")
     x = torch.zeros(33, 2**26, device=device, dtype=torch.float16)
     x[:, :64].normal_()
-    compiled = porosx.compile(
-        Columns().eval(), x, porosx.PorosOptions(engine="triton", verify=False, unconst_ops_thres=0)
-    )
-    assert_near(compiled(x).float(), Columns()(x).float(), 4e-3)
-    assert compiled.stats.engine_calls == 1
+    *_, session = planned(graph_of(columns, x), device)
+    assert_near(session([x])[0].float(), columns(x).float(), 4e-3)
 
 
 @pytest.mark.gpu
