@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
@@ -14,6 +13,7 @@ from porosx.ir.aliasing import as_bytes, fills_storage
 
 _THREADS, _PAGE, _SMALL = 4, 4096, 1 << 18
 Pair = tuple[torch.Tensor, torch.Tensor]
+_under_way: dict[Hashable, Future[torch.Tensor]] = {}
 
 
 @contextlib.contextmanager
@@ -27,22 +27,35 @@ def hosting(tensors: Iterable[torch.Tensor], device: torch.device) -> Iterator[l
     stream = driver.take_stream(device.index)
     stream.wait_stream(torch.cuda.current_stream(device))
 
-    def copy(batch: list[torch.Tensor]) -> list[Pair]:
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
         with torch.cuda.device(device), torch.cuda.stream(stream):
             driver.ignore_other_captures()
-            return list(zip(batch, map(_on_host, batch), strict=True))
+            return _copy(tensor)
 
     ordered = sorted(plain.values(), key=lambda one: -one.nbytes)
     try:
         with ThreadPoolExecutor(_THREADS, "porosx-hosting") as threads:
-            batches = threads.map(copy, [ordered[first::_THREADS] for first in range(_THREADS)])
+            copies = [(one, threads.submit(copy, one)) for one in ordered]
+            _under_way.update((_bytes_of(one), future) for one, future in copies)
             yield pairs
     finally:
+        for one in ordered:
+            _under_way.pop(_bytes_of(one), None)
         driver.return_stream(stream)
-    pairs += itertools.chain(*batches)
+    pairs += ((one, future.result()) for one, future in copies)
 
 
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.cpu()`, which nothing may write to. It is the copy that `hosting` makes, if there is one."""
+    future = _under_way.get(_bytes_of(tensor)) if _under_way and fills_storage(tensor) else None
+    return future.result().view(tensor.shape) if future else tensor.cpu()
+
+
+def _bytes_of(tensor: torch.Tensor) -> Hashable:
+    return tensor.device, tensor.data_ptr(), tensor.nbytes, tensor.dtype
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """New pages take longer than the copy. Faulted in first, they do not hold up the driver's other calls."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     if copy.nbytes >= _SMALL:

@@ -192,7 +192,7 @@ def _attempt_with(
     try:
         made = entry.plan if entry else segment.build(engine)
         stage = "load"
-        if isinstance(made, bytes):
+        if not isinstance(made, tuple):
             kernels = entry.kernels if entry else kernels or segment.kernel_cache()
             made = made, engine.load_with(made, segment.weights(), kernels)
         plan, executable = made

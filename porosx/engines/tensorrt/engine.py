@@ -91,20 +91,20 @@ class TensorRTEngine(Engine):
         return support.reason(node, self.options, self.device)
 
     def build(self, segment: fx.GraphModule) -> bytes:
-        return self._build(segment, refittable=False)
+        return bytes(self._build(segment, refittable=False))
 
     def rebuild(self, plan: bytes, segment: fx.GraphModule) -> bytes:
         if uses_refitter() and not _has_users_converter(segment):
             with contextlib.suppress(EngineError):  # Some layers need weights that are built in.
-                return self._build(segment, refittable=True)
+                return bytes(self._build(segment, refittable=True))
         return self.build(segment)
 
     def refit(self, plan: bytes, old: fx.GraphModule, new: fx.GraphModule) -> bytes:
         pairs = zip(ir.constants(old), ir.constants(new), strict=True)
         if all(torch.equal(as_bytes(before).to(after.device), as_bytes(after)) for before, after in pairs):
             return plan
-        if not uses_refitter():
-            return self.build(new)
+        if not uses_refitter():  # A copy of the plan would take a tenth of the refit.
+            return self._build(new, refittable=False)
         if _has_users_converter(new):
             raise EngineError("a converter that you registered may build weights in")
         trt = library.load()
@@ -123,7 +123,7 @@ class TensorRTEngine(Engine):
         net.precision, net.allows_tf32 = self._precision, self._uses_tf32()
         translate(segment, net, errors)
 
-    def _build(self, segment: fx.GraphModule, *, refittable: bool) -> bytes:
+    def _build(self, segment: fx.GraphModule, *, refittable: bool) -> Any:
         net = None
 
         def fill(definition: Any, errors: list[str]) -> dict[str, ShapeRange]:
@@ -148,7 +148,8 @@ class TensorRTEngine(Engine):
             return ranges
 
         with plans.opened(model) as readable:
-            return self._build_network(fill, lambda errors: f"TensorRT cannot build it: {_first(errors)}")
+            plan = self._build_network(fill, lambda errors: f"TensorRT cannot build it: {_first(errors)}")
+        return bytes(plan)
 
     def parse_onnx(self, model: Callable[[], bytes]) -> str | None:
         if self.unavailable() and not library.is_rtx():
@@ -187,8 +188,8 @@ class TensorRTEngine(Engine):
         explain: Callable[[list[str]], str],
         portable: bool = False,
         refittable: bool = False,
-    ) -> bytes:
-        """The plan of any network, with this engine's options.
+    ) -> Any:
+        """The plan of any network, with this engine's options, as a buffer in TensorRT's own memory.
 
         `fill(definition, errors)` adds the layers, and returns the range of each dynamic input by its name.
         `explain(errors)` words a failure from TensorRT's messages.
@@ -218,7 +219,7 @@ class TensorRTEngine(Engine):
                 plan = self._wait_for(lambda: builder.build_serialized_network(definition, config))
         if plan is None:
             raise EngineError(explain(errors))
-        return bytes(plan)
+        return plan
 
     def _wait_for(self, build: Callable[[], Any]) -> Any:
         """Only TensorRT-RTX builds beside other work, since TensorRT times kernels on the GPU."""

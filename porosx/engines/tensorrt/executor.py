@@ -110,6 +110,9 @@ class TensorRTExecutable(Executable):
             session.prepare(shapes)
         return session
 
+    def whole_plan(self, plan: bytes) -> bytes:
+        return bytes(plan)  # A refit gives TensorRT's own buffer.
+
     def kernel_cache(self) -> bytes | None:
         with gpu_setup:
             return None if self._kernels is None else bytes(self._kernels.serialize())

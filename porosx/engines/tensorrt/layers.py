@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from porosx.calls.signature import dtype_name
+from porosx.cuda.hosting import on_host
 from porosx.engines.tensorrt.precision import MatmulPrecision
 from porosx.engines.tensorrt.value import Operand, Value
 from porosx.errors import EngineError
@@ -88,7 +89,7 @@ class NetworkBase:
         """A tensor as TensorRT's `Weights`, which are empty, of type `dtype`, for None."""
         if tensor is None or tensor.numel() == 0:
             return self.trt.Weights(self.trt_type(dtype if tensor is None else tensor.dtype))
-        tensor = tensor.detach().resolve_neg().contiguous().cpu()
+        tensor = on_host(tensor.detach().resolve_neg().contiguous())
         self._weights.append(tensor)  # TensorRT keeps only the address.
         return self.trt.Weights(self.trt_type(tensor.dtype), tensor.data_ptr(), tensor.numel())
 
