@@ -22,15 +22,14 @@ from porosx.calls.inputs import concrete_calls, ladder, made_up
 from porosx.calls.signature import Call
 from porosx.capture import Source
 from porosx.capture.premises import Premises
-from porosx.capture.python_shell import PythonShell
-from porosx.capture.retracing import retrace
 from porosx.errors import PorosError
-from porosx.frontends.generation import generator_of, is_pretrained
+from porosx.frontends.generation import is_pretrained
+from porosx.frontends.serving import WARM_UP_CALLS, Serving, serving_of, warm_up
 from porosx.frontends.state.access import ModelAccess
 from porosx.options import PorosOptions
 from porosx.process import compile_lock, reentrant_lock
 from porosx.report.report import Report
-from porosx.runtime.compiled import Compiled, serve
+from porosx.runtime.compiled import Compiled
 from porosx.runtime.profile import profile
 from porosx.runtime.program import plain_inference
 from porosx.runtime.standby import waiting
@@ -39,54 +38,10 @@ from porosx.utils.compat import IncompatibleKeys
 
 _reaching = reentrant_lock()
 _RUNGS_PER_OCTAVE = 2
-_WARM_UP_CALLS = (
-    3  # A shape is recorded as a CUDA graph once it recurs, and TorchScript optimises after two runs.
-)
-
-
 _ADAPTER_METHODS = frozenset(
     {"set_adapter", "disable_adapter", "enable_adapters", "disable_adapters"}
     | {"enable_adapter_layers", "disable_adapter_layers"}
 )
-Serving = dict[str, Any]
-"""The attributes of a `PorosModule` that new weights replace."""
-
-
-def serving_of(bundle: storage.Bundle, stats: Stats) -> Serving:
-    compiled, report, options = bundle
-    generator = generator_of(compiled, report, options, stats)
-    served = serve(compiled, stats, options.on_shape_miss, retrace)
-    served = generator.serving(served) if generator else served
-    made = {"_generator": generator, "_served": served, "_forward": served, "_access": None}
-    return made | {"report": report, "_compiled": compiled, "_premises": _premises_of(compiled)}
-
-
-def _premises_of(compiled: Compiled) -> Premises | None:
-    """A parent in Python reads everything anew, and each of its children has premises of its own."""
-    source = cast(Source | None, compiled.source)
-    if source is None or isinstance(compiled.shell, PythonShell):
-        return None
-    traced = compiled.original is source.module and not isinstance(source.module, torch.jit.ScriptModule)
-    programs = compiled.programs
-
-    def state() -> list[torch.Tensor]:
-        return [tensor for program in programs for tensor in program.state]
-
-    return Premises(source.module, source.reads, compiled.signatures, state, traced=traced and bool(programs))
-
-
-def warm_up(
-    compiled: Compiled, served: Callable[..., Any], calls: Sequence[Call], times: int = _WARM_UP_CALLS
-) -> None:
-    graphs_only = compiled.shell is None and all(map(compiled.accepts, calls))
-    for call in calls:
-        for _ in range(times):  # Each from the same state, which may have room for only one.
-            with (
-                torch.no_grad(),
-                compiled.graphs_preserved() if graphs_only else compiled.preserved(),
-                waiting(),
-            ):
-                call.clone().run(served)
 
 
 @dataclass
@@ -165,7 +120,7 @@ class PorosModule(nn.Module):
                 for rung, call in enumerate(ladder(signature, _RUNGS_PER_OCTAVE * (device.type == "cuda"))):
                     # Only the optimum is called often enough to get a CUDA graph to itself.
                     made = made_up(call, signature, binder, device, self._dry_run)
-                    warm_up(compiled, self._served, [made], 1 if rung else _WARM_UP_CALLS)
+                    warm_up(compiled, self._served, [made], 1 if rung else WARM_UP_CALLS)
         gc.collect()  # Compiling has put a full collection off, and it would stall a request.
 
     def _dry_run(self, call: Call) -> Any:

@@ -95,15 +95,6 @@ def replay(
         segment.build_seconds = built.seconds
         parts.append(Part(part.engine, part.version, built.plan, built.executable, new, old.device))
     notes += [line for line in dict.fromkeys(lines) if line not in notes]
-    program = Program(
-        graph,
-        parts,
-        old.signature,
-        old.outputs,
-        old.device,
-        use_cuda_graph=old.use_cuda_graph,
-        needs_dense=old.needs_dense,
-        props=old.props,
-    )
-    program.partition, program.recording = old.partition, recording
+    program = old.with_graphs(graph, parts, None)
+    program.recording = recording
     return program, segments

@@ -174,6 +174,15 @@ class Program:
         """For a refit: how its constants follow from that graph's (`lowering/replay.py`). No file has it."""
         self._code = _with_sessions(graph)
 
+    def with_graphs(
+        self, graph: fx.GraphModule, parts: Sequence[Part], views: fx.GraphModule | None
+    ) -> Program:
+        """The same program on other weights or other state."""
+        kept: Any = {name: getattr(self, name) for name in ("use_cuda_graph", "needs_dense", "props")}
+        other = Program(graph, parts, self.signature, self.outputs, self.device, views=views, **kept)
+        other.partition, other.trace = self.partition, self.trace
+        return other
+
     def bind(self, session: Callable[[Executable], Session], *, forked: bool = False) -> Run:
         """The program as a function of its inputs, on the sessions that `session` makes.
 

@@ -49,19 +49,7 @@ def _copy(compiled: Compiled) -> Compiled:
     def program(one: Program) -> Program:
         if not one.state:
             return one
-        copied = Program(
-            with_own_state(one.graph),
-            one.parts,
-            one.signature,
-            one.outputs,
-            one.device,
-            use_cuda_graph=one.use_cuda_graph,
-            needs_dense=one.needs_dense,
-            props=one.props,
-            views=one.views and with_own_state(one.views),
-        )
-        copied.partition, copied.trace = one.partition, one.trace
-        return copied
+        return one.with_graphs(with_own_state(one.graph), one.parts, one.views and with_own_state(one.views))
 
     regions = [
         CompiledRegion(region.name, list(map(program, region.programs)), fallback)

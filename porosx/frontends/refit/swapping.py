@@ -15,10 +15,11 @@ from torch import fx
 
 from porosx.cuda.driver import empty_cache
 from porosx.errors import PorosError, RefitError, summary
-from porosx.frontends.module import PorosModule, Serving, serving_of, warm_up
+from porosx.frontends.module import PorosModule
 from porosx.frontends.quantizing import judge_steps
 from porosx.frontends.refit.compiling import with_state
 from porosx.frontends.refit.examples import examples_of
+from porosx.frontends.serving import Serving, serving_of, warm_up
 from porosx.lowering.refit import NOTE
 from porosx.process import compile_lock, keeping_young, quiet, release_memory
 from porosx.runtime.compiled import Compiled
