@@ -224,9 +224,10 @@ class TensorRTEngine(Engine):
     def _wait_for(self, build: Callable[[], Any]) -> Any:
         """Only TensorRT-RTX builds beside other work, since TensorRT times kernels on the GPU."""
 
+        index = torch.cuda.current_device() if self._has_gpu() else -1
+
         def on_device() -> Any:
-            if self._has_gpu():  # Unlike `torch.cuda.device`, it gives a new thread the device's context.
-                torch.cuda.set_device(self.device)
+            torch.cuda.set_device(index)  # Unlike `torch.cuda.device`, it gives a new thread its context.
             return build()
 
         return awaited(on_device) if library.is_rtx() else build()
