@@ -27,15 +27,18 @@ def hosting(tensors: Iterable[torch.Tensor], device: torch.device) -> Iterator[l
     stream = driver.take_stream(device.index)
     stream.wait_stream(torch.cuda.current_stream(device))
 
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
+    def copy(tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """New pages take longer than the copy. Faulted in first, they hold up no other call of the driver."""
+        if target.nbytes >= _SMALL:
+            as_bytes(target)[::_PAGE].numpy().fill(0)
         with torch.cuda.device(device), torch.cuda.stream(stream):
             driver.ignore_other_captures()
-            return _copy(tensor)
+            return target.copy_(tensor.detach())
 
     ordered = sorted(plain.values(), key=lambda one: -one.nbytes)
     try:
         with ThreadPoolExecutor(_THREADS, "porosx-hosting") as threads:
-            copies = [(one, threads.submit(copy, one)) for one in ordered]
+            copies = [(one, threads.submit(copy, one, _on_host_like(one))) for one in ordered]
             _under_way.update((_bytes_of(one), future) for one, future in copies)
             yield pairs
     finally:
@@ -55,9 +58,7 @@ def _bytes_of(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.nbytes, tensor.dtype
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """New pages take longer than the copy. Faulted in first, they do not hold up the driver's other calls."""
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    if copy.nbytes >= _SMALL:
-        as_bytes(copy)[::_PAGE].numpy().fill(0)
-    return copy.copy_(tensor.detach())
+def _on_host_like(tensor: torch.Tensor) -> torch.Tensor:
+    """In the caller's thread. The heaps of other threads would keep the memory once it is freed."""
+    with torch.inference_mode(False):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

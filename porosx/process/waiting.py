@@ -6,8 +6,10 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
+
+from porosx.process.forking import PerProcess
 
 T = TypeVar("T")
 
@@ -19,6 +21,8 @@ class _Waiting(threading.local):
 
 
 _thread = _Waiting()
+_others = PerProcess(lambda: ThreadPoolExecutor(8, "porosx-awaited"))
+"""They last, since each new thread may take another of malloc's arenas, and leave freed memory in it."""
 
 
 @contextlib.contextmanager
@@ -53,10 +57,12 @@ def awaited(function: Callable[[], T]) -> T:
     """`function()`, which mostly waits. It runs in another thread if this one has work to do `meanwhile`."""
     if _thread.work is None:
         return function()
-    with ThreadPoolExecutor(1) as other:
-        result = other.submit(function)
+    result = _others.get().submit(function)
+    try:
         _thread.work()
         return result.result()
+    finally:
+        wait([result])
 
 
 def own_clock() -> float:
