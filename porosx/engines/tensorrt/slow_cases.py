@@ -12,7 +12,8 @@ from porosx.cuda.hardware import Capability
 from porosx.engines.tensorrt.value import HALVES
 
 LONG_ATTENTION, SLOW_ATTENTION = 512, 1024  # keys
-LARGE_GROUP_NORM = 2**21  # elements
+LARGE_GROUP_NORM = LARGE_CONVOLUTION = 2**21  # elements of the result
+LARGE_WINDOW = 7 * 7
 MANY_TOKENS = 4096  # in the whole batch
 _HOPPER = (9, 0)
 
@@ -23,6 +24,18 @@ def is_long_attention(node: fx.Node) -> bool:
         return False
     keys = ir.shape_range(node.args[1])  # type: ignore[arg-type]
     return keys is not None and keys.max[-2] > LONG_ATTENTION and ir.tensors(node)[0].dtype in HALVES
+
+
+def _slow_convolution(node: fx.Node) -> str | None:
+    elements, (_, per_group, *window) = node.meta["val"].numel(), ir.value(node.args[1]).shape
+    channels = ir.value(node.args[0]).shape[-3]
+    if not all(isinstance(one, int) for one in (elements, channels, per_group, *window)):
+        return None
+    if elements < LARGE_CONVOLUTION or channels == per_group:
+        return None
+    if per_group > 1:
+        return "grouped convolution"
+    return "depthwise convolution of 7×7 or more" if math.prod(window) >= LARGE_WINDOW else None
 
 
 def reason(nodes: Sequence[fx.Node], card: Capability | None) -> str | None:
@@ -39,6 +52,8 @@ def reason(nodes: Sequence[fx.Node], card: Capability | None) -> str | None:
             tokens = math.prod(shape[:-3]) * shape[-2]
             if card == _HOPPER and isinstance(tokens, int) and tokens >= MANY_TOKENS:
                 return f"on Hopper, TensorRT-RTX is slow on a transformer with {MANY_TOKENS:,} tokens or more"
+        elif name == "aten::conv2d" and card == _HOPPER and (kind := _slow_convolution(node)):
+            return f"on Hopper, TensorRT-RTX is slow on a large {kind}"
         elif name == "aten::group_norm":
             elements = node.meta["val"].numel()
             if isinstance(elements, int) and elements >= LARGE_GROUP_NORM:

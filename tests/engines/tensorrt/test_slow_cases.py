@@ -23,3 +23,21 @@ def test_which_attention_is_known_to_be_slow(shape, dtype, card, ranges, expecte
     graph = graph_of(lambda x: F.scaled_dot_product_attention(x, x, x), x, ranges=ranges)
     reason = slow_cases.reason(list(ir.calls(graph)), card)
     assert expected in reason if expected else reason is None
+
+
+@pytest.mark.parametrize(
+    ("batch", "groups", "window", "card", "expected"),
+    [
+        (8, 16, 3, (9, 0), "grouped"),
+        (7, 16, 3, (9, 0), None),
+        (8, 16, 3, (8, 9), None),
+        (8, 64, 7, (9, 0), "depthwise"),
+        (8, 64, 5, (9, 0), None),
+        (8, 1, 7, (9, 0), None),
+    ],
+)
+def test_which_convolutions_are_known_to_be_slow(batch, groups, window, card, expected):
+    x, weight = torch.ones(batch, 64, 64, 64).half(), torch.ones(64, 64 // groups, window, window).half()
+    graph = graph_of(lambda x, w: F.conv2d(x, w, padding=window // 2, groups=groups), x, constants=[weight])
+    reason = slow_cases.reason(list(ir.calls(graph)), card)
+    assert expected in reason if expected else reason is None
