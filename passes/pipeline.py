@@ -20,6 +20,7 @@ from porosx.passes.lower_precision import lower_precision
 from porosx.passes.manager import Pass, PassContext
 from porosx.passes.mark_ranges import mark_ranges
 from porosx.passes.merge_branches import merge_branches
+from porosx.passes.merge_draws import merge_draws
 from porosx.passes.outer_products import outer_products
 from porosx.passes.pad_channels import pad_channels
 from porosx.passes.patches_as_product import patches_as_product
@@ -66,6 +67,7 @@ BUILT_IN: list[Pass] = [
     remove_no_ops,
     remove_duplicates,
     remove_dead_code,
+    merge_draws,
     lower_precision,
     mark_ranges,
 ]
