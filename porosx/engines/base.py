@@ -66,6 +66,9 @@ class Executable(ABC):
         """A session that may write each of these outputs over that input (see `ir/donation.py`)."""
         return None
 
+    def release_idle(self) -> None:  # noqa: B027
+        """Free what it keeps of sessions that have ended, so that other executables can reuse the memory."""
+
     def kernel_cache(self) -> bytes | None:
         """Kernels compiled since loading, for `Engine.load` to reuse."""
         return None

@@ -157,13 +157,12 @@ class _SegmentSearch:
         close = [plan[0][2] for seconds, plan in times if seconds <= _CLOSE * min(times)[0]]
         # For dynamic shapes, compiling each part again takes Inductor minutes.
         static = all(ir.is_static(tensor) for node in self._nodes for tensor in ir.tensors(node))
-        mixed = self._mix(close, notes) if len(close) > 1 and static and self._default[0][2] != TORCH else []
-        if len(mixed) > 1:
-            times = self._time([*(plan for _, plan in times), mixed])
-        least, best = times[0]
-        for seconds, plan in times:
-            if seconds < _WORTH * least:
-                least, best = seconds, plan
+        best = _fastest(times)
+        if len(close) > 1 and static and self._default[0][2] != TORCH:
+            seconds, mixed = self._mix(close, notes)
+            if len(mixed) > 1 and seconds < min(times)[0]:
+                again = self._time([best, mixed])
+                times, best = [*(one for one in times if one[1] != best), *again], _fastest(again)
         notes.append(f"autotune, {self._label(0, count)}: {_listing(times)}; kept {_name(best)}")
         return best
 
@@ -174,16 +173,17 @@ class _SegmentSearch:
         reasons = (engine.cannot_beat(rival, self._nodes) for rival in rivals)
         return next(filter(None, reasons), engine.far_slower(self._nodes) if rivals else None)
 
-    def _mix(self, names: Sequence[str], notes: list[str]) -> Plan:
-        """The plan in which each part has the engine that is fastest on it."""
+    def _mix(self, names: Sequence[str], notes: list[str]) -> tuple[float, Plan]:
+        """The plan in which each part has the engine that is fastest on it, after the sum of their times."""
         cuts = cut_points(self._tuner.partitioner, self._nodes)
-        winners = []
+        winners, total = [], 0.0
         for start, end in pairwise([0, *cuts, len(self._nodes)]) if cuts else ():
             times = self._time([[(start, end, name)] for name in names])
+            total += min(times)[0] if times else 0.0
             notes.append(f"autotune, {self._label(start, end)}: {_listing(times)}")
             winners.append((start, end, min(times)[1][0][2] if times else self._default[0][2]))
         runs = (list(run) for _, run in groupby(winners, key=lambda winner: winner[2]))
-        return [(run[0][0], run[-1][1], run[0][2]) for run in runs]
+        return total, [(run[0][0], run[-1][1], run[0][2]) for run in runs]
 
     def _piece(self, start: int, end: int) -> tuple[Piece, Callable[[], Samples]]:
         if (start, end) not in self._pieces:
@@ -203,6 +203,10 @@ class _SegmentSearch:
 
     def _time(self, plans: Sequence[Plan]) -> list[tuple[float, Plan]]:
         """Seconds for each plan that builds. Every engine pays for its own changes of layout at its edges."""
+        wanted = {run for plan in plans for run in plan}
+        for run, idle in self._built.items():
+            if idle and run not in wanted:
+                idle.executable.release_idle()
         runnable = [plan for plan in plans if all(run[2] == TORCH or self._build(*run) for run in plan)]
         work = []
         for plan in runnable:
@@ -220,6 +224,14 @@ class _SegmentSearch:
         origins = [origin for node in self._nodes[start:end] if (origin := ir.origin(node))]
         ends = dict.fromkeys(origin.module or origin.op for origin in (*origins[:1], *origins[-1:]))
         return " to ".join(ends)
+
+
+def _fastest(times: Sequence[tuple[float, Plan]]) -> Plan:
+    least, best = times[0]
+    for seconds, plan in times:
+        if seconds < _WORTH * least:
+            least, best = seconds, plan
+    return best
 
 
 def _name(plan: Plan) -> str:

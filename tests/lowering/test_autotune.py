@@ -10,6 +10,7 @@ from porosx import ir
 from porosx.engines import engine_class
 from porosx.engines.inductor import InductorEngine
 from porosx.engines.tensorrt import library
+from porosx.engines.tensorrt.engine import TensorRTEngine
 from porosx.lowering import autotune
 from porosx.partition import Partitioner
 from porosx.process import awaited, meanwhile
@@ -85,7 +86,7 @@ def test_inductor_is_not_tried_where_it_would_compile_while_serving(monkeypatch)
 
 def test_a_mixed_plan_is_kept_where_it_measures_fastest_and_is_cached(monkeypatch):
     """The clock is scripted: each engine wins one part, and the mixed plan wins as a whole."""
-    clock = iter([[3, 3], [1, 2], [2, 1], [3, 3, 2]])
+    clock = iter([[3, 3], [1, 2], [2, 1], [3, 2]])
     tune_among(monkeypatch, "onnxruntime", "openvino")
     monkeypatch.setattr(autotune, "measure", lambda work, *_: [[run() for run in work], next(clock)][1])
     pytest.importorskip("openvino")
@@ -95,6 +96,35 @@ def test_a_mixed_plan_is_kept_where_it_measures_fastest_and_is_cached(monkeypatc
         assert [segment.engine for segment in module.report.segments] == ["onnxruntime", "openvino"]
         assert "kept onnxruntime + openvino" in module.report.notes[-1]
         assert_near(module(x), model(x))
+
+
+def test_a_mixed_plan_is_not_built_if_its_parts_add_up_to_more_than_the_whole(monkeypatch):
+    pytest.importorskip("openvino")
+    clock = iter([[3, 3], [2, 3], [3, 2]])
+    tune_among(monkeypatch, "onnxruntime", "openvino")
+    monkeypatch.setattr(autotune, "measure", lambda *_: next(clock))
+    report = compiled(convnet(), image(), autotune=True).report
+    assert report.notes[-1].endswith("kept onnxruntime") and next(clock, None) is None
+
+
+@pytest.mark.gpu
+@needs_tensorrt
+def test_timing_the_parts_holds_one_of_tensorrts_contexts_at_a_time(monkeypatch):
+    """The process never gets back the memory of the most that it has held."""
+    tune_among(monkeypatch, "tensorrt", "triton")
+    made, held, load = [], [], TensorRTEngine.load
+    monkeypatch.setattr(TensorRTEngine, "load", lambda *args: made.append(load(*args)) or made[-1])
+
+    def measure(work, *_):
+        held.append(sum(len(one.spare) for one in made))
+        return [1] * len(work)
+
+    monkeypatch.setattr(autotune, "measure", measure)
+    layers = (one for _ in range(8) for one in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()))
+    model, x = nn.Sequential(*layers).cuda().eval(), torch.randn(2, 32, 16, 16, device="cuda")
+    module = compiled(model, x, autotune=True, use_fp16=True)
+    assert len(held) > 2 and not any(held)  # The one that is being timed has its context in a session.
+    assert_near(module(x), model(x))
 
 
 def test_a_rival_that_is_built_while_the_first_engine_waits_is_built_once(monkeypatch):

@@ -110,6 +110,12 @@ class TensorRTExecutable(Executable):
             session.prepare(shapes)
         return session
 
+    def release_idle(self) -> None:
+        with gpu_setup:
+            while self.spare:
+                self.spare[-1][1].synchronize()
+                self.spare.pop()
+
     def whole_plan(self, plan: bytes) -> bytes:
         return bytes(plan)  # A refit gives TensorRT's own buffer.
 
