@@ -167,6 +167,9 @@ def builder(structure: Structure) -> Callable[[Sequence[Any]], Any]:
     flat = tag not in ("value", "opaque") and all(child == LEAF for child in structure[-1])
     if flat and tag in ("tuple", "list"):
         return tuple if tag == "tuple" else list
+    if flat and (tag == "dict" or structure[1:3] == ("collections:OrderedDict", "mapping")):
+        kind, names = dict if tag == "dict" else OrderedDict, structure[-2]
+        return lambda leaves: kind(zip(names, leaves))  # noqa: B905  (A keyword doubles its time.)
     if not (flat and tag == "object" and structure[2] == "mapping"):
         return functools.partial(unflatten, structure=structure)
     name, _, keys = structure[1:4]

@@ -272,7 +272,8 @@ class Graph:
 
     def update_kernel(self, node: ctypes.c_void_p, launch: Any) -> None:
         """Give a kernel new arguments. Launches that are already queued keep the old ones."""
-        call("cuGraphExecKernelNodeSetParams_v2", self._executable, node, launch)
+        if self._driver.cuGraphExecKernelNodeSetParams_v2(self._executable, node, launch):
+            call("cuGraphExecKernelNodeSetParams_v2", self._executable, node, launch)
 
     def join_capture(self, stream: int) -> None:
         """Become the next step of the graph that is being recorded on `stream`."""

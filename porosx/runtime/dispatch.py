@@ -16,6 +16,7 @@ from porosx.runtime.overlap import overlapping
 from porosx.runtime.program import Program
 from porosx.runtime.slots import Slots
 from porosx.runtime.stats import Stats
+from porosx.runtime.views import as_function
 from porosx.utils.compat import in_function_mode, in_functorch_transform, is_jit_tracing, is_proxy_tracing
 
 OnMiss = Callable[[Call, str], Any]
@@ -217,6 +218,7 @@ class Dispatcher:
     ) -> None:
         self._programs = programs
         self._builders = [builder(program.outputs) for program in programs]
+        self._views = [program.views and as_function(program.views) for program in programs]
         self._guard = Guard([one.signature.assuming(one.dense) for one in programs], binder, retrace)
         self._slots = slots
         self._stats = stats
@@ -234,8 +236,8 @@ class Dispatcher:
                 tensors = [one.detach() if one.requires_grad else one for one in tensors]
                 break
         flat = self._slots.run(program, tensors)
-        if program.views is not None:
-            flat = program.views.forward(*tensors, *flat)
+        if views := self._views[found]:
+            flat = views(*tensors, *flat)
         self._stats.engine_calls += program.engines
         return self._builders[found](flat)
 

@@ -6,6 +6,7 @@ Engines and CUDA graphs return each result in memory of its own.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,23 @@ _ANY_STRIDES: dict[Any, Any] = {
     aten.view_as.default: aten.reshape_as.default,
 }
 _MAY_COPY = {f"aten::{name}" for name in ("reshape", "reshape_as", "flatten", "ravel", "contiguous", "to")}
+
+_METHODS = {
+    *(aten.select.int, aten.transpose.int, aten.squeeze.dim, aten.unsqueeze.default, aten.permute.default),
+    *(aten.reshape.default, aten.expand.default, aten.contiguous.default, aten.flatten.using_ints),
+}
+
+
+def as_function(views: fx.GraphModule) -> Callable[..., Any]:
+    """What `split_views` gave, with a tensor's methods for its ops, which take a third of the time."""
+    if any(node.op == "get_attr" for node in views.graph.nodes):  # State may be replaced in the module.
+        return views.forward
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(views.graph, {}))
+    for node in graph.nodes:
+        if node.target in _METHODS:
+            node.op, node.target = "call_method", ir.op_name(node).removeprefix("aten::")
+    return fx.GraphModule({}, graph).forward
 
 
 def split_views(graph: fx.GraphModule) -> fx.GraphModule | None:
