@@ -92,7 +92,7 @@ def _compile_torch(model: Any, inputs: Any, options: PorosOptions, *, serving: b
     with keeping_young() as collect:
         with _compiling(model, inputs, options, building=True) as job:
             module = job.compile(serving)
-        if job.device.type == "cuda":
+        if job.device.type == "cuda" and serving:  # Other callers collect once, after their last part.
             del job
             collect()  # FX graphs are full of cycles, and these hold copies of the weights.
             empty_cache()

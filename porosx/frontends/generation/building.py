@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,13 +15,22 @@ from torch.nn import functional
 from transformers import cache_utils
 
 from porosx.calls.inputs.domain_check import DomainCheck, Trust
-from porosx.calls.signature import Call, Examples, Range, Signature
+from porosx.calls.signature import Call, Examples, Signature
 from porosx.calls.structure import flatten
 from porosx.errors import CaptureError, summary
 from porosx.frontends.generation.caches import LayerSpec, Miss
+from porosx.frontends.generation.cross import CrossAttentionCache, quickest_to_trace
 from porosx.frontends.generation.decoder import Decoder, new_cache
+from porosx.frontends.generation.examples import (
+    SOURCE_LENGTH,
+    lengthened,
+    random_tokens,
+    ranged,
+    step_examples,
+    token_examples,
+)
 from porosx.frontends.generation.limits import BOUNDED, DECODE_BATCH, LONGEST, UNBOUNDED, Limits, round_up
-from porosx.frontends.generation.step import CrossAttentionCache, Encoder, Keywords, ModelStep, run
+from porosx.frontends.generation.step import Encoder, Keywords, ModelStep, run
 from porosx.process import exact_float32, meanwhile
 from porosx.verify.measure import FLOORS, MARGIN, Trial, judge, relative_error
 
@@ -30,10 +39,9 @@ Build = Callable[[str, nn.Module, Examples], None]
 
 
 STEP, DECODE, CROSS, ENCODER = "step", "decode step", "cross-attention cache", "encoder"
-_SPARE_ROWS, _LONG_EXAMPLE, _LONG_PROMPT = 13, 700, 72
+_SPARE_ROWS, _LONG_PROMPT = 13, 72
 _LONGER_PROMPT = 200
 """With two rows it reaches the tiles that a long prompt gets."""
-_SOURCE_LENGTH = 7
 _SAME_KERNELS = 1e-5
 """The error between two runs on equal shapes. Experts may still get other numbers of tokens."""
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -123,9 +131,11 @@ def build_decoder(decoder: Decoder, limits: Limits, build: Build) -> str | None:
     def build_cross(calls: list[Call]) -> None:
         if decoder.names.has_encoder:
             states = [Call((call.args[-1]["states"],), {}) for call in (calls[0], calls[-1])]
-            examples = _examples(states, ["states"], [("batch", "source")], limits)
+            examples = ranged(states, ["states"], [("batch", "source")], limits)
+            with exact_float32():
+                module = quickest_to_trace(decoder.model, *states[0].args)
             try:
-                build(CROSS, CrossAttentionCache(decoder.model), examples)
+                build(CROSS, module, examples)
             except CaptureError as error:
                 raise Miss(_reason(error)) from error
 
@@ -134,8 +144,8 @@ def build_decoder(decoder: Decoder, limits: Limits, build: Build) -> str | None:
             try:
                 if wants_decode and not step.by_size:
                     own = _checked_calls(decoder, step, _SPARE_ROWS)
-                    own = [own[1], *_lengthened(decoder, own[1], 1, _LONG_PROMPT), own[-1]]
-                    build(DECODE, step, _step_examples(decoder, own, limits, None))
+                    own = [own[1], *lengthened(decoder, own[1], 1, _LONG_PROMPT), own[-1]]
+                    build(DECODE, step, step_examples(decoder, own, limits, None))
             except CaptureError as error:
                 reasons.append(_reason(error))
 
@@ -146,10 +156,10 @@ def build_decoder(decoder: Decoder, limits: Limits, build: Build) -> str | None:
             calls = [calls[0], calls[1], calls[3], calls[-1]]
             if is_bounded:
                 lengths = (min(length, limits.chunk) for length in (_LONG_PROMPT, _LONGER_PROMPT))
-                longer = [one for n in lengths for one in _lengthened(decoder, calls[1], n, 0)]
+                longer = [one for n in lengths for one in lengthened(decoder, calls[1], n, 0)]
                 calls[1:3] = longer or calls[1:3]
             with meanwhile(functools.partial(build_others, step, calls)):  # While its kernels compile.
-                build(STEP, step, _step_examples(decoder, calls, limits, "new"))
+                build(STEP, step, step_examples(decoder, calls, limits, "new"))
             return reasons[0] if reasons and wants_decode else None
         except CaptureError as error:
             reasons.append(_reason(error))
@@ -199,32 +209,6 @@ def _checked_calls(decoder: Decoder, step: ModelStep, spare: int = 0) -> list[Ca
     return calls
 
 
-def _lengthened(decoder: Decoder, call: Call, new: int, spare: int) -> list[Call]:
-    """The call with more tokens and rows, so that a GPU's kernels are checked over many tiles."""
-    if (decoder.longest or 0) < _LONG_EXAMPLE:
-        return []
-
-    def repeated(tensor: Tensor, axis: int, count: int) -> Tensor:
-        return tensor.index_select(axis, torch.arange(count, device=tensor.device) % tensor.shape[axis])
-
-    tokens, mask, position, keys, values, position_ids, keep, encoded = call.args
-    generator = torch.Generator().manual_seed(new)
-    return [
-        Call(
-            (
-                _tokens(decoder.text_config, (len(tokens), new), generator).to(tokens.device),
-                functional.pad(mask, (0, _LONG_EXAMPLE - mask.shape[1]), value=1),
-                torch.full_like(position, _LONG_EXAMPLE - new - spare),
-                *([repeated(one, 0, _LONG_EXAMPLE) for one in some] for some in (keys, values)),
-                None if position_ids is None else repeated(position_ids, 1, new),
-                None if keep is None else keep + (new - len(keep)),
-                encoded,
-            ),
-            {},
-        )
-    ]
-
-
 def _conversation(
     model: Any,
     names: Keywords,
@@ -235,13 +219,13 @@ def _conversation(
     """A prompt and two decode steps, as in `generate`: of a padded batch, or of one row with no mask."""
     generator = torch.Generator().manual_seed(0)
     batch, cache, device = 2 if padded else 1, new_cache(model), model.device
-    tokens = _tokens(model.config.get_text_config(decoder=True), (batch, 7), generator).to(device)
+    tokens = random_tokens(model.config.get_text_config(decoder=True), (batch, 7), generator).to(device)
     mask = torch.ones_like(tokens)
     mask[1:, :2] = 0
     places = (mask if positions == "from the mask" else torch.ones_like(mask)).cumsum(1).sub(1).clamp(min=0)
     shared = {names.cache: cache, "use_cache": True, "return_dict": True}
     if names.has_encoder:
-        shape = (batch, _SOURCE_LENGTH, model.get_encoder().config.hidden_size)
+        shape = (batch, SOURCE_LENGTH, model.get_encoder().config.hidden_size)
         shared["encoder_outputs"] = (torch.randn(shape, generator=generator).to(device, model.dtype),)
         shared["attention_mask"] = mask.flip(1) if padded else None
     for first, last in ((0, 5), (5, 6), (6, 7)):
@@ -249,10 +233,6 @@ def _conversation(
         if names.positions and positions:
             given[names.positions] = places[:, first:last]
         yield forward(shared | given), cache
-
-
-def _tokens(config: Any, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-    return torch.randint(min(config.vocab_size, 1000), shape, generator=generator)
 
 
 def _results(model: Any, names: Keywords, forward: Callable[..., Any], **how: Any) -> list[list[Tensor]]:
@@ -283,71 +263,15 @@ def _difference(got: list[list[Tensor]], expected: list[list[Tensor]]) -> str | 
     return check.detail if check.verdict == "mismatch" else None
 
 
-def _step_examples(decoder: Decoder, calls: list[Call], limits: Limits, new: str | None) -> Examples:
-    """`new` names the number of new tokens, unless that is one."""
-    rows = [("total" if one.window is None else f"window_{one.window}", "batch") for one in decoder.layers]
-    *_, positions, keep, encoded = calls[-1].args
-    axes: list[tuple[str | None, ...]] = [("batch", new), ("batch", "total"), (), *rows, *rows]
-    axes += [("batch", new)] * (positions is not None) + [("kept",)] * (keep is not None)
-    if encoded is not None:
-        axes += [("batch", "source"), ("batch", "source_mask")]
-        axes += [("batch", None, "source")] * 2 * len(encoded["keys"])
-    parameters = ["tokens", "mask", "position", "keys", "values", "position_ids", "logits_to_keep", "encoded"]
-    chunk = decoder.chunk if limits == UNBOUNDED else limits.chunk
-    windows = {name: limits.rows for name, _ in rows}
-    largest = {"total": limits.rows, "new": chunk, "kept": min(chunk, limits.kept)}
-    return _examples(list(map(_first_seen, calls)), parameters, axes, limits, **windows | largest)
-
-
-def _first_seen(call: Call) -> Call:
-    """What attention gives for a query that sees no key depends on the kernel, so none may be compared."""
-    tokens, mask, *rest = call.args
-    return Call((tokens, functional.pad(mask[:, 1:], (1, 0), value=1), *rest), {})
-
-
-def with_blind_queries(examples: Examples) -> Call:
-    """The first example of the step, padded on the left again."""
-    call = examples.calls[0].clone()
-    call.args[1][1:, 0] = 0
-    return call
-
-
-def _examples(
-    calls: list[Call], names: list[str], axes: Sequence[Sequence[str | None]], limits: Limits, **largest: int
-) -> Examples:
-    """`axes` names the leading axes of each tensor that vary, up to `largest` or else the source's limit."""
-    largest |= {"batch": limits.batch, "source_mask": LONGEST}
-    signature = Signature.of(calls[-1:], names)
-    sizes = {"batch": limits.batch // 2} if limits != UNBOUNDED and limits.batch > DECODE_BATCH else {}
-    for call in calls:
-        for tensor, named in zip(call.flatten()[0], axes, strict=True):
-            sizes |= {
-                name: max(n, sizes.get(name, 2)) for name, n in zip(named, tensor.shape, strict=False) if name
-            }
-    tensors = tuple(
-        dataclasses.replace(
-            spec,
-            shape=(
-                *(name or n for name, n in zip(named, spec.shape, strict=False)),
-                *spec.shape[len(named) :],
-            ),
-        )
-        for spec, named in zip(signature.tensors, axes, strict=True)
-    )
-    symbols = {
-        name: Range(1, size, max(size, largest.get(name, limits.source))) for name, size in sizes.items()
-    }
-    return Examples(Signature(signature.structure, tensors, symbols), calls, size_oblivious=True)
-
-
-def token_examples(model: Any) -> dict[str, Tensor] | None:
-    """Inputs for an encoder of text. Nothing tells the shapes that another takes, until it is called."""
-    if model.main_input_name != "input_ids":
-        return None
-    tokens = _tokens(model.get_encoder().config, (2, _SOURCE_LENGTH), torch.Generator().manual_seed(0))
-    mask = torch.ones_like(tokens)
-    mask[1, -2:] = 0
-    return {"attention_mask": mask.to(model.device), "input_ids": tokens.to(model.device)}
+def ignores_mask(encoder: nn.Module, inputs: dict[str, Tensor]) -> bool:
+    """Whether it gives the same with no mask as with one that no op would take."""
+    first = {name: tensor[:1] for name, tensor in inputs.items()}
+    try:
+        both = [flatten(Encoder(encoder)(first | more))[0] for more in ({}, {"attention_mask": object()})]
+        torch.testing.assert_close(*both, rtol=0, atol=0)
+    except Exception:
+        return False
+    return True
 
 
 def build_encoder(model: Any, inputs: dict[str, Tensor], known: Signature | None, build: Build) -> None:
@@ -372,7 +296,7 @@ def build_encoder(model: Any, inputs: dict[str, Tensor], known: Signature | None
     if is_text:
         calls.insert(1, calls[0].map(lambda tensor: tensor[:, :1].clone()))
     limits = _encoder_limits(model, inputs, known)
-    build(ENCODER, Encoder(model.get_encoder()), _examples(calls, ["inputs"], axes, limits))
+    build(ENCODER, Encoder(model.get_encoder()), ranged(calls, ["inputs"], axes, limits))
 
 
 def _encoder_limits(model: Any, inputs: dict[str, Tensor], known: Signature | None) -> Limits:

@@ -15,7 +15,7 @@ from porosx.frontends.generation.building import CROSS, DECODE, ENCODER, STEP
 from porosx.frontends.generation.generator import Generator
 from porosx.frontends.module import PorosModule
 from porosx.options import PorosOptions, checked_options
-from porosx.process import compile_lock
+from porosx.process import compile_lock, keeping_young
 from porosx.report.records import TORCH
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled, CompiledRegion
@@ -27,7 +27,7 @@ def compile_steps(model: Any, options: PorosOptions | None, *, only_plan: bool =
     """A module with no program for `forward` itself. Its `Generator` takes every call."""
     options = checked_options(options)
     check_dump_dir(options)
-    with compile_lock:
+    with compile_lock, keeping_young():
         start, home = time.perf_counter(), model_device(model)
         device = choose_device(options, home, (), building=not only_plan)
         source = Source.open(model, device)

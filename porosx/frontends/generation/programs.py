@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -24,12 +23,13 @@ from porosx.errors import CaptureError, PorosError, summary
 from porosx.frontends.generation import building
 from porosx.frontends.generation.building import CROSS, DECODE, ENCODER, STEP
 from porosx.frontends.generation.caches import Miss
+from porosx.frontends.generation.cross import CrossAttentionCache
 from porosx.frontends.generation.decoder import Decoder, refuse_others
+from porosx.frontends.generation.examples import spectrogram_examples, token_examples, with_blind_queries
 from porosx.frontends.generation.limits import Limits
 from porosx.frontends.generation.slots import Slot, Work
-from porosx.frontends.generation.step import CrossAttentionCache
 from porosx.options import PorosOptions
-from porosx.process import compile_lock, exact_float32, keeping_young
+from porosx.process import compile_lock, exact_float32, keeping_young, meanwhile
 from porosx.report.report import Report
 from porosx.runtime.compiled import Compiled
 from porosx.runtime.dispatch import Dispatcher
@@ -62,6 +62,7 @@ class Programs:
         self._decoder: Decoder | str | None = None
         self._forget_sessions()
         self._encoder_failure: str | None = None
+        self._ignores_mask: bool | None = None
         self._tried: set[Limits] = set()
 
     def prepare(self, build: building.Build | None = None) -> Decoder | str:
@@ -80,7 +81,7 @@ class Programs:
         compiled = self._compiled
         with (
             compile_lock,
-            keeping_young(),
+            keeping_young() as collect,
             results_from(None),
             torch.inference_mode(False),
             plain_inference(compiled.device),
@@ -93,7 +94,7 @@ class Programs:
             finally:
                 if compiled.device.type == "cuda":
                     self._host(with_model=offload and misses == self._stats.misses)
-                    gc.collect()  # FX graphs are full of cycles, and these hold weights.
+                    collect()  # FX graphs are full of cycles, and these hold weights.
                     empty_cache()
 
     def _host(self, *, with_model: bool) -> None:
@@ -123,9 +124,10 @@ class Programs:
         with exact_float32(), self._source.preserved():
             decoder = building.probe(model, self._source.reads.recording)
         if STEP not in self._compiled.generation:
-            self._build_decoder(decoder, decoder.limits(), build)
-            if decoder.names.has_encoder and (inputs := building.token_examples(model)):
-                self._build_encoder(inputs, build)
+            limits = decoder.limits()
+            with self._all_or_none(), meanwhile(lambda: self._build_decoder(decoder, limits, build)):
+                if decoder.names.has_encoder:
+                    self._foresee_encoder(build)
             if device.type == "cuda" and self._options.engine == "auto":
                 self._report.notes.append(
                     f"generate: the engine is {_GPU_ENGINE}, since TensorRT keeps no key-value cache"
@@ -134,14 +136,28 @@ class Programs:
             decoder, step=self._step, cross=self._cross, encode=self.encode, expected={}
         )
 
-    def _build_decoder(self, decoder: Decoder, limits: Limits, build: building.Build) -> None:
+    @contextlib.contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        """No part is of use without the others."""
         before = self._compiled.generation
         try:
-            reason = building.build_decoder(decoder, limits, build)
-        except BaseException:  # No part is of use without the others.
+            yield
+        except BaseException:
             self._compiled.generation = before
             self._forget_sessions()
             raise
+
+    def _foresee_encoder(self, build: building.Build) -> None:
+        """Where nothing tells the shapes that it takes, it is built when it is called."""
+        if inputs := token_examples(self.model):
+            self._build_encoder(inputs, build)
+        elif inputs := spectrogram_examples(self.model):
+            with contextlib.suppress(Miss):
+                self._build_encoder(inputs, build)
+
+    def _build_decoder(self, decoder: Decoder, limits: Limits, build: building.Build) -> None:
+        with self._all_or_none():
+            reason = building.build_decoder(decoder, limits, build)
         if reason:
             self._report.notes.append(
                 f"generate: transformers' loop runs, since on buffers of a fixed size {reason}"
@@ -162,7 +178,7 @@ class Programs:
             return compiler.explain(source, examples, options)
         part = compiler.compile_part(source, examples, options)
         if name == STEP and options.verify:
-            _check_padding(part._compiled.programs, building.with_blind_queries(examples))
+            _check_padding(part._compiled.programs, with_blind_queries(examples))
         for program in part._compiled.programs:
             program.trace = None  # New weights build it anew.
         others = [
@@ -262,7 +278,8 @@ class Programs:
         if main == "input_ids":
             inputs[main] = inputs[main].long()
             mask = torch.ones_like(inputs[main]) if mask is None else mask.ne(0).long()
-        inputs = inputs if mask is None else {"attention_mask": mask, **inputs}
+        if mask is not None and not self._needs_no_mask(inputs):
+            inputs = {"attention_mask": mask, **inputs}
         if not (self._encodes(inputs) or self._encoder_failure) and self._may_compile_for(inputs):
             with self._building():
                 if not (self._encodes(inputs) or self._encoder_failure):
@@ -270,6 +287,15 @@ class Programs:
         if self._encoder_failure and not self._encodes(inputs):
             raise Miss(self._encoder_failure)
         return self._run(ENCODER, inputs)
+
+    def _needs_no_mask(self, inputs: dict[str, Any]) -> bool:
+        """Whether an encoder that was compiled with no mask serves a call that has one."""
+        if "input_ids" in inputs or not self._encodes(inputs):
+            return False
+        if self._ignores_mask is None:
+            with self._building(), exact_float32():
+                self._ignores_mask = building.ignores_mask(self.model.get_encoder(), inputs)
+        return self._ignores_mask
 
     def _may_compile_for(self, inputs: dict[str, Any]) -> bool:
         """An encoder of text has been compiled already, so only its limits can be in the way."""

@@ -15,7 +15,7 @@ from porosx.process import bypassing_overrides
 
 CACHE_NAMES = ("cache", "past_key_values")
 """transformers is renaming the second to the first."""
-_SETTINGS = {"use_cache": True, "return_dict": True}
+SETTINGS = {"use_cache": True, "return_dict": True}
 
 
 def run(model: Any, given: dict[str, Any]) -> Any:
@@ -91,17 +91,6 @@ class _Layer(DynamicLayer):
         return self._length
 
 
-class _Kept(DynamicLayer):
-    """Is written once. `DynamicLayer` would copy the tensors, by joining them to empty ones."""
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.is_initialized:
-            return super().update(key_states, value_states, *args, **kwargs)
-        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
-        self.keys, self.values = key_states, value_states
-        return key_states, value_states
-
-
 def fill(cache: Any, keys: Tensor, values: Tensor, index: int) -> None:
     """`cache.update`, but an empty layer takes the tensors themselves."""
     if cache.layer_class_to_replicate is DynamicLayer:
@@ -170,26 +159,8 @@ class ModelStep(nn.Module):
                 "attention_mask": encoded["mask"],
             }
         given |= {names.tokens: tokens, names.mask: mask, names.cache: cache}
-        result = run(self.model, given | _SETTINGS)
+        result = run(self.model, given | SETTINGS)
         return type(result)(**{name: value for name, value in result.items() if value is not cache})
-
-
-class CrossAttentionCache(nn.Module):
-    """The keys and values of an encoder's states. The rest of the first step is dead code."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.names = model, Keywords.of(model)
-        self.training = False
-
-    def forward(self, states: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-        cache.cross_attention_cache.layer_class_to_replicate = _Kept
-        tokens = states.new_zeros((states.shape[0], 1), dtype=torch.long)
-        given = {self.names.tokens: tokens, self.names.cache: cache}
-        run(self.model, given | _SETTINGS | {"encoder_outputs": BaseModelOutput(states)})
-        layers: list[Any] = cache.cross_attention_cache.layers
-        return [layer.keys for layer in layers], [layer.values for layer in layers]
 
 
 class Encoder(nn.Module):

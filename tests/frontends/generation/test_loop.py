@@ -142,7 +142,7 @@ def test_parts_are_compiled_while_the_last_one_waits(monkeypatch, forbid_transfo
     monkeypatch.setattr(GraphSegment, "build", waiting)
     model = tiny("t5")
     module = porosx.compile(model, options=PorosOptions(cache_dir=None))
-    assert events[:6] == ["start"] * 3 + ["end"] * 3 and module.report.check.verdict == "verified"
+    assert events == ["start"] * 4 + ["end"] * 4 and module.report.check.verdict == "verified"
     assert_alike(model, module, **prompts())
 
 
