@@ -18,7 +18,7 @@ import porosx
 from porosx import ir
 from porosx.engines import Engine, Executable, Session, graph_plan
 from porosx.engines.triton.engine import TritonEngine
-from porosx.frontends import compiler
+from porosx.frontends import job
 from porosx.ir.quantization import Kernels
 from porosx.lowering.quantization import search, speed
 
@@ -61,7 +61,7 @@ def compile(model: Any, inputs: Any, options: porosx.PorosOptions) -> porosx.Por
         return [2.0, 1.0]
 
     with (
-        mock.patch.object(compiler, "choose_engine", lambda *given, building: _Reference(*given)),
+        mock.patch.object(job, "choose_engine", lambda *given, building: _Reference(*given)),
         mock.patch.object(speed, "race", faster),
         mock.patch.object(search, "race", faster),
         warnings.catch_warnings(),

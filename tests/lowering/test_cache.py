@@ -118,10 +118,8 @@ class Scaled(Shifted):
 
 
 def test_a_script_module_is_cached_whole(device, monkeypatch, tmp_path):
-    captured, captures = [], porosx.frontends.compiler.captures
-    monkeypatch.setattr(
-        porosx.frontends.compiler, "captures", lambda *args: captured.append(1) or captures(*args)
-    )
+    captured, captures = [], porosx.frontends.job.captures
+    monkeypatch.setattr(porosx.frontends.job, "captures", lambda *args: captured.append(1) or captures(*args))
 
     def skips_capture(model, scale=1, **options):
         model, x = torch.jit.script(model.to(device)), torch.full((2, 4), 1.5 * scale, device=device)

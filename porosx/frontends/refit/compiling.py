@@ -22,6 +22,7 @@ from porosx.cuda.hosting import hosting
 from porosx.engines.selection import choose_engine
 from porosx.errors import PorosError, RefitError, summary, warn
 from porosx.frontends import compiler
+from porosx.frontends.job import check_whole
 from porosx.frontends.refit.examples import examples_of
 from porosx.frontends.refit.state import Loaded, listing, load
 from porosx.ir.captured import Capture, Region, Trace
@@ -230,9 +231,7 @@ def _lowered(
         )
         if is_checked:
             forward = serve(new, Stats(), "fallback")
-            report.check = (
-                compiler.check_whole(verifier, forward, lowered) if afresh else verifier.model(forward)
-            )
+            report.check = check_whole(verifier, forward, lowered) if afresh else verifier.model(forward)
         elif old.options.verify:
             report.check = Check(
                 "inconclusive", detail="the model accepts none of the inputs that were made up"
