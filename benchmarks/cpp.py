@@ -20,7 +20,7 @@ from benchmarks import command, pool, timing
 from benchmarks.models import MODELS
 from benchmarks.streams import STREAMS
 
-_CALLS = 300
+_CALLS = 2000
 CASES: dict[str, tuple[Any, list[dict[str, Any]]]] = {
     "resnet50": (MODELS["resnet50"], [{}]),
     "bert_dynamic": (STREAMS["bert"].spec, STREAMS["bert"].examples),

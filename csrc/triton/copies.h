@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "driver.h"
+#include "../driver.h"
 
 namespace porosx::triton {
 

@@ -15,18 +15,9 @@
 namespace porosx::triton {
 namespace {
 
-constexpr int kLevelsPerOctave = 2, kHopper = 90, kDefaultSharedBytes = 48 << 10, kAlignment = 16;
+constexpr int kLevelsPerOctave = 2, kDefaultSharedBytes = 48 << 10, kAlignment = 16;
 // So many shapes that recur so often get graphs with no surplus blocks.
 constexpr std::size_t kMostExact = 8, kRecurs = 3, kMostCounted = 4096;
-
-// libtorch's own way to ask needs the headers of the CUDA toolkit.
-CUstream current_stream(at::Device device) {
-  static const auto get = reinterpret_cast<std::int32_t (*)(std::int32_t, CUstream*)>(
-      dlsym(RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream"));
-  CUstream stream = nullptr;
-  if (!get || get(device.index(), &stream)) throw std::runtime_error("this libtorch has no CUDA streams");
-  return stream;
-}
 
 // The memory and the graphs of one stream. Every launch stays the same, so inputs and outputs are copied,
 // unless the size table has their addresses.
@@ -34,7 +25,7 @@ class Session {
  public:
   Session(const Plan& plan, const std::vector<CUfunction>& functions, CUfunction copy, const Tensors& inputs,
           at::Device device)
-      : plan_(plan), copy_(copy), overlap_(plan.data["target"][0].integer() >= kHopper) {
+      : plan_(plan), copy_(copy), overlap_(plan.data["target"][0].integer() >= Gpu::kHopper) {
     const auto allocate = [&](std::int64_t bytes) {
       return at::empty({(bytes / kAlignment + 1) * kAlignment}, at::TensorOptions(device).dtype(at::kByte));
     };
@@ -232,19 +223,12 @@ class Session {
 
 class Triton final : public Executable {
  public:
-  Triton(std::string_view bytes, at::Device device) : plan_(bytes, device), device_(device) {
-    const c10::DeviceGuard guard(device_);
-    CUdevice gpu;
-    int major, minor;
-    POROSX_CUDA(cuDeviceGet, &gpu, device.index());
-    POROSX_CUDA(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu);
-    POROSX_CUDA(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu);
-    if (const auto wanted = plan_.data["target"][0].integer(); wanted != 10 * major + minor) {
+  Triton(std::string_view bytes, at::Device device)
+      : plan_(bytes, device), device_(device), gpu_(device.index()) {
+    if (const auto wanted = plan_.data["target"][0].integer(); wanted != gpu_.capability) {
       throw std::runtime_error(
-          c10::str("its kernels are for sm_", wanted, ", and this GPU is sm_", major, minor));
+          c10::str("its kernels are for sm_", wanted, ", and this GPU is sm_", gpu_.capability));
     }
-    POROSX_CUDA(cuDevicePrimaryCtxRetain, &context_, gpu);
-    POROSX_CUDA(cuCtxSetCurrent, context_);
     copy_ = load(kCopyKernels, "porosx_copy");
     for (const auto& cubin : plan_.cubins) {
       const auto& kernel = plan_.data["kernels"][functions_.size()];
@@ -261,8 +245,8 @@ class Triton final : public Executable {
 
   Tensors run(const Tensors& inputs) override {
     const c10::DeviceGuard guard(device_);
-    POROSX_CUDA(cuCtxSetCurrent, context_);  // A new thread has none.
-    const auto stream = current_stream(device_);
+    gpu_.make_current();
+    const auto stream = current_stream(device_.index());
     std::unique_lock lock(mutex_);
     auto found = sessions_.find(stream);
     if (found == sessions_.end()) {
@@ -285,7 +269,7 @@ class Triton final : public Executable {
 
   Plan plan_;
   at::Device device_;
-  CUcontext context_;
+  Gpu gpu_;
   CUfunction copy_;
   std::vector<std::shared_ptr<CUmod_st>> modules_;
   std::vector<CUfunction> functions_;
@@ -297,5 +281,6 @@ class Triton final : public Executable {
 }  // namespace porosx::triton
 
 std::unique_ptr<porosx::Executable> porosx::load_triton(std::string_view plan, at::Device device) {
+  const c10::DeviceGuard guard(device);
   return std::make_unique<triton::Triton>(plan, device);
 }

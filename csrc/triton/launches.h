@@ -7,8 +7,8 @@
 #include <map>
 #include <memory>
 
+#include "../driver.h"
 #include "copies.h"
-#include "driver.h"
 #include "plan.h"
 
 namespace porosx::triton {

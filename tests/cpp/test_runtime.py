@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(
     reason="needs Linux, CMake and a C++ compiler",
 )
 needs_openvino = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs OpenVINO")
+needs_sdk = pytest.mark.skipif("TensorRT_ROOT" not in os.environ, reason="needs TensorRT_ROOT")
 
 
 def run(*command, status=0):
@@ -40,7 +41,7 @@ def build(source, folder, *settings):
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
     folder, installed = tmp_path_factory.mktemp("build"), tmp_path_factory.mktemp("installed")
-    build(ROOT, folder, f"-DPython_EXECUTABLE={sys.executable}", "-DPOROSX_WITH_TENSORRT=OFF")
+    build(ROOT, folder, f"-DPython_EXECUTABLE={sys.executable}")
     run("cmake", "--install", folder, "--prefix", installed)
     shutil.rmtree(folder)
     return installed
@@ -116,7 +117,7 @@ def test_other_dtypes_cross_the_boundary(call, tmp_path):
 @pytest.mark.gpu
 def test_an_engine_that_is_not_built_in_runs_in_pytorch_with_one_warning(call, tmp_path):
     model, x = classifier().cuda(), torch.randn(2, 3, 8, 8, device="cuda")
-    saved(tmp_path / "model.porosx", model, [x], unsupport_op_list=["aten::max_pool2d"])
+    saved(tmp_path / "model.porosx", model, [x], unsupport_op_list=["aten::max_pool2d"], engine="inductor")
     result, counts, errors = call(tmp_path / "model.porosx", x.cpu())
     torch.testing.assert_close(result, model(x), rtol=5e-3, atol=5e-3)
     assert counts == (0, 2) and errors.count("runs in PyTorch") == 1
@@ -139,6 +140,8 @@ torch.ops.load_library(sys.argv[1])
 model, (inputs, expected) = torch.jit.load(sys.argv[2]), torch.load(sys.argv[3])
 for layout in (torch.clone, lambda x: x.mT.contiguous().mT) * 2:
     torch.testing.assert_close([model(layout(x)) for x in inputs], expected, rtol=0, atol=0)
+"""
+IN_A_GRAPH = """
 with torch.cuda.stream(stream := torch.cuda.Stream()):
     model(inputs[0])
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
@@ -162,6 +165,37 @@ def test_launch_plans_give_pythons_results(prefix, call, tmp_path, shapes):
     # Graphs are replayed with other addresses and sizes, while earlier calls are still running.
     stream = [(7, 131), (7, 125), (1, 5), (7, 131)] if len(shapes) > 1 else shapes * 4
     inputs = [torch.randn(*shape, 256, device="cuda") for shape in stream]
+    torch.save((inputs, list(map(compiled, inputs))), tmp_path / "calls.pt")
+    files = [next(prefix.glob("lib*/libporosx_runtime.so")), tmp_path / "model.porosx", tmp_path / "calls.pt"]
+    assert "in PyTorch" not in run(sys.executable, "-c", IN_ONE_PROCESS + IN_A_GRAPH, *files).stderr
+
+
+class Residual(nn.Module):
+    """In float32, TensorRT-RTX reads the sum's other operand too soon if its kernels overlap."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(32, 32, 3, padding=1) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = (layer(x) + x.tanh()).relu()
+        return x, x.mean((2, 3))
+
+
+@pytest.mark.gpu
+@needs_sdk
+@pytest.mark.parametrize("batches", [[4], [1, 8, 4]], ids=["static", "dynamic"])
+def test_tensorrt_plans_give_pythons_results(prefix, call, tmp_path, batches):
+    def images(*sizes):
+        return [torch.randn(batch, 32, 48, 48, device="cuda") for batch in sizes]
+
+    examples, options = list(zip(images(*batches))), {"engine": "tensorrt", "is_dynamic": len(batches) > 1}
+    compiled = saved(tmp_path / "model.porosx", Residual().cuda().eval(), examples, **options)
+    inputs = images(4, 4, 1, 4, 8) if len(batches) > 1 else images(4, 4, 4)
+    result, counts, errors = call(tmp_path / "model.porosx", inputs[0].cpu())
+    assert (counts, errors) == ((1, 0), "")
+    torch.testing.assert_close(result, compiled(inputs[0]), rtol=0, atol=0)
     torch.save((inputs, list(map(compiled, inputs))), tmp_path / "calls.pt")
     files = [next(prefix.glob("lib*/libporosx_runtime.so")), tmp_path / "model.porosx", tmp_path / "calls.pt"]
     assert "in PyTorch" not in run(sys.executable, "-c", IN_ONE_PROCESS, *files).stderr
