@@ -59,7 +59,7 @@ _ARITHMETIC = {
     *(Tensor.add, Tensor.sub, Tensor.mul, Tensor.div, Tensor.neg, Tensor.pow, Tensor.mean, Tensor.to),
     *(Tensor.float, Tensor.contiguous, Tensor.view, Tensor.reshape, Tensor.transpose, Tensor.permute),
     *(Tensor.unsqueeze, Tensor.expand, Tensor.__getitem__, torch.rsqrt, torch.cat, torch.addmm, F.silu),
-    *(Tensor.index_copy_, F.scaled_dot_product_attention),
+    *(Tensor.index_copy_, F.scaled_dot_product_attention, F.dropout),
 }
 """The rest of a transformer's layer. Only on symbolic sizes is tracing these slower than the cache."""
 _LEAVES = (type(None), bool, int, float, torch.dtype, torch.SymInt)

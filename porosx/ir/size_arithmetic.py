@@ -21,6 +21,9 @@ class MemoisingEnv(ShapeEnv):
         self.results: dict[Hashable, SymNode] = {}
         super().__init__(**settings)
 
+    def _get_user_frame(self) -> None:
+        """It is only for torch's logs, and finding it imports Inductor."""
+
     def create_symintnode(self, *args: Any, **kwargs: Any) -> Any:
         size = super().create_symintnode(*args, **kwargs)
         if isinstance(size, torch.SymInt):

@@ -48,7 +48,7 @@ class _Borrowed(Source):
 
     @contextlib.contextmanager
     def preserved(self, part: nn.Module | None = None) -> Iterator[Snapshot]:
-        with exact_float32(), super().preserved(part) as snapshot:  # So that cuDNN compiles no attention.
+        with super().preserved(part) as snapshot, exact_float32():  # So that cuDNN compiles no attention.
             yield snapshot
 
 
@@ -121,7 +121,7 @@ class Programs:
             raise Miss(f"on a GPU only the Triton engine keeps a key-value cache, and {reason}")
         if type(model).__call__ is not nn.Module.__call__ or "generate" in vars(model):
             raise Miss("the model has a __call__ or a generate of its own")
-        with exact_float32(), self._source.preserved():
+        with self._source.preserved(), exact_float32():
             decoder = building.probe(model, self._source.reads.recording)
         if STEP not in self._compiled.generation:
             limits = decoder.limits()
