@@ -67,6 +67,7 @@ class Job:
         self.rejected: list[str] = []
         self.cache = None if options.cache_dir is None else EngineCache(options.cache_dir)
         self.inputs = inputs
+        """As the user gave them, or None for new weights."""
         self.previous: Sequence[Program] = ()
         self.source = model if isinstance(model, Source) else Source.open(model, device)
         self.binder = Binder(self.source.parameters)

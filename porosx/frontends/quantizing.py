@@ -6,14 +6,13 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import fx
 
 from porosx.calls.inputs import Input
 from porosx.calls.inputs.batches import read_calls
-from porosx.calls.signature import Examples
 from porosx.calls.structure import flatten
 from porosx.engines import Engine
 from porosx.errors import EngineError, warn
@@ -21,7 +20,6 @@ from porosx.frontends.module import PorosModule
 from porosx.ir import quantization
 from porosx.ir.captured import Capture, Trace
 from porosx.lowering import Lowered, Lowerer
-from porosx.lowering.cache import EngineCache
 from porosx.lowering.quantization.budget import MetricBudget
 from porosx.lowering.quantization.calibration import Graphs
 from porosx.lowering.quantization.search import Outcome, Search
@@ -30,33 +28,12 @@ from porosx.passes.quantizable import Quantizable, distinct_names, find_layers
 from porosx.report import strings
 from porosx.report.records import Check, LayerFormat
 from porosx.report.report import Report
-from porosx.runtime.compiled import Compiled
 from porosx.verify import Verifier
 
+if TYPE_CHECKING:
+    from porosx.frontends.job import Job
+
 _WIDE = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
-
-
-class Job(Protocol):
-    """What quantising needs of the compilation that it is part of."""
-
-    asked: PorosOptions
-    options: PorosOptions
-    """Those that were `asked`, without the tolerance."""
-    inputs: Any
-    """As the user gave them, or None for new weights."""
-    device: torch.device
-    engine: Engine | str
-    cache: EngineCache | None
-    stage: Callable[[str], None]
-
-    @property
-    def groups(self) -> list[Examples]: ...
-
-    def lower(
-        self, capture: Capture, lower: Callable[..., Lowered]
-    ) -> tuple[Report, list[list[Lowered]]]: ...
-
-    def link(self, capture: Capture, lowered: list[list[Lowered]]) -> Compiled: ...
 
 
 def check_options(options: PorosOptions, engine: Engine | str) -> None:
