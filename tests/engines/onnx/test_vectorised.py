@@ -45,3 +45,30 @@ def test_a_linear_layer_of_fixed_sizes_has_no_transposed_weight(bias):
     (part,) = compiled._compiled.programs[0].parts
     assert b"Transpose" not in part.plan
     torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("form", ["module", "traced", "dynamic"])
+@pytest.mark.parametrize(
+    ("settings", "is_plain"),
+    [
+        ({"kernel_size": 3, "padding": 1}, True),
+        ({"kernel_size": (4, 1), "padding": (3, 0), "bias": False}, True),
+        ({"kernel_size": (3, 2), "padding": (2, 2), "dilation": (2, 3)}, True),
+        ({"kernel_size": 3}, False),
+        ({"kernel_size": 3, "padding": 3}, False),
+        ({"kernel_size": 3, "padding": 1, "stride": (1, 2)}, False),
+        ({"kernel_size": 3, "padding": 1, "groups": 2}, False),
+    ],
+)
+def test_a_transposed_convolution_that_enlarges_nothing_is_a_plain_one(settings, is_plain, form):
+    model, x = torch.nn.ConvTranspose2d(6, 32, **settings).eval(), torch.randn(2, 6, 9, 10)
+    examples = [(x,), (torch.randn(3, 6, 12, 11),)][: 1 + (form == "dynamic")]
+    options = porosx.PorosOptions(device="CPU", unconst_ops_thres=0, is_dynamic=form == "dynamic")
+    compiled = porosx.compile(torch.jit.trace(model, x) if form == "traced" else model, examples, options)
+    (part,) = compiled._compiled.programs[0].parts
+    assert (b"ConvTranspose" not in part.plan) == is_plain
+    torch.testing.assert_close(compiled(x), model(x))
+    model.reset_parameters()
+    compiled.load_state_dict(model.state_dict())
+    torch.testing.assert_close(compiled(x), model(x))
+    assert compiled.stats.engine_calls == 2

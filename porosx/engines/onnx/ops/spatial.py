@@ -56,8 +56,9 @@ def conv(x: Value, weight: Value, bias: Any, *settings: Any, form: Callable[...,
 
 @translation(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 def conv_transpose(
-    x: Value, weight: Value, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
+    x: Value, weight: Value, bias: Any, *settings: Any, form: Callable[..., Value] = op.ConvTranspose
 ) -> Value:
+    stride, padding, extra, groups, dilation = settings
     axes = len(sizes(weight)) - 2
     if any(more >= step for more, step in zip(_each(extra, axes), _each(stride, axes), strict=True)):
         raise Unsupported("ONNX needs output_padding to be less than the stride")
@@ -67,15 +68,17 @@ def conv_transpose(
         "dilations": _each(dilation, axes),
         "output_padding": _each(extra, axes),
     }
-    return _batched(x, axes, lambda x: op.ConvTranspose(x, weight, bias, group=groups, **window))
+    return _batched(x, axes, lambda x: form(x, weight, bias, group=groups, **window))
 
 
 @translation(aten.convolution, aten._convolution)
-def convolution(x: Value, weight: Value, bias: Any, *settings: Any, **form: Any) -> Value:
+def convolution(
+    x: Value, weight: Value, bias: Any, *settings: Any, forms: Any = (op.Conv, op.ConvTranspose)
+) -> Value:
     stride, padding, dilation, transposed, extra, groups = settings[:6]
     if transposed:
-        return conv_transpose(x, weight, bias, stride, padding, extra, groups, dilation)
-    return conv(x, weight, bias, stride, padding, dilation, groups, **form)
+        return conv_transpose(x, weight, bias, stride, padding, extra, groups, dilation, form=forms[1])
+    return conv(x, weight, bias, stride, padding, dilation, groups, form=forms[0])
 
 
 @translation(aten.batch_norm)

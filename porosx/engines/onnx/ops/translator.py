@@ -66,6 +66,11 @@ _FROM_FRONT = {
     ),
 }
 """The indices that PyTorch does not count from the end, as ONNX would."""
+_PLANAR: dict[Any, dict[str, Any]] = {
+    spatial.conv: {"form": planar.conv},
+    spatial.conv_transpose: {"form": planar.conv_transpose},
+    spatial.convolution: {"forms": (planar.conv, planar.conv_transpose)},
+}
 _ATTRIBUTE_LOG = logging.getLogger("onnx_ir._convenience")  # It warns of each empty list.
 _promotions = functools.cache(TypePromotionTable)
 
@@ -173,8 +178,8 @@ class Translator:
             x, size, dim = arguments.values()
             return tensors.VARYING_SPLITS[packet](x, size, dim, len(node.meta["val"]))
         plain = TRANSLATIONS.get(target) or TRANSLATIONS.get(packet) or _from_torch_onnx(target)
-        if self.runtime == "onnxruntime" and plain in (spatial.conv, spatial.convolution):
-            plain = functools.partial(plain, form=planar.conv)
+        if self.runtime == "onnxruntime" and plain in _PLANAR:
+            plain = functools.partial(plain, **_PLANAR[plain])
         elif self.runtime == "onnxruntime":
             plain = vectorised.form(packet, plain, next(iter(arguments.values()), None))
         fused = node in self.convolved and bare_name(node) in FUSED_WITH_CONVOLUTIONS
