@@ -169,7 +169,7 @@ def builder(structure: Structure) -> Callable[[Sequence[Any]], Any]:
         return tuple if tag == "tuple" else list
     if flat and (tag == "dict" or structure[1:3] == ("collections:OrderedDict", "mapping")):
         kind, names = dict if tag == "dict" else OrderedDict, structure[-2]
-        return lambda leaves: kind(zip(names, leaves))  # noqa: B905  (A keyword doubles its time.)
+        return lambda leaves: kind(zip(names, leaves))  # noqa: B905
     if not (flat and tag == "object" and structure[2] == "mapping"):
         return functools.partial(unflatten, structure=structure)
     name, _, keys = structure[1:4]

@@ -32,7 +32,7 @@ _METHODS = {
 
 
 def as_function(views: fx.GraphModule) -> Callable[..., Any]:
-    """What `split_views` gave, with a tensor's methods for its ops, which take a third of the time."""
+    """What `split_views` gave, with a tensor's methods for its ops, which are quicker to call."""
     if any(node.op == "get_attr" for node in views.graph.nodes):  # State may be replaced in the module.
         return views.forward
     graph = fx.Graph()

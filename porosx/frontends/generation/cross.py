@@ -76,7 +76,7 @@ class _Zeros(NamedTuple):
 
 
 class _Projections(nn.Module):
-    """Calls only the layers that write the cache, each until it has. That traces in a tenth of the time."""
+    """Calls only the layers that write the cache, each until it has. That is far less to trace."""
 
     def __init__(self, whole: CrossAttentionCache, states: Tensor) -> None:
         super().__init__()
