@@ -86,6 +86,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+class PlainTensors(tuple[torch.Tensor, ...]):
+    """Tensors that are known to be plain, and to require no gradient."""
+
+    __slots__ = ()
+
+
 class _CopyNode:
     def __init__(self, buffers: Sequence[torch.Tensor], inward: bool) -> None:
         self._addresses = [buffer.data_ptr() for buffer in buffers]

@@ -8,16 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from porosx.calls.assumptions import intercepts_ops
+from porosx.calls.assumptions import intercepts_ops, repeats
 from porosx.calls.binding import Binder
 from porosx.calls.signature import Call, Signature, argument_paths
 from porosx.calls.structure import Structure, builder, flatten
+from porosx.cuda.copies import PlainTensors, is_plain
 from porosx.runtime.overlap import overlapping
 from porosx.runtime.program import Program
 from porosx.runtime.slots import Slots
 from porosx.runtime.stats import Stats
 from porosx.runtime.views import as_function
-from porosx.utils.compat import in_function_mode, in_functorch_transform, is_jit_tracing, is_proxy_tracing
+from porosx.utils.compat import (
+    in_function_mode,
+    in_functorch_transform,
+    is_jit_tracing,
+    is_proxy_tracing,
+    tensor_guards,
+)
 
 OnMiss = Callable[[Call, str], Any]
 Retrace = Callable[[Signature, Structure, Sequence[int], Sequence[torch.Tensor]], Signature | None]
@@ -42,6 +49,18 @@ class _Route(NamedTuple):
     """Whether the signature assumes more than the structure and the shapes of a call tell."""
 
 
+class _Recurring(NamedTuple):
+    """Calls of plain tensors that have come twice in a row. One test finds the next, with no key to hash."""
+
+    structure: Structure | None
+    tensors: int
+    admits: Callable[..., bool]
+    route: _Route
+
+
+_NONE_YET = _Recurring(None, 0, bool, _Route(0, None, False))
+
+
 def active_tracer() -> str | None:
     """What records or transforms this thread's ops. It would take an engine's result for a constant."""
     if is_jit_tracing():
@@ -64,6 +83,8 @@ class Guard:
         self._twins = [_twins(signature, signatures) for signature in signatures]
         self._known: dict[Hashable, _Route] = {}
         """By argument structure and shapes."""
+        self._previous: _Route | None = None
+        self._recurring = _NONE_YET
         self._retraced: dict[tuple[int, Structure], Signature | None] = {}
 
     def match(
@@ -78,20 +99,35 @@ class Guard:
             if not isinstance(value, torch.Tensor):
                 tensors, structure = flatten((args, kwargs))
                 break
+        expected, count, admits, route = self._recurring
+        for value in tensors:
+            if value.is_nested:
+                expected = None
+        if structure == expected and len(tensors) == count and admits(*tensors):
+            kind: Any = PlainTensors
+        else:
+            found, tensors = self._look_up(structure, tensors, args, kwargs)
+            if isinstance(found, str):
+                return found, tensors
+            kind, route = tuple, found
+        index, places, unsettled = route
+        tensors = kind(tensors if places is None else [tensors[place] for place in places])
+        return self._settle(index, tensors, (args, kwargs)) if unsettled else index, tensors
+
+    def _look_up(
+        self, structure: Structure, tensors: Sequence[torch.Tensor], *call: Any
+    ) -> tuple[_Route | str, Sequence[torch.Tensor]]:
         try:
             key = (structure, *map(_describe, tensors))
         except RuntimeError:
             return Inherent("an argument is a nested tensor, which has no one shape"), tensors
         route = self._known.get(key)
         if route is None:
-            learnt, tensors = self._learn(key, tensors, Call(args, kwargs))
-            if isinstance(learnt, str):
-                return learnt, tensors
-            route = learnt
-        index, places, unsettled = route
-        if places is not None:
-            tensors = [tensors[place] for place in places]
-        return self._settle(index, tensors, (args, kwargs)) if unsettled else index, tensors
+            return self._learn(key, tensors, Call(*call))
+        if route is self._previous and all(map(_is_plain_data, tensors)) and not repeats(tensors):
+            self._recurring = _Recurring(structure, len(tensors), tensor_guards(tensors), route)
+        self._previous = route
+        return route, tensors
 
     def _settle(self, index: int, tensors: Sequence[torch.Tensor], given: Any) -> int | str:
         if reason := self._signatures[index].assumptions.broken_by_containers(given):
@@ -177,6 +213,10 @@ class Guard:
         return self._route(index, places) if same and not same.mismatch(ordered, same.structure) else None
 
 
+def _is_plain_data(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and not tensor.requires_grad
+
+
 def _twins(signature: Signature, signatures: Sequence[Signature]) -> list[int]:
     """The others that differ only in what they assume."""
     return [at for at, one in enumerate(signatures) if one is not signature and one.same_calls(signature)]
@@ -231,10 +271,8 @@ class Dispatcher:
         program = self._programs[found]
         if (program.written or program.state) and (reason := _shares_memory(program, tensors)):
             return self._on_miss(Call(args, kwargs), reason)
-        for tensor in tensors:
-            if tensor.requires_grad:
-                tensors = [one.detach() if one.requires_grad else one for one in tensors]
-                break
+        if type(tensors) is not PlainTensors:
+            tensors = [one.detach() if one.requires_grad else one for one in tensors]
         flat = self._slots.run(program, tensors)
         if views := self._views[found]:
             flat = views(*tensors, *flat)

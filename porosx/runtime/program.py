@@ -21,10 +21,12 @@ from porosx.engines import Executable, Session
 from porosx.errors import OutOfProfileError
 from porosx.ir import donation, engine_call
 from porosx.runtime import analysis
+from porosx.runtime.bindings import use_bindings
 from porosx.runtime.replay import Replayer
 from porosx.runtime.slots import Run, Workspace
 from porosx.runtime.standby import Standby
 from porosx.runtime.stored_trace import StoredTrace
+from porosx.runtime.views import unread_outputs
 from porosx.utils.compat import LazyGraphModule
 
 
@@ -230,14 +232,15 @@ class Program:
             make, standby = functools.partial(direct, part), None
             if part.standby and record:
                 standby = Standby(workspace, lambda session, forked: session(part))
-            return Replayer(make, workspace, static=static, record=record, standby=standby)
+            return Replayer(make, workspace, static=static, record=record, standby=standby).run
 
         if self.capture_blocker or not self.use_cuda_graph:
             return self.bind(replayed)
         static = not self.signature.symbols
         make = functools.partial(self.bind, direct, forked=True)
         standby = Standby(workspace, self.bind) if any(part.standby for part in self.parts) else None
-        return Replayer(make, workspace, static=static, written=self.props.written, standby=standby)
+        written, unread = self.props.written, unread_outputs(self.views, len(self.signature.tensors))
+        return Replayer(make, workspace, static=static, written=written, unread=unread, standby=standby).run
 
     def describe_replay(self) -> str:
         if not self.use_cuda_graph:
@@ -264,4 +267,4 @@ def _with_sessions(graph: fx.GraphModule) -> fx.GraphModule:
             )
         else:
             copies[node] = code.node_copy(node, copies.__getitem__)
-    return fx.GraphModule(graph, code)
+    return fx.GraphModule(graph, use_bindings(code))

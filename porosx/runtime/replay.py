@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from porosx.cuda import driver
-from porosx.cuda.copies import Copies, is_plain, load_kernels, with_kernels_only
+from porosx.cuda.copies import Copies, PlainTensors, is_plain, load_kernels, with_kernels_only
 from porosx.cuda.driver import gpu_setup
 from porosx.errors import EngineError, summary
 from porosx.runtime.slots import NOT_WARM, Run, Workspace
@@ -23,13 +23,17 @@ MAX_GRAPHS = 8
 _MAX_SHAPES_COUNTED = 4096
 _RECURS, _RECURS_WHEN_FULL = 2, 16
 _IDLE = 16 * MAX_GRAPHS  # calls
+_address = torch.Tensor.data_ptr
 
 
 class _CapturedCall:
     """A graph, the sessions that it was recorded from, and the buffers that it reads and writes."""
 
-    def __init__(self, run: Run, inputs: Sequence[torch.Tensor], written: Sequence[int]) -> None:
+    def __init__(
+        self, run: Run, inputs: Sequence[torch.Tensor], written: Sequence[int], unread: Collection[int]
+    ) -> None:
         self.run = run
+        self._unread = unread
         self._written = written
         self._written_on_gpu = [index for index in written if inputs[index].is_cuda]
         self.used = 0
@@ -50,10 +54,15 @@ class _CapturedCall:
         finally:
             caller.wait_stream(stream)
         given = {id(tensor): index for index, tensor in enumerate(self._inputs)}
-        self._passed_through = [(at, given[id(one)]) for at, one in enumerate(outputs) if id(one) in given]
         self._copied = [
-            at for at, one in enumerate(outputs) if isinstance(one, torch.Tensor) and id(one) not in given
+            at
+            for at, one in enumerate(outputs)
+            if isinstance(one, torch.Tensor) and id(one) not in given and at not in self._unread
         ]
+        # Where each result is among the inputs, the outputs and their copies, put end to end.
+        self._places = [given.get(id(one), at) for at, one in enumerate(outputs, len(inputs))]
+        for place, at in enumerate(self._copied, len(inputs) + len(outputs)):
+            self._places[at] = place
         results = self._results(inputs, outputs, [outputs[at].clone() for at in self._copied], self._written)
         stream.wait_stream(caller)  # `outputs` goes back to the allocator, which may reuse it on `stream`.
         return results
@@ -73,20 +82,25 @@ class _CapturedCall:
         self._layouts = [(tuple(one.shape), one.stride(), one.dtype) for one in self._outputs]
 
     def replay(self, inputs: Sequence[torch.Tensor], stream: int) -> list[Any]:
-        graph, sources = self._graph, []
-        for index in self._on_host:
-            self._inputs[index].copy_(inputs[index])
-        for index in self._on_gpu:
-            tensor = inputs[index]
-            sources.append((tensor if is_plain(tensor) else self._inputs[index].copy_(tensor)).data_ptr())
-        self._copy_in.set_addresses(graph, sources)
-        copies = list(starmap(empty_strided_cuda, self._layouts))
-        self._copy_out.set_addresses(graph, list(map(torch.Tensor.data_ptr, copies)))
+        graph = self._graph
+        sources = inputs if type(inputs) is PlainTensors and not self._on_host else self._staged(inputs)
+        self._copy_in.set_addresses(graph, [*map(_address, sources)])
+        copies = [*starmap(empty_strided_cuda, self._layouts)]
+        self._copy_out.set_addresses(graph, [*map(_address, copies)])
         left = self._written and self._write_back_in_graph(inputs)
         graph.launch(stream)
         if not left and len(copies) == len(graph.result):
             return copies
         return self._results(inputs, graph.result, copies, left)
+
+    def _staged(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What the graph is to copy in. An input that it cannot read goes to its buffer now."""
+        for index in self._on_host:
+            self._inputs[index].copy_(inputs[index])
+        return [
+            tensor if is_plain(tensor := inputs[index]) else self._inputs[index].copy_(tensor)
+            for index in self._on_gpu
+        ]
 
     def _write_back_in_graph(self, inputs: Sequence[torch.Tensor]) -> list[int]:
         """Returns the written inputs that the graph cannot copy to."""
@@ -105,12 +119,7 @@ class _CapturedCall:
     ) -> list[Any]:
         for index in written:
             inputs[index].copy_(self._inputs[index])
-        results = list(outputs)
-        for at, copy in zip(self._copied, copies, strict=True):
-            results[at] = copy
-        for at, index in self._passed_through:
-            results[at] = inputs[index]
-        return results
+        return [*map((*inputs, *outputs, *copies).__getitem__, self._places)]
 
 
 def _dense(output: torch.Tensor) -> torch.Tensor:
@@ -127,7 +136,10 @@ class _Pending(NamedTuple):
 
 
 class Replayer:
-    """Runs like what `make` returns. Each graph has its own, as a context must not change shape under one."""
+    """`run` is like what `make` returns. Each graph has its own, as a context must keep its shape.
+
+    The caller must not use the outputs in `unread`, which are not copied out of the graph's memory.
+    """
 
     def __init__(
         self,
@@ -137,6 +149,7 @@ class Replayer:
         static: bool,
         record: bool = True,
         written: Sequence[int] = (),
+        unread: Collection[int] = (),
         standby: Standby | None = None,
     ) -> None:
         self._make = make
@@ -145,14 +158,14 @@ class Replayer:
         self._workspace = workspace
         self._static = static
         self._recordable = record
-        self._written = written
+        self._written, self._unread = written, unread
         self._direct: Run | None = None
         self._claimed: list[Hashable] = []
         self._recordings: OrderedDict[Hashable, _CapturedCall] = OrderedDict()
         self._seen: dict[Hashable, int] = {}
         self._calls = 0
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+    def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
         key = None if self._static else tuple([tensor.shape for tensor in inputs])
         recording = self._recordings.get(key)
         if self._workspace.in_callers_graph:
@@ -231,7 +244,7 @@ class Replayer:
         with gpu_setup:  # A first run loads kernels.
             run = make()
             with driver.allocating_on(self._workspace.stream):  # Or they could pin the caller's blocks.
-                recording = _CapturedCall(run, inputs, self._written)
+                recording = _CapturedCall(run, inputs, self._written, self._unread)
             results = recording.warm_up(inputs, self._workspace.stream)
         try:
             recording.capture(self._workspace)

@@ -15,6 +15,7 @@ from torch import fx
 from porosx import ir
 from porosx.ir import aliasing
 from porosx.ir.aliasing import storage
+from porosx.runtime.bindings import use_bindings
 
 aten = torch.ops.aten
 # The base may come back in other strides than were traced, and `view` refuses what it cannot alias.
@@ -25,22 +26,21 @@ _ANY_STRIDES: dict[Any, Any] = {
 }
 _MAY_COPY = {f"aten::{name}" for name in ("reshape", "reshape_as", "flatten", "ravel", "contiguous", "to")}
 
-_METHODS = {
-    *(aten.select.int, aten.transpose.int, aten.squeeze.dim, aten.unsqueeze.default, aten.permute.default),
-    *(aten.reshape.default, aten.expand.default, aten.contiguous.default, aten.flatten.using_ints),
-}
-
 
 def as_function(views: fx.GraphModule) -> Callable[..., Any]:
-    """What `split_views` gave, with a tensor's methods for its ops, which are quicker to call."""
+    """What `split_views` gave, made quick to call."""
     if any(node.op == "get_attr" for node in views.graph.nodes):  # State may be replaced in the module.
         return views.forward
     graph = fx.Graph()
     graph.output(graph.graph_copy(views.graph, {}))
-    for node in graph.nodes:
-        if node.target in _METHODS:
-            node.op, node.target = "call_method", ir.op_name(node).removeprefix("aten::")
-    return fx.GraphModule({}, graph).forward
+    return fx.GraphModule({}, use_bindings(graph)).forward
+
+
+def unread_outputs(views: fx.GraphModule | None, inputs: int) -> set[int]:
+    """The places of the graph's outputs that `views` takes again from their base."""
+    return (
+        {at for at, node in enumerate(ir.placeholders(views)[inputs:]) if not node.users} if views else set()
+    )
 
 
 def split_views(graph: fx.GraphModule) -> fx.GraphModule | None:

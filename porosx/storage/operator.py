@@ -43,7 +43,7 @@ class _Sessions:
 
     def bind_to(self, workspace: Workspace) -> Run:
         session = functools.partial(self._executable.session, workspace.scratch)
-        return Replayer(session, workspace, static=False) if self._executable.capturable else session()
+        return Replayer(session, workspace, static=False).run if self._executable.capturable else session()
 
 
 # By the plan's storage, so that an engine lives as long as the module that holds its plan.

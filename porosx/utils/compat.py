@@ -8,7 +8,7 @@ subsystem (TorchScript's IR, Inductor, torch.onnx's exporter, the CUDA allocator
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -111,6 +111,18 @@ empty_strided_cuda = _find(
 in_function_mode = _find("_C._is_torch_function_mode_enabled", lambda: True)
 in_functorch_transform = _find("_C._are_functorch_transforms_active", lambda: False)
 is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+
+
+def tensor_guards(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Dynamo's one test, in C++, of as many distinct tensors: all but their data must be as in these.
+
+    A nested tensor would make it abort the process.
+    """
+    try:
+        return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (PorosError, TypeError):
+        return lambda *tensors: False
 
 
 def is_proxy_tracing() -> bool:

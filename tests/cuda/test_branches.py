@@ -146,5 +146,5 @@ def test_a_compiled_model_forks_and_so_does_its_file(between, options, tmp_path)
         for x in (image("cuda") for _ in range(4)):
             assert_near(served(x), model(x))
         (slot,) = served._forward._slots._slots
-        (replayer,) = slot.runs.values()
-        assert is_forked(replayer._recordings[None]._graph) and not served.stats.capture_failures
+        (run,) = slot.runs.values()
+        assert is_forked(run.__self__._recordings[None]._graph) and not served.stats.capture_failures

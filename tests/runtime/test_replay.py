@@ -47,9 +47,10 @@ def test_more_tensors_than_one_kernel_copies_of_any_length():
 def test_inputs_of_any_layout_in_turn_with_plain_ones(lay_out):
     model = convnet("cuda")
     module = compiled(model, image("cuda"))
-    for x in (image("cuda"), lay_out(image("cuda")), image("cuda")):
+    for is_plain in (True, True, True, False, False, False, True):
+        x = image("cuda") if is_plain else lay_out(image("cuda"))
         assert_near(module(x), model(x.detach()))
-    assert (module.stats.graph_replays, module.stats.misses) == (3, 0)
+    assert (module.stats.graph_replays, module.stats.misses) == (7, 0)
 
 
 def test_written_inputs_are_copied_back_by_the_graph():
@@ -79,6 +80,20 @@ def test_outputs_that_are_views_or_inputs():
     module(image("cuda"))
     torch.testing.assert_close(got, views(x), rtol=1e-4, atol=1e-5)
     assert got[3] is x and module.stats.graph_replays == 2
+
+
+def test_an_output_that_is_taken_from_another_is_not_copied_out():
+    def pooled(x):
+        y = x.tanh()
+        return y[:, 0], y, x, y.sum(1)
+
+    module = compiled(Function(pooled), image("cuda"))
+    inputs = [image("cuda") for _ in range(4)]
+    results = [module(x) for x in inputs]
+    torch.testing.assert_close(results, [pooled(x) for x in inputs], rtol=1e-4, atol=1e-5)
+    assert all(one[0].data_ptr() == one[1].data_ptr() for one in results)
+    (run,) = module._forward._slots._slots[0].runs.values()
+    assert run.__self__._recordings[None]._copied == [1, 3] and module.stats.graph_replays == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32])

@@ -116,7 +116,7 @@ def test_a_shape_is_captured_once_it_recurs_and_graphs_are_bounded():
         assert_near(module(x), model(x))
     assert module.stats.graph_captures == settled
     (slot,) = module._forward._slots._slots
-    assert [len(run._recordings) for run in slot.runs.values()] == [MAX_GRAPHS]
+    assert [len(run.__self__._recordings) for run in slot.runs.values()] == [MAX_GRAPHS]
 
 
 @pytest.mark.gpu
