@@ -256,9 +256,10 @@ class Dispatcher:
         binder: Binder | None = None,
         retrace: Retrace | None = None,
     ) -> None:
-        self._programs = programs
-        self._builders = [builder(program.outputs) for program in programs]
-        self._views = [program.views and as_function(program.views) for program in programs]
+        self._programs = [
+            (one, bool(one.written or one.state), one.views and as_function(one.views), builder(one.outputs))
+            for one in programs
+        ]
         self._guard = Guard([one.signature.assuming(one.dense) for one in programs], binder, retrace)
         self._slots = slots
         self._stats = stats
@@ -268,16 +269,14 @@ class Dispatcher:
         found, tensors = self._guard.match(args, kwargs)
         if isinstance(found, str):
             return self._on_miss(Call(args, kwargs), found)
-        program = self._programs[found]
-        if (program.written or program.state) and (reason := _shares_memory(program, tensors)):
+        program, writes, views, build = self._programs[found]
+        if writes and (reason := _shares_memory(program, tensors)):
             return self._on_miss(Call(args, kwargs), reason)
         if type(tensors) is not PlainTensors:
             tensors = [one.detach() if one.requires_grad else one for one in tensors]
         flat = self._slots.run(program, tensors)
-        if views := self._views[found]:
-            flat = views(*tensors, *flat)
         self._stats.engine_calls += program.engines
-        return self._builders[found](flat)
+        return build(views(*tensors, *flat) if views else flat)
 
 
 def _shares_memory(program: Program, tensors: Sequence[torch.Tensor]) -> str | None:
