@@ -30,6 +30,16 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
+def schedule(cases: list[str], variants: list[str]) -> list[tuple[str, str]]:
+    """The jobs in order: case by case, so that rivals compile under the same load.
+
+    Max-autotune comes last. It keeps the GPU busy for minutes, which slows whatever times kernels beside it.
+    """
+    pairs = [(case, variant) for case in reversed(cases) for variant in variants]
+    pairs = [(case, variant) for case, variant in pairs if VARIANTS[variant].suits(CASES[case])]
+    return sorted(pairs, key=lambda pair: pair[1] == "max-autotune")
+
+
 def measure(args: argparse.Namespace, output: command.Output) -> dict[str, Any]:
     device = "cpu" if args.cpu else command.default_device()
     chosen = (MAIN_CASES if args.main else {}) | (WORKLOAD_CASES if args.workloads else {})
@@ -40,11 +50,7 @@ def measure(args: argparse.Namespace, output: command.Output) -> dict[str, Any]:
         command.preload(["transformers.models.bert.modeling_bert"])
 
     results: dict[str, Any] = {"machine": command.machine(device), "cases": {case: {} for case in cases}}
-    # The long jobs come first. The others go case by case, so that rivals compile under the same load.
-    pairs = [(case, variant) for case in reversed(cases) for variant in variants]
-    pairs = [(case, variant) for case, variant in pairs if VARIANTS[variant].suits(CASES[case])]
-    pairs.sort(key=lambda pair: [pair[1] != slow for slow in ("max-autotune", "autotune", "inductor")])
-    work = {" ".join(pair): pair for pair in pairs}
+    work = {" ".join(pair): pair for pair in schedule(cases, variants)}
     jobs = [pool.Job(name, partial(trials.run, *pair)) for name, pair in work.items()]
     threads = torch.get_num_threads() if device == "cpu" else 1
     for done, job in enumerate(pool.run(jobs, args.jobs, args.limit, threads), 1):

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.accuracy import detection_error, relative_error
+from benchmarks.speed import schedule
 from benchmarks.speed_report import ratios
 from benchmarks.zoo import verdict
 
@@ -77,3 +78,14 @@ def test_a_ratio_is_against_the_best_peer_that_ran():
         "two": {"ours": {"milliseconds": 2}, "a": {"failure": "no"}},
     }
     assert ratios(cases, "ours", ["a", "b"]) == {"one": 1.5}
+
+
+def test_rivals_compile_side_by_side_and_before_max_autotune():
+    assert schedule(["bert-b1", "unet-b4"], ["autotune", "max-autotune", "inductor", "static-optimum"]) == [
+        ("unet-b4", "autotune"),
+        ("unet-b4", "inductor"),
+        ("bert-b1", "autotune"),
+        ("bert-b1", "inductor"),
+        ("unet-b4", "max-autotune"),
+        ("bert-b1", "max-autotune"),
+    ]
