@@ -20,7 +20,7 @@ from porosx.runtime.program import plain_inference
 
 NOISE = 0.1
 """The share by which so brief a timing may be off."""
-LEAST_LOSS_MS = 10.0
+LEAST_CPU_LOSS_MS, LEAST_GPU_LOSS_MS = 2.0, 10.0
 """A smaller loss may be the fixed cost of a call, or the work of another process."""
 _CALLS, _SECONDS = 10, 0.1
 _CALLS_WITH_STATE = 3  # Restoring it takes time.
@@ -61,7 +61,8 @@ def is_slower(report: ReportData) -> bool:
     if report.speedup is None or report.original_milliseconds is None:
         return False
     loss = report.original_milliseconds * (1 / report.speedup - 1)
-    return report.speedup < 1 - NOISE and loss > LEAST_LOSS_MS
+    least = LEAST_CPU_LOSS_MS if report.device == "cpu" else LEAST_GPU_LOSS_MS
+    return report.speedup < 1 - NOISE and loss > least
 
 
 def advice(report: ReportData, options: PorosOptions) -> str:

@@ -62,18 +62,20 @@ def test_leaves_state_examples_and_generators_alone(device):
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "slower"),
+    ("where", "before", "after", "slower"),
     [
-        (100, 125, True),
-        (1, 12, True),
-        (0.01, 0.2, False),
-        (20, 29, False),
-        (1000, 1090, False),
-        (90, 30, False),
+        ("cpu", 100, 125, True),
+        ("cpu", 20, 25, True),
+        ("cpu", 1, 4, True),
+        ("cpu", 0.3, 1.5, False),
+        ("cpu", 1000, 1090, False),
+        ("cpu", 90, 30, False),
+        ("cuda:0", 1, 12, True),
+        ("cuda:0", 20, 29, False),
     ],
 )
-def test_only_a_loss_beyond_noise_and_overhead_counts(before, after, slower):
-    report = Report("m", "cpu", "onnxruntime", "fp32", speedup=before / after, original_milliseconds=before)
+def test_only_a_loss_beyond_noise_and_overhead_counts(where, before, after, slower):
+    report = Report("m", where, "onnxruntime", "fp32", speedup=before / after, original_milliseconds=before)
     assert speedup.is_slower(report) == slower
 
 
