@@ -20,7 +20,7 @@ from porosx.runtime.program import plain_inference
 
 NOISE = 0.1
 """The share by which so brief a timing may be off."""
-LEAST_CPU_LOSS_MS, LEAST_GPU_LOSS_MS = 2.0, 10.0
+LEAST_CPU_LOSS_MS, LEAST_GPU_LOSS_MS = 2.0, 1.0
 """A smaller loss may be the fixed cost of a call, or the work of another process."""
 _CALLS, _SECONDS = 10, 0.1
 _CALLS_WITH_STATE = 3  # Restoring it takes time.

@@ -1,7 +1,6 @@
 """`compare` and the command line, with real data."""
 
 import numpy as np
-import openpyxl
 import pytest
 import torch
 
@@ -42,6 +41,7 @@ def test_a_pytorch_model_on_data_and_by_a_metric(tmp_path, monkeypatch):
         )
         assert 9.9 < row.metric < 9.999
         assert row.note == "2 of 2 layers are quantised; it was calibrated on the same data"
+    openpyxl = pytest.importorskip("openpyxl")
     titles, *cells = openpyxl.load_workbook(tmp_path / "summary.xlsx")["Summary"].values
     assert titles[-3:] == ("Data error", "Metric", "Note")
     assert cells[-1][-3:-1] == pytest.approx((result.rows[-1].data_error, result.rows[-1].metric))

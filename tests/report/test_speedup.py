@@ -70,8 +70,10 @@ def test_leaves_state_examples_and_generators_alone(device):
         ("cpu", 0.3, 1.5, False),
         ("cpu", 1000, 1090, False),
         ("cpu", 90, 30, False),
-        ("cuda:0", 1, 12, True),
-        ("cuda:0", 20, 29, False),
+        ("cuda:0", 1, 2.5, True),
+        ("cuda:0", 20, 29, True),
+        ("cuda:0", 0.3, 0.9, False),
+        ("cuda:0", 20, 22, False),
     ],
 )
 def test_only_a_loss_beyond_noise_and_overhead_counts(where, before, after, slower):
